@@ -1,0 +1,58 @@
+"""Keeps every library offline and quiet. Child processes inherit these settings."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+_scratch = Path(tempfile.mkdtemp(prefix="trainer-tests-"))
+atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
+(_scratch / "clearml.conf").write_text("sdk { development { report_use_subprocess: false } }\n")
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_SECRET_ACCESS_KEY="test",
+    CLEARML_AGENT_HOST_IP="127.0.0.1",
+    CLEARML_CACHE_DIR=str(_scratch / "clearml"),
+    CLEARML_CONFIG_FILE=str(_scratch / "clearml.conf"),
+    CLEARML_OFFLINE_MODE="1",
+    DO_NOT_TRACK="true",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HOME=str(_scratch / "hf"),
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_UPDATE_CHECK="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_OFFLINE="1",
+    MLFLOW_DISABLE_AGENT_HINT="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
+    MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+    MPLBACKEND="Agg",
+    OMP_NUM_THREADS="1",
+    PYTHONPATH=str(Path(__file__).parents[1]),
+    TRACKIO_DIR=str(_scratch / "trackio"),
+    TRAINER_TELEMETRY="0",
+    WANDB_CACHE_DIR=str(_scratch / "wandb"),
+    WANDB_CONFIG_DIR=str(_scratch / "wandb"),
+    WANDB_DATA_DIR=str(_scratch / "wandb"),
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+    WANDB_SILENT="true",
+)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, with an empty command line."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["train.py"])

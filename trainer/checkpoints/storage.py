@@ -1,0 +1,178 @@
+"""Files on the local disk or at any fsspec URL. Paths are taken literally: a bracket is never a pattern."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable
+from typing import IO, Any
+
+Location = str | os.PathLike[str]
+PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+
+
+def is_remote(path: Location) -> bool:
+    text = os.fspath(path)
+    return "://" in text and not text.startswith("file://")
+
+
+def normalise(path: Location) -> str:
+    """An absolute local path, or a URL with no trailing slash."""
+    text = os.fspath(path)
+    if is_remote(text):
+        return text if text.endswith("://") else text.rstrip("/")
+    return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+
+
+def join(folder: Location, name: str) -> str:
+    folder = normalise(folder)
+    if is_remote(folder):
+        return folder + name if folder.endswith("/") else f"{folder}/{name}"
+    return os.path.join(folder, name)
+
+
+def split(path: Location) -> tuple[str, str]:
+    """The folder and the name."""
+    path = normalise(path)
+    if is_remote(path):
+        folder, _, name = path.rpartition("/")
+        return (folder + "/" if folder.endswith(":/") else folder), name
+    return os.path.split(path)
+
+
+def without_credentials(text: str) -> str:
+    """Remove the user, password and query of each URL in a text."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
+
+
+def _remote(url: Location) -> tuple[Any, str]:
+    import fsspec
+
+    filesystem, path = fsspec.core.url_to_fs(normalise(url))
+    filesystem.invalidate_cache()  # a cached listing hides what another job has written
+    return filesystem, path
+
+
+def is_file(path: Location) -> bool:
+    if not is_remote(path):
+        return os.path.isfile(normalise(path))
+    filesystem, inner = _remote(path)
+    return bool(filesystem.isfile(inner))
+
+
+def is_folder(path: Location) -> bool:
+    if not is_remote(path):
+        return os.path.isdir(normalise(path))
+    filesystem, inner = _remote(path)
+    return bool(filesystem.isdir(inner))
+
+
+def names(folder: Location) -> list[str]:
+    """The entries of a folder; none if it does not exist."""
+    try:
+        if not is_remote(folder):
+            return sorted(os.listdir(normalise(folder)))
+        filesystem, inner = _remote(folder)
+        return sorted(entry.rstrip("/").rpartition("/")[2] for entry in filesystem.ls(inner, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def size(path: Location) -> int:
+    if not is_remote(path):
+        return os.path.getsize(normalise(path))
+    filesystem, inner = _remote(path)
+    return int(filesystem.size(inner))
+
+
+def open_file(path: Location) -> IO[bytes]:
+    if not is_remote(path):
+        return open(normalise(path), "rb")
+    filesystem, inner = _remote(path)
+    file: IO[bytes] = filesystem.open(inner, "rb")
+    return file
+
+
+def read_bytes(path: Location) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+def write(path: Location, fill: Callable[[IO[bytes]], object]) -> None:
+    """Have `fill` write a file that becomes visible only when it is complete. A failure keeps the old one."""
+    folder, name = split(path)
+    partial = join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        if is_remote(path):
+            _upload(path, partial, fill)
+            return
+        os.makedirs(folder, exist_ok=True)
+        with open(partial, "wb") as file:
+            fill(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, normalise(path))
+    except BaseException:
+        with contextlib.suppress(Exception):
+            remove(partial)
+        raise
+    with contextlib.suppress(OSError):  # makes the rename durable; not every system can open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _upload(url: Location, partial: str, fill: Callable[[IO[bytes]], object]) -> None:
+    # Through a local file, because an error inside `with filesystem.open(...)` commits what was written so far.
+    filesystem, inner = _remote(url)
+    with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
+        local = os.path.join(scratch, "upload")
+        with open(local, "wb") as file:
+            fill(file)
+        if filesystem.async_impl:  # an object store: an upload is atomic, and makedirs would create a mistyped bucket
+            filesystem.put_file(local, inner)
+            return
+        filesystem.makedirs(inner.rpartition("/")[0] or "/", exist_ok=True)
+        beside = _remote(partial)[1]
+        filesystem.put_file(local, beside)
+        if re.search(r"[*?\[]", beside):  # `mv` would read it as a pattern
+            filesystem.cp_file(beside, inner)
+            filesystem.rm_file(beside)
+        else:
+            filesystem.mv(beside, inner)
+
+
+def write_bytes(path: Location, data: bytes) -> None:
+    write(path, lambda file: file.write(data))
+
+
+def copy(source: Location, target: Location) -> None:
+    with open_file(source) as original:
+        write(target, lambda file: shutil.copyfileobj(original, file, 1 << 22))
+
+
+def move(source: Location, target: Location) -> None:
+    if not is_remote(source):
+        os.renames(normalise(source), normalise(target))
+    elif is_folder(source):
+        for name in names(source):
+            move(join(source, name), join(target, name))
+    else:
+        copy(source, target)
+        remove(source)
+
+
+def remove(path: Location) -> None:
+    """Remove a file, or a folder with all that it holds. One that is already gone is no error."""
+    with contextlib.suppress(FileNotFoundError):
+        if not is_remote(path):
+            (shutil.rmtree if is_folder(path) else os.remove)(normalise(path))
+            return
+        filesystem, inner = _remote(path)
+        for file in filesystem.find(inner):
+            filesystem.rm_file(file)

@@ -1,0 +1,252 @@
+"""Fitting values to the declared types of settings. Coqpit's own loading drops what it does not understand."""
+
+import dataclasses
+import enum
+import functools
+import json
+import math
+import numbers
+import os
+import pathlib
+import re
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from trainer.errors import SettingError, nearest, unknown
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
+
+
+class _Misfit(Exception):
+    pass
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, Any]:
+    try:
+        hints = typing.get_type_hints(cls)
+    except NameError:
+        hints = {}
+    return {each.name: hints.get(each.name, each.type) for each in dataclasses.fields(cls)}
+
+
+def options(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the type alone."""
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def type_name(hint: Any) -> str:
+    return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+
+
+def _fit(value: Any, hint: Any, parse: bool) -> Any:
+    """`value` as the type `hint`. With `parse`, text may stand for a number or a boolean, and the reverse."""
+    if len(members := options(hint)) > 1:
+        if parse and type(None) in members and isinstance(value, str) and value.lower() in ("none", "null"):
+            return None
+        for lenient in (False, True) if parse else (False,):
+            for member in members:
+                try:
+                    return _fit(value, member, lenient)
+                except _Misfit:
+                    continue
+        raise _Misfit
+    kind, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if kind in (list, tuple):
+        if not isinstance(value, list | tuple):
+            raise _Misfit
+        return kind(_fit(item, inner[0] if kind is list and inner else Any, parse) for item in value)
+    if kind is dict:
+        if not isinstance(value, Mapping):
+            raise _Misfit
+        return dict(value)
+    if kind is Literal:
+        for choice in inner:
+            if value == choice or (parse and str(value).lower() == str(choice).lower()):
+                return choice
+        raise _Misfit
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
+        nested = kind()
+        for name, item in value.items():
+            assign(nested, name, item)
+        return nested
+    return _fit_scalar(value, kind, parse)
+
+
+def _fit_scalar(value: Any, kind: Any, parse: bool) -> Any:
+    if kind is type(None):
+        if value is None:
+            return None
+    elif kind is bool:
+        if isinstance(value, bool):
+            return value
+        if parse and str(value).strip().lower() in BOOLEANS:
+            return BOOLEANS[str(value).strip().lower()]
+    elif kind in (int, float):
+        number = parse_number(value) if parse and isinstance(value, str) else value
+        if isinstance(number, numbers.Real) and not isinstance(number, bool):
+            if kind is float and abs(number) < 10**308:  # type: ignore[operator]
+                return float(number)
+            if kind is int and (isinstance(number, numbers.Integral) or (parse and float(number).is_integer())):
+                return math.trunc(number)
+            if kind is float and isinstance(number, float):
+                return number
+    elif kind in (str, pathlib.Path):
+        if isinstance(value, str | os.PathLike):
+            return kind(os.fspath(value))
+        if parse and isinstance(value, int | float) and not isinstance(value, bool):
+            return kind(str(value))
+    elif isinstance(kind, enum.EnumType):
+        members: dict[str, Any] = dict(kind.__members__)
+        for name, member in members.items():
+            if value in (member, member.value, name):
+                return member
+    else:
+        return value
+    raise _Misfit
+
+
+def parse_number(text: str) -> Any:
+    """The number that a text spells, else the text."""
+    if NUMBER.fullmatch(text := text.strip()):
+        for kind in (int, float):
+            try:
+                return kind(text)
+            except ValueError:
+                continue
+    return text
+
+
+def resolve(settings: Any, path: str) -> tuple[Any, Any, Any]:
+    """Follow a dotted name. Returns the object that holds the last part, that part's key, and its declared type."""
+    holder, hint = settings, Any
+    *parents, _ = parts = path.split(".")
+    for depth, part in enumerate(parts):
+        key: Any = part
+        if dataclasses.is_dataclass(holder):
+            known = field_types(type(holder))  # type: ignore[arg-type]
+            key = part.replace("-", "_")
+            if key not in known:
+                raise SettingError(unknown("setting", ".".join(parts[: depth + 1]), known))
+            hint = known[key]
+        elif isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
+            key, hint = int(part), Any
+        elif isinstance(holder, dict):
+            hint = Any
+        else:
+            raise SettingError(f"Unknown setting {path!r}: {'.'.join(parts[:depth])!r} has no part {part!r}.")
+        if depth < len(parents):
+            holder = holder.setdefault(key, {}) if isinstance(holder, dict) else _get(holder, key)
+    return holder, key, hint
+
+
+def _get(holder: Any, key: Any) -> Any:
+    return vars(holder).get(key) if dataclasses.is_dataclass(holder) else holder[key]
+
+
+def assign(settings: Any, path: Any, value: Any, *, strict: bool = True) -> None:
+    """Set a field from a file or flag. Nested settings change in place, since a model may hold on to them."""
+    holder, key, hint = resolve(settings, str(path))
+    if not dataclasses.is_dataclass(holder):
+        holder[key] = value
+        return
+    if dataclasses.is_dataclass(_get(holder, key)) and isinstance(value, Mapping):
+        for name, item in value.items():
+            assign(settings, f"{path}.{name}", item, strict=strict)
+        return
+    field = holder.__dataclass_fields__[key]
+    if value is False and "off" in field.metadata.get("choices", ()):
+        value = "off"  # other YAML readers turn the word into a boolean
+    try:
+        value = _fit(value, hint, parse=True)
+    except _Misfit:
+        if strict and not (value is None and field.default is None):
+            raise SettingError(f"{path} must be {type_name(hint)}, not {value!r:.80}.") from None
+    setattr(holder, key, value)
+
+
+def check_values(settings: Any, base: type) -> None:
+    """Check the type and range of each field that `base` declares, and bring its value into normal form."""
+    cls = type(settings)
+    if not isinstance(settings, base):
+        raise SettingError(f"Expected a {base.__name__}, not {cls.__name__}. The order is Trainer(args, config).")
+    declared = field_types(cls)
+    if "__dataclass_fields__" not in vars(cls) and (vars(cls).get("__annotations__") or vars(cls).keys() & declared):
+        raise SettingError(f"{cls.__name__} needs the @dataclass decorator, or its fields have no effect.")
+    for name in vars(cls).keys() & declared.keys() - vars(cls).get("__annotations__", {}).keys():
+        raise SettingError(f"{cls.__name__}.{name} needs a type annotation, or its new default has no effect.")
+    for name in vars(settings).keys() - declared.keys():
+        if not name.startswith("_") and nearest(name, field_types(base), cutoff=0.85):
+            raise SettingError(unknown("setting", name, declared))
+    for field in dataclasses.fields(base):
+        name, value = field.name, getattr(settings, field.name)
+        if value is None and (field.default == "" or cls.__dataclass_fields__[name].default is None):
+            continue
+        try:
+            value = _fit(value, field_types(base)[name] | declared[name], parse=False)
+        except _Misfit:
+            raise SettingError(f"{name} must be {type_name(declared[name])}, not {value!r:.80}.") from None
+        except TypeError:  # a subclass gave the field a type that cannot be part of a union
+            continue
+        value = _check_limits(name, value, field.metadata)
+        if not isinstance(value, dict | list):
+            setattr(settings, name, value)
+
+
+def _check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
+    if "choices" in limits and value is not None:
+        if str(value).lower() not in limits["choices"]:
+            raise SettingError(unknown(name, value, limits["choices"]))
+        return value.lower()
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, int | float) and "least" in limits:
+            if not item >= limits["least"] or (name == "lr" and math.isinf(item)):
+                raise SettingError(f"{name} must be a number of at least {limits['least']}, not {item!r}.")
+            if item > limits.get("most", math.inf):
+                raise SettingError(f"{name} must be at most {limits['most']}, not {item!r}.")
+    return value
+
+
+def as_data(settings: Any) -> dict[str, Any]:
+    """The settings as they come back from JSON. A value that JSON cannot hold becomes its text."""
+
+    def other(value: Any) -> Any:
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return {each.name: vars(value).get(each.name) for each in dataclasses.fields(value)}
+        if isinstance(value, enum.Enum):
+            return value.value
+        return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+    data: dict[str, Any] = json.loads(json.dumps(settings, default=other, skipkeys=True))
+    return data
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """Dotted name to (old, new), for each setting that differs."""
+    found = {}
+    for name in {**old, **new}:
+        before, after = old.get(name), new.get(name)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            found.update(differences(before, after, f"{prefix}{name}."))
+        elif before != after and repr(before) != repr(after):  # NaN differs from itself
+            found[f"{prefix}{name}"] = (before, after)
+    return found
+
+
+def merge(earlier: Any, now: Any, stored: Any) -> Any:
+    """`stored`, but for the parts that were changed from `earlier` to `now`."""
+    if all(isinstance(each, dict) for each in (earlier, now, stored)):
+        merged = {key: value for key, value in stored.items() if key in now or key not in earlier}
+        for key, value in now.items():
+            if key in earlier and key in stored:
+                merged[key] = merge(earlier[key], value, stored[key])
+            elif key not in earlier or repr(earlier[key]) != repr(value):
+                merged[key] = value
+        return merged
+    nested = all(isinstance(each, list) for each in (earlier, now, stored)) and any(isinstance(x, dict) for x in now)
+    if nested and len(earlier) == len(now) == len(stored):
+        return [merge(*three) for three in zip(earlier, now, stored, strict=True)]
+    return stored if repr(earlier) == repr(now) else now
