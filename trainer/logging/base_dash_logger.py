@@ -1,0 +1,199 @@
+"""What every dashboard can be asked to do, and what the built-in ones have in common."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import random
+import re
+import signal
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from trainer.logging import media
+
+THREAD_PREFIX = "trainer-dashboard-"
+
+
+class BaseDashboardLogger:
+    """Subclass this for a dashboard of your own. `add_scalar` is enough; what you leave out is not shown."""
+
+    def add_scalar(self, title: str, value: float, step: int) -> None:
+        """Record one number."""
+
+    def add_figure(self, title: str, figure: Any, step: int) -> None:
+        """Record a matplotlib figure."""
+
+    def add_audio(self, title: str, audio: Any, step: int, sample_rate: int) -> None:
+        """Record one clip, with samples between -1 and 1."""
+
+    def add_text(self, title: str, text: str, step: int) -> None:
+        """Record a text."""
+
+    def add_config(self, config: Any) -> None:
+        """Record the run's settings. Called again when a run is continued."""
+
+    def add_artifact(
+        self, file_or_dir: str | os.PathLike[str], name: str, artifact_type: str, aliases: list[str] | None = None
+    ) -> None:
+        """Store a file or a folder with the run."""
+
+    def rewind(self, step: int) -> None:
+        """Take note that the records after `step` are about to be logged again. Must not block."""
+
+    def flush(self) -> None:
+        """Send what is buffered."""
+
+    def finish(self) -> None:
+        """Close the run. More records follow if the trainer is fitted again."""
+
+    def model_weights(self, model: torch.nn.Module, step: int) -> None:
+        self.add_spreads(media.spreads(model), step)
+
+    def add_spreads(self, spreads: Mapping[str, media.Spread], step: int) -> None:
+        scalars = {}
+        for name, each in spreads.items():
+            figures = {"min": each.low, "max": each.high, "mean": each.mean, "std": each.std}
+            scalars.update({f"{name}/{kind}": value for kind, value in figures.items()})
+        self.add_scalars("weights", scalars, step)
+
+    def add_scalars(self, scope_name: str, scalars: Mapping[str, float], step: int) -> None:
+        for name, value in scalars.items():
+            self.add_scalar(f"{scope_name}/{name}", value, step)
+
+    def add_figures(self, scope_name: str, figures: Mapping[str, Any], step: int) -> None:
+        for name, figure in figures.items():
+            self.add_figure(f"{scope_name}/{name}", figure, step)
+
+    def add_audios(self, scope_name: str, audios: Mapping[str, Any], step: int, sample_rate: int) -> None:
+        for name, audio in audios.items():
+            if audio is not None:
+                self.add_audio(f"{scope_name}/{name}", audio, step, sample_rate)
+
+    def train_step_stats(self, step: int, stats: Mapping[str, float]) -> None:
+        self.add_scalars("train", stats, step)
+
+    def train_epoch_stats(self, step: int, stats: Mapping[str, float]) -> None:
+        self.add_scalars("epoch", stats, step)
+
+    def eval_stats(self, step: int, stats: Mapping[str, float]) -> None:
+        self.add_scalars("eval", stats, step)
+
+    def train_figures(self, step: int, figures: Mapping[str, Any]) -> None:
+        self.add_figures("train", figures, step)
+
+    def eval_figures(self, step: int, figures: Mapping[str, Any]) -> None:
+        self.add_figures("eval", figures, step)
+
+    def test_figures(self, step: int, figures: Mapping[str, Any]) -> None:
+        self.add_figures("test", figures, step)
+
+    def train_audios(self, step: int, audios: Mapping[str, Any], sample_rate: int) -> None:
+        self.add_audios("train", audios, step, sample_rate)
+
+    def eval_audios(self, step: int, audios: Mapping[str, Any], sample_rate: int) -> None:
+        self.add_audios("eval", audios, step, sample_rate)
+
+    def test_audios(self, step: int, audios: Mapping[str, Any], sample_rate: int) -> None:
+        self.add_audios("test", audios, step, sample_rate)
+
+
+class VendorLogger(BaseDashboardLogger):
+    """A built-in dashboard. Its run opens with the first record, and the same run opens again after `finish`."""
+
+    package: ClassVar[str]
+
+    def __init__(self) -> None:
+        require(self.package)
+        self.run_id: str | None = None
+        self.on_run_id: Callable[[str], None] | None = None
+        self._run: Any = None
+        self._lock = threading.RLock()
+        self._start_step = 0
+
+    def _open(self) -> Any:
+        """Open the run `run_id`, or else a new one whose id goes to `_remember`."""
+        raise NotImplementedError
+
+    def _close(self, run: Any) -> None:
+        raise NotImplementedError
+
+    @property
+    def is_open(self) -> bool:
+        return self._run is not None
+
+    @property
+    def run(self) -> Any:
+        """The vendor's own object for this run."""
+        with self._lock:
+            if self._run is None:
+                with _leaving_process_alone():
+                    self._run = self._open()
+            return self._run
+
+    def load(self) -> None:
+        """Import the vendor, on the training thread: a loader worker that is forked in mid-import can deadlock."""
+        with _leaving_process_alone():
+            importlib.import_module(self.package)
+
+    def rewind(self, step: int) -> None:
+        self._start_step = step
+
+    def finish(self) -> None:
+        with self._lock:
+            run, self._run = self._run, None
+            if run is not None:
+                with _leaving_process_alone():
+                    self._close(run)
+
+    def _remember(self, run_id: str) -> None:
+        self.run_id = run_id
+        if self.on_run_id is not None:
+            self.on_run_id(run_id)
+
+
+def require(package: str) -> None:
+    """Raise if a dashboard's package is missing, without importing it."""
+    if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
+        target = package if package == "tensorboard" else f'".[{package}]"'
+        place = "" if package == "tensorboard" else " in a clone of steady-trainer"
+        message = f"The {package} dashboard needs a package that is not installed. Run `pip install {target}`{place}."
+        raise ImportError(message, name=package)
+
+
+def in_background() -> bool:
+    return threading.current_thread().name.startswith(THREAD_PREFIX)
+
+
+def safe_name(name: str, forbidden: str = r"[^A-Za-z0-9_.-]", longest: int = 100) -> str:
+    """`name` within a vendor's rules. One that had to change gets a checksum, so that two names never merge."""
+    safe = re.sub(forbidden, "_", name)
+    if safe == name and 0 < len(name.encode()) <= longest:
+        return name
+    start = safe.encode()[: longest - 9].decode(errors="ignore")
+    return f"{start}-{zlib.crc32(name.encode(errors='replace')):08x}"
+
+
+@contextlib.contextmanager
+def _leaving_process_alone() -> Iterator[None]:
+    """Undo what a vendor does to the whole process as it starts or stops."""
+    hooks = sys.excepthook, sys.exit
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread can set one
+        handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    # From the background this would take back the draws that training has made meanwhile.
+    state = None if in_background() else random.getstate()
+    try:
+        yield
+    finally:
+        sys.excepthook, sys.exit = hooks
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+        if state is not None:
+            random.setstate(state)
