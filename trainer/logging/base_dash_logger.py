@@ -17,6 +17,7 @@ import torch
 
 from trainer.logging import media
 
+DEFAULT_PROJECT = "trainer"
 THREAD_PREFIX = "trainer-dashboard-"
 
 
@@ -123,6 +124,18 @@ class VendorLogger(BaseDashboardLogger):
     def _close(self, run: Any) -> None:
         raise NotImplementedError
 
+    def _add_numbers(self, numbers: Mapping[str, float], step: int) -> None:
+        raise NotImplementedError
+
+    def add_scalar(self, title: str, value: float, step: int) -> None:
+        self._add_numbers({title: float(value)}, int(step))
+
+    def add_scalars(self, scope_name: str, scalars: Mapping[str, float], step: int) -> None:
+        if type(self).add_scalar is VendorLogger.add_scalar:
+            self._add_numbers({f"{scope_name}/{name}": float(value) for name, value in scalars.items()}, int(step))
+        else:  # a subclass wants to see each number
+            super().add_scalars(scope_name, scalars, step)
+
     @property
     def is_open(self) -> bool:
         return self._run is not None
@@ -132,13 +145,18 @@ class VendorLogger(BaseDashboardLogger):
         """The vendor's own object for this run."""
         with self._lock:
             if self._run is None:
-                with _leaving_process_alone():
-                    self._run = self._open()
+                try:
+                    with _leaving_process_alone(self.package):
+                        self._run = self._open()
+                except Exception as error:
+                    if in_background():  # whatever the cause, the record is not at fault and can wait
+                        raise ConnectionError(f"Could not start the run: {error}") from error
+                    raise
             return self._run
 
     def load(self) -> None:
         """Import the vendor, on the training thread: a loader worker that is forked in mid-import can deadlock."""
-        with _leaving_process_alone():
+        with _leaving_process_alone(self.package):
             importlib.import_module(self.package)
 
     def rewind(self, step: int) -> None:
@@ -148,7 +166,7 @@ class VendorLogger(BaseDashboardLogger):
         with self._lock:
             run, self._run = self._run, None
             if run is not None:
-                with _leaving_process_alone():
+                with _leaving_process_alone(self.package):
                     self._close(run)
 
     def _remember(self, run_id: str) -> None:
@@ -170,6 +188,10 @@ def in_background() -> bool:
     return threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
+def split_tags(tags: str | None) -> list[str]:
+    return [tag.strip() for tag in (tags or "").split(",") if tag.strip()]
+
+
 def safe_name(name: str, forbidden: str = r"[^A-Za-z0-9_.-]", longest: int = 100) -> str:
     """`name` within a vendor's rules. One that had to change gets a checksum, so that two names never merge."""
     safe = re.sub(forbidden, "_", name)
@@ -180,9 +202,9 @@ def safe_name(name: str, forbidden: str = r"[^A-Za-z0-9_.-]", longest: int = 100
 
 
 @contextlib.contextmanager
-def _leaving_process_alone() -> Iterator[None]:
+def _leaving_process_alone(package: str) -> Iterator[None]:
     """Undo what a vendor does to the whole process as it starts or stops."""
-    hooks = sys.excepthook, sys.exit
+    hooks = {name: getattr(sys, name) for name in ("excepthook", "exit")}
     handlers = {}
     if threading.current_thread() is threading.main_thread():  # no other thread can set one
         handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
@@ -191,7 +213,9 @@ def _leaving_process_alone() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.excepthook, sys.exit = hooks
+        for name, hook in hooks.items():
+            if str(getattr(getattr(sys, name), "__module__", "")).startswith(package):
+                setattr(sys, name, hook)
         for number, handler in handlers.items():
             if handler is not None and signal.getsignal(number) != handler:
                 signal.signal(number, handler)

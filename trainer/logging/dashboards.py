@@ -2,31 +2,27 @@
 
 import contextlib
 import functools
-import importlib
 import json
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from trainer.checkpoints import storage
 from trainer.config import TrainerConfig
 from trainer.errors import SettingError, unknown
+from trainer.logging.aim_logger import AimLogger
 from trainer.logging.base_dash_logger import BaseDashboardLogger, VendorLogger, require
+from trainer.logging.clearml_logger import ClearMLLogger
 from trainer.logging.dummy_logger import DummyLogger
+from trainer.logging.mlflow_logger import MLFlowLogger
 from trainer.logging.relay import Relay
+from trainer.logging.tensorboard_logger import TensorboardLogger
+from trainer.logging.trackio_logger import TrackioLogger
+from trainer.logging.wandb_logger import WandbLogger
 
-CLASSES = {
-    "aim": "AimLogger",
-    "clearml": "ClearMLLogger",
-    "mlflow": "MLFlowLogger",
-    "tensorboard": "TensorboardLogger",
-    "trackio": "TrackioLogger",
-    "wandb": "WandbLogger",
-}
+NAMES = ("aim", "clearml", "mlflow", "tensorboard", "trackio", "wandb")
 RUN_IDS = "dashboards.json"
-DEFAULT_PROJECT = "trainer"
 
 Given = str | BaseDashboardLogger | Sequence[str | BaseDashboardLogger] | None
 _writing_ids = threading.Lock()
@@ -37,8 +33,8 @@ def check_dashboards(names: str | None) -> list[str]:
     parts = (part.strip().lower() for part in (names or "").split(","))
     chosen = list(dict.fromkeys(part for part in parts if part not in ("", "none")))
     for name in chosen:
-        if name not in CLASSES:
-            raise SettingError(unknown("dashboard_logger", name, [*CLASSES, "none"]))
+        if name not in NAMES:
+            raise SettingError(unknown("dashboard_logger", name, [*NAMES, "none"]))
         require(name)
     return chosen
 
@@ -71,22 +67,19 @@ def logger_factory(config: TrainerConfig, output_path: str | os.PathLike[str]) -
 
 
 def _build(name: str, config: TrainerConfig, folder: storage.Location) -> BaseDashboardLogger:
-    project, run, uri = config.project_name or DEFAULT_PROJECT, config.run_name, config.logger_uri
-    local = None if storage.is_remote(folder) else storage.normalise(folder)
+    project, run, uri = config.project_name, config.run_name, config.logger_uri
     # One setting serves two vendors, and each would misread the other's address.
     aim_uri = uri if uri and (uri.startswith("aim://") or "://" not in uri) else None
     mlflow_uri = uri if uri and not uri.startswith("aim://") else None
-    arguments: dict[str, dict[str, Any]] = {
-        "aim": {"repo": aim_uri, "model_name": project, "run_name": run},
-        "clearml": {"output_uri": None, "local_path": local, "project_name": project, "task_name": run},
-        "mlflow": {"log_uri": mlflow_uri, "model_name": config.project_name, "run_name": run},
-        "tensorboard": {"log_dir": folder, "model_name": run},
-        "trackio": {"project": project, "name": run},
-        "wandb": {"project": config.project_name, "name": run, "entity": config.wandb_entity, "dir": local},
+    builders: dict[str, Callable[[], BaseDashboardLogger]] = {
+        "aim": lambda: AimLogger(aim_uri, project, run_name=run),
+        "clearml": lambda: ClearMLLogger(None, folder, project, run),
+        "mlflow": lambda: MLFlowLogger(mlflow_uri, project, run_name=run),
+        "tensorboard": lambda: TensorboardLogger(folder, run),
+        "trackio": lambda: TrackioLogger(project, run),
+        "wandb": lambda: WandbLogger(project=project, name=run, entity=config.wandb_entity),
     }
-    module = importlib.import_module(f"trainer.logging.{name}_logger")
-    logger: BaseDashboardLogger = getattr(module, CLASSES[name])(**arguments[name])
-    return logger
+    return builders[name]()
 
 
 def _tie_to_run(loggers: Sequence[BaseDashboardLogger], folder: storage.Location) -> None:

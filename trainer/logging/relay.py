@@ -168,7 +168,9 @@ class Channel:
                 self._warn(f"failed in {call.method} ({_brief(error)})")
         elif call.method not in CONTROLS:
             self._failures = 0
-            if not self._queue:
+            if self._last_tries is not None:
+                self._last_tries = LAST_TRIES
+            if all(each.method in CONTROLS for each in self._queue):
                 self._warned = False
         if call.method == "finish":
             self._failures, self._last_tries = 0, None
@@ -314,12 +316,13 @@ class Relay(BaseDashboardLogger):
             whole = [name for name in whole if _overrides(channel.logger, name)]
             if not whole and not _overrides(channel.logger, f"add_{kind}"):
                 continue
+            built_in = type(channel.logger).__module__.startswith("trainer.logging.")  # a subclass expects a figure
             copies = {}
             with self._forgiving(f"{prefix}{kind}s"):
                 for name, item in items.items():
                     with self._forgiving(f"{prefix}{name}"):
                         if item is not None:
-                            copies[name] = copiers[isinstance(channel.logger, VendorLogger)](item)
+                            copies[name] = copiers[built_in](item)
                 if whole:
                     args = (scope, copies, step) if whole[0].startswith("add_") else (step, copies)
                     channel.put(Call(whole[0], (*args, *more), sum(map(media.size, copies.values()))))

@@ -87,9 +87,10 @@ class TensorboardLogger(VendorLogger):
         super().rewind(step)
         self._purge_from = step + 1
 
-    def add_scalar(self, title: str, value: float, step: int) -> None:
+    def _add_numbers(self, numbers: Mapping[str, float], step: int) -> None:
         with self._surviving_the_disk():
-            self.writer.add_scalar(title, float(value), step)
+            for title, value in numbers.items():
+                self.writer.add_scalar(title, value, step)
 
     def add_text(self, title: str, text: str, step: int) -> None:
         with self._surviving_the_disk():
