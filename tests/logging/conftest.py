@@ -12,5 +12,5 @@ def store(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _wandb_in_own_folder():
     yield
-    if "wandb" in sys.modules:  # its service remembers the working directory of its first run
+    if sys.modules.get("wandb"):  # its service remembers the working directory of its first run
         sys.modules["wandb"].teardown()

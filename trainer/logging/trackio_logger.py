@@ -75,3 +75,9 @@ class TrackioLogger(VendorLogger):
             run = self.run
             own = [alias for alias in aliases or () if alias != "latest"]  # Trackio moves that one itself
             run.log_artifact(path, name=safe_name(f"{name}-{self.run_id}"), type=artifact_type, aliases=own)
+
+    def flush(self) -> None:
+        # Trackio has no public flush, and a kill would lose the half second that it holds back.
+        if self.is_open and self.run._is_local:
+            with self.run._client_lock:
+                self.run._flush_queues_inline()
