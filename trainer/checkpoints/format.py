@@ -1,0 +1,130 @@
+"""The checkpoint file: its names, writing it, and reading it without running any code that it names."""
+
+import re
+import zipfile
+from collections.abc import Mapping
+from typing import IO, Any
+
+import torch
+from torch import nn
+
+from trainer.checkpoints import plain, shards, storage
+from trainer.engine.weights import plain_state
+from trainer.errors import CheckpointError
+
+FORMAT_VERSION = 1
+BEST_FILE = "best_model.pth"
+NUMBERED = re.compile(r"(checkpoint|best_model)_(\d+)\.pth")
+
+
+class DamagedError(CheckpointError):
+    """The file is cut short, altered, or no checkpoint at all."""
+
+
+def numbered_files(folder: storage.Location, kind: str | None = None) -> list[tuple[int, str]]:
+    """The step and name of each checkpoint and best model, newest first. At one step, the checkpoint leads."""
+    matches = [match for name in storage.names(folder) if (match := NUMBERED.fullmatch(name))]
+    return sorted(((int(match[2]), match[0]) for match in matches if kind in (None, match[1])), reverse=True)
+
+
+def locate(path: storage.Location, prefer_best: bool = False) -> str:
+    """The file itself, or a run folder's newest."""
+    if storage.is_file(path):
+        return storage.normalise(path)
+    names = [name for _, name in numbered_files(path)]
+    if storage.is_file(storage.join(path, BEST_FILE)):
+        names.insert(0 if prefer_best else len(names), BEST_FILE)
+    if not names:
+        raise missing(path)
+    return storage.join(path, names[0])
+
+
+class MissingError(CheckpointError, FileNotFoundError):
+    """There is no such file or run."""
+
+
+def missing(path: storage.Location) -> CheckpointError:
+    shown = storage.without_credentials(storage.normalise(path))
+    return MissingError(f"{shown} holds no checkpoint." if storage.is_folder(path) else f"{shown} does not exist.")
+
+
+def write(path: storage.Location, state: Mapping[str, Any]) -> None:
+    write_encoded(path, plain.encode({"format_version": FORMAT_VERSION, **state}, "checkpoint"))
+
+
+def write_encoded(path: storage.Location, encoded: Any) -> None:
+    try:
+        storage.write(path, lambda file: torch.save(encoded, file))
+    except Exception as error:
+        # torch hides the system's reason behind a message about its stream position.
+        cause = (
+            error.__context__ if isinstance(error.__context__, OSError) and not isinstance(error, OSError) else error
+        )
+        shown = storage.without_credentials(storage.normalise(path))
+        raise CheckpointError(f"Could not write {shown}: {cause}. Earlier checkpoints are untouched.") from error
+
+
+def read(path: storage.Location, *, verify: bool = False, mesh: Any = None) -> dict[str, Any]:
+    """Read a checkpoint, ours or Coqui's, or bare weights. Shards are joined, or spread over `mesh` if given."""
+    shown = storage.without_credentials(storage.normalise(path))
+    if not storage.is_file(path):
+        raise missing(path)
+    with storage.open_file(path) as file:
+        try:
+            if verify:
+                _check_sums(file)
+            loaded = torch.load(file, map_location="cpu", weights_only=True)
+        except (MemoryError, ConnectionError, TimeoutError):
+            raise
+        except Exception as error:
+            reason = "it holds objects other than tensors and plain data" if "Unsupported global" in str(error) else ""
+            raise DamagedError(
+                f"{shown} is not a readable checkpoint: {reason or 'it is damaged, or another kind of file'}."
+            ) from error
+    if isinstance(loaded, dict) and loaded and all(isinstance(each, torch.Tensor) for each in loaded.values()):
+        loaded = {"model": loaded}
+    if not isinstance(loaded, dict) or not isinstance(loaded.get("model"), dict):
+        raise DamagedError(f"{shown} is not a checkpoint: it holds no model weights.")
+    version = loaded.get("format_version", 0)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise CheckpointError(f"{shown} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
+    if loaded.get("shards"):
+        try:
+            loaded = shards.load(loaded, storage.split(path)[0], mesh)
+        except OSError as error:
+            raise DamagedError(f"{shown} is not a readable checkpoint: {error}") from error
+    saved: dict[str, Any] = plain.decode(loaded)
+    return saved
+
+
+def _check_sums(file: IO[bytes]) -> None:
+    """torch does not look at the archive's checksums, and would load altered weights."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                if member.CRC:  # 0 if the writer has turned them off
+                    with archive.open(member) as content:
+                        while content.read(1 << 22):
+                            continue
+    file.seek(0)
+
+
+def model_part(model: nn.Module, record: Any) -> dict[str, Any]:
+    """The keys that describe the model. `record` is a `TrainerModel`'s, or None."""
+    about: dict[str, Any] = {
+        "class": f"{type(model).__module__}.{type(model).__qualname__}",
+        "parameters": sum(each.numel() for each in model.parameters()),
+        "trainable_parameters": sum(each.numel() for each in model.parameters() if each.requires_grad),
+    }
+    if record is not None:
+        inference_state = model.inference_state if isinstance(model.inference_state, dict) else {}
+        about |= {"arguments": record.arguments, "unrecorded": record.unrecorded}
+        about |= {"earlier_history": record.earlier_history, "inference_state": inference_state}
+    return {"model": plain_state(model), "about_model": about}
+
+
+def load_about(model: nn.Module, record: Any, about: Mapping[str, Any]) -> None:
+    if record is not None:
+        record.earlier_history = about.get("earlier_history", [])
+        if isinstance(model.inference_state, dict):
+            model.inference_state.update(about.get("inference_state", {}))

@@ -1,0 +1,77 @@
+"""One live job per local run folder. The system drops the lock when its process dies, however that happens."""
+
+import contextlib
+import errno
+import logging
+import os
+import sys
+import weakref
+from pathlib import Path
+
+from trainer.errors import CheckpointError
+
+log = logging.getLogger("trainer")
+
+# The system's lock belongs to a process, so trainers within one are told apart here.
+_holders: "weakref.WeakValueDictionary[Path, RunLock]" = weakref.WeakValueDictionary()
+
+
+class RunLock:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder.resolve() / ".lock"
+        self._release: weakref.finalize[[int, Path, int], RunLock] | None = None
+        self.busy = False  # an idle trainer gives way to a newer one, as when a notebook cell is run again
+
+    def acquire(self) -> None:
+        holder = _holders.get(self._path)
+        if holder is self:
+            return
+        if holder is not None:
+            if holder.busy:
+                raise self._in_use()
+            holder.release()
+        while self._release is None:
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                _lock(descriptor)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    os.close(descriptor)
+                    raise self._in_use() from None
+                log.warning("This file system has no locks (%s): do not start a second job on this run.", error)
+            if self._path.exists() and os.path.samestat(os.fstat(descriptor), self._path.stat()):
+                self._release = weakref.finalize(self, _unlock, descriptor, self._path, os.getpid())
+            else:  # its holder removed the file while we were opening it
+                os.close(descriptor)
+        _holders[self._path] = self
+
+    def release(self) -> None:
+        if self._release is not None:
+            self._release()
+            self._release = None
+            _holders.pop(self._path, None)
+
+    def _in_use(self) -> CheckpointError:
+        return CheckpointError(
+            f"Another job is running in {self._path.parent} and holds its lock. Stop it first, or use restore_path "
+            "to work with its weights."
+        )
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Not `flock`: forked loader workers would inherit that one, and hold it after the job was killed.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _unlock(descriptor: int, path: Path, owner: int) -> None:
+    with contextlib.suppress(OSError):
+        if os.getpid() == owner:
+            path.unlink()
+    os.close(descriptor)

@@ -1,0 +1,132 @@
+"""A run's folder, on the local disk or at a URL."""
+
+import datetime
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoints import storage
+from trainer.checkpoints.lock import RunLock
+from trainer.errors import CheckpointError
+from trainer.settings.files import decode, parse_json
+
+log = logging.getLogger("trainer")
+
+CONFIG_FILE = "config.json"
+LAUNCH_FILE = "launch.json"
+_OUR_STAMP = r"(\d{4}-\d\d-\d\d-\d{6})(?:-(\d+))?"
+_COQUI_STAMP = r"([A-Za-z]+-\d\d-\d{4}_\d\d\+\d\d[AP]M)-[0-9a-f]+"
+
+
+def _safe(run_name: str) -> str:
+    return re.sub(r"[/\\:\x00-\x1f]", "_", run_name)
+
+
+def stamped_name(run_name: str) -> str:
+    return f"{_safe(run_name)}-{datetime.datetime.now():%Y-%m-%d-%H%M%S}"
+
+
+def create(output_path: storage.Location, run_name: str) -> str:
+    """Make a folder that no other run has."""
+    first = storage.join(output_path, stamped_name(run_name))
+    for number in range(1, 10_000):
+        path = first if number == 1 else f"{first}-{number}"
+        if storage.is_remote(path):
+            if not storage.names(path):
+                return path
+            continue
+        os.makedirs(storage.normalise(output_path), exist_ok=True)
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            continue
+        return path
+    raise CheckpointError(f"No free folder name is left beside {first}.")
+
+
+def newest(output_path: storage.Location, run_name: str) -> str | None:
+    """The folder of the last run that was started under exactly this name."""
+    found = []
+    for name in storage.names(output_path):
+        if match := re.fullmatch(f"{re.escape(_safe(run_name))}-(?:{_OUR_STAMP}|{_COQUI_STAMP})", name):
+            stamp, style = (match[1], "%Y-%m-%d-%H%M%S") if match[1] else (match[3], "%B-%d-%Y_%I+%M%p")
+            try:
+                found.append((datetime.datetime.strptime(stamp, style), int(match[2] or 1), name))
+            except ValueError:
+                continue
+    return storage.join(output_path, max(found)[2]) if found else None
+
+
+def read_json(folder: storage.Location, name: str) -> dict[str, Any] | None:
+    path = storage.join(folder, name)
+    if not storage.is_file(path):
+        return None
+    try:
+        data = parse_json(decode(storage.read_bytes(path)))
+        if not isinstance(data, dict):
+            raise ValueError("it holds no settings")
+    except ValueError as error:
+        raise CheckpointError(f"Cannot read {storage.without_credentials(path)}: {error}") from None
+    return data
+
+
+class RunFolder:
+    """Logs are written to `local`. For a URL that is a temporary folder, whose files are sent at each save."""
+
+    def __init__(self, path: str, is_main: bool) -> None:
+        self.path = path
+        self.is_remote = storage.is_remote(path)
+        self.local = Path(tempfile.mkdtemp(prefix="trainer-run-") if self.is_remote else path)
+        self.lock = RunLock(self.local) if is_main and not self.is_remote else None
+        self._is_main = is_main
+        self._sent: dict[str, tuple[int, int]] = {}
+        self._sending = threading.Lock()
+        if self.is_remote:
+            weakref.finalize(self, _remove_own, self.local, os.getpid())
+
+    @property
+    def public_path(self) -> Any:
+        return self.path if self.is_remote else self.local
+
+    def file(self, name: str) -> str:
+        return storage.join(self.path, name)
+
+    def take_over(self, log_files: list[str]) -> None:
+        """Lock the folder, clear away what a killed job left half written, and fetch a remote run's logs."""
+        if self.lock is not None:
+            self.lock.acquire()
+        for name in storage.names(self.path):
+            if storage.PARTIAL.fullmatch(name):
+                storage.remove(self.file(name))
+            elif self.is_remote and name in log_files:
+                storage.copy(self.file(name), self.local / name)
+
+    def write_json(self, name: str, data: Any) -> None:
+        text = json.dumps(data, indent=4, ensure_ascii=False) + "\n"
+        storage.write_bytes(self.file(name), text.encode(errors="backslashreplace"))
+
+    def send_logs(self) -> None:
+        if not (self.is_remote and self._is_main):
+            return
+        with self._sending:
+            for path in sorted(self.local.iterdir()):
+                try:
+                    stamp = (path.stat().st_size, path.stat().st_mtime_ns)
+                    if path.is_file() and not path.name.startswith(".") and self._sent.get(path.name) != stamp:
+                        storage.copy(path, self.file(path.name))
+                        self._sent[path.name] = stamp
+                except Exception as error:
+                    log.warning("Could not send %s to the run folder (%s). It is tried again later.", path.name, error)
+                    return
+
+
+def _remove_own(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not from a forked worker
+        shutil.rmtree(folder, ignore_errors=True)

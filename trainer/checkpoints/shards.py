@@ -1,0 +1,101 @@
+"""Sharded tensors. Each process writes its own parts, and the checkpoint file, written last, refers to them."""
+
+import re
+import uuid
+import warnings
+from typing import Any
+
+import torch
+
+from trainer.checkpoints import plain, storage
+
+FOLDER = re.compile(r"shards_(\d+)_[0-9a-f]{8}")
+
+
+def folder_name(step: int) -> str:
+    """Never that of an earlier save at the same step, whose file is valid until the new one replaces it."""
+    return f"shards_{step}_{uuid.uuid4().hex[:8]}"
+
+
+def save(state: dict[str, Any], run_folder: str, name: str) -> dict[str, Any]:
+    """All processes call this. Returns the encoded state, with a reference in place of each sharded tensor."""
+    import torch.distributed.checkpoint as dcp
+
+    sharded: dict[str, torch.Tensor] = {}
+
+    def refer(tensor: torch.Tensor, where: str) -> Any:
+        if not hasattr(tensor, "placements"):
+            return tensor.detach().to("cpu", copy=True)
+        sharded[where] = tensor.detach()
+        return {plain.TAG: "shard", "key": where, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
+
+    encoded: dict[str, Any] = plain.encode(state, "checkpoint", refer)
+    try:
+        dcp.save(sharded, checkpoint_id=storage.join(run_folder, name))  # type: ignore[attr-defined]
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        raise OSError(f"The shards in {name} could not be written: {error}") from None
+    return {**encoded, "shards": name}
+
+
+def load(encoded: dict[str, Any], run_folder: str, mesh: Any) -> dict[str, Any]:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed import tensor as distributed
+
+    if not FOLDER.fullmatch(str(encoded["shards"])):
+        raise OSError("it names no folder of shards")
+    folder = storage.join(run_folder, encoded["shards"])
+    tensors: dict[str, torch.Tensor] = {}
+
+    def resolve(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(resolve, value))
+        if type(value) is not dict:
+            return value
+        if value.get(plain.TAG) != "shard":
+            return {key: resolve(item) for key, item in value.items()}
+        if mesh is None:
+            empty = torch.empty(value["shape"], dtype=value["dtype"])
+        else:
+            layout = [distributed.Shard(0)]
+            empty = distributed.empty(value["shape"], dtype=value["dtype"], device_mesh=mesh, placements=layout)
+        return tensors.setdefault(value["key"], empty)
+
+    resolved: dict[str, Any] = resolve(encoded)
+    _check_index(storage.join(folder, ".metadata"))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that it runs in one process, as intended
+            dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        raise OSError(f"its shards in {encoded['shards']} are incomplete") from error
+    return {**resolved, "shards": None}
+
+
+def _check_index(path: str) -> None:
+    """torch unpickles the index without limits, so first make sure that it names only what an index is made of."""
+    import pickle
+
+    class Checked(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            own = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+            if (own and name in _INDEX_CLASSES) or (module, name) in _OTHER_NAMES:
+                return super().find_class(module, name)
+            if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+                return vars(torch)[name]
+            raise pickle.UnpicklingError(f"{module}.{name}")
+
+    with storage.open_file(path) as file:
+        try:
+            Checked(file).load()
+        except Exception as error:
+            raise OSError(f"the index of its shards is damaged, or names code ({error})") from error
+
+
+_INDEX_CLASSES = {
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING", "_StorageInfo"),
+    *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+}
+_OTHER_NAMES = {
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    *((module, name) for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
+}

@@ -1,0 +1,63 @@
+"""Writing in the background, from a snapshot that training cannot change."""
+
+import atexit
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trainer.checkpoints import plain
+
+
+class Writer:
+    """Runs one job at a time. The snapshot's tensors are kept between saves: new memory is several times slower."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._thread: threading.Thread | None = None
+
+    def snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
+        self.wait()
+        earlier, self._buffers = self._buffers, {}
+        copies: dict[Any, torch.Tensor] = {}
+        devices = set()
+
+        def copy(tensor: torch.Tensor, where: str) -> torch.Tensor:
+            if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
+                return tensor.detach().to("cpu", copy=True)
+            identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if identity not in copies:  # tied weights stay one tensor
+                buffer = earlier.pop(where, None)
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                copies[identity] = self._buffers[where] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+                devices.add(tensor.device)
+            return copies[identity]
+
+        snapshot: dict[str, Any] = plain.encode(state, "checkpoint", copy)
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        return snapshot
+
+    def start(self, job: Callable[[], None]) -> None:
+        """`job` must not raise."""
+        self.wait()
+        self._thread = threading.Thread(target=job, name="checkpoint-writer", daemon=True)
+        self._thread.start()
+        atexit.register(self.wait)
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Do not hold up the exit. The file is never visible unless complete."""
+        self._thread = None
+        atexit.unregister(self.wait)
+
+    def release(self) -> None:
+        self.wait()
+        self._buffers = {}

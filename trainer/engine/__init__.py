@@ -1,0 +1,1 @@
+"""The parts that the loop drives. None of them imports the trainer."""

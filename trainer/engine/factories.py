@@ -1,0 +1,78 @@
+"""Optimizers and schedulers by name."""
+
+import inspect
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from trainer import schedulers
+from trainer.errors import SettingError, unknown
+
+# Where a scheduler's constructor takes the length of the run.
+LENGTH_ARGUMENTS = {
+    "WarmupCosine": "total_steps",
+    "WarmupLinear": "total_steps",
+    "OneCycleLR": "total_steps",
+    "CosineAnnealingLR": "T_max",
+    "PolynomialLR": "total_iters",
+}
+
+
+def _find(kind: str, name: str, classes: Mapping[str, type]) -> type:
+    for known, cls in classes.items():
+        if known.lower() == name.lower().replace("_", "").replace("-", ""):
+            return cls
+    raise SettingError(unknown(kind, name, classes))
+
+
+def _subclasses_in(module: Any, base: type) -> dict[str, type]:
+    found = {name: each for name, each in vars(module).items() if isinstance(each, type) and issubclass(each, base)}
+    return {name: each for name, each in found.items() if each is not base and not name.startswith("_")}
+
+
+def optimizer_class(name: str) -> type:
+    if name.lower() == "radam" and "TTS" in sys.modules:  # Coqui TTS means its own, which differs from torch's
+        from importlib import import_module
+
+        own: type = import_module("TTS.utils.radam").RAdam
+        return own
+    return _find("optimizer", name, _subclasses_in(torch.optim, torch.optim.Optimizer))
+
+
+def scheduler_class(name: str) -> type:
+    base = lr_scheduler.LRScheduler
+    return _find("lr_scheduler", name, _subclasses_in(lr_scheduler, base) | _subclasses_in(schedulers, base))
+
+
+def _construct(cls: type, first: Any, arguments: Mapping[str, Any], setting: str) -> Any:
+    accepted = list(inspect.signature(cls).parameters)[1:]
+    for name in arguments.keys() - accepted:
+        raise SettingError(f"{setting}: " + unknown(f"{cls.__name__} argument", name, accepted))
+    try:
+        return cls(first, **arguments)
+    except (TypeError, ValueError) as error:
+        raise SettingError(f"{cls.__name__} cannot be built from {setting}={dict(arguments)}: {error}") from error
+
+
+def make_optimizer(name: str, arguments: Mapping[str, Any] | None, lr: float, parameters: Iterable[Any]) -> Any:
+    arguments = {"lr": lr, **(arguments or {})}
+    if isinstance(arguments.get("betas"), list):
+        arguments["betas"] = tuple(float(beta) for beta in arguments["betas"])
+    return _construct(optimizer_class(name), list(parameters), arguments, "optimizer_params")
+
+
+def fused_if_possible(name: str, arguments: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Add `fused=True` for Adam and AdamW, where it takes a third of the time, unless the user has chosen."""
+    chosen = arguments.keys() & {"fused", "foreach", "differentiable", "capturable"}
+    dense = not any(getattr(module, "sparse", False) is True for module in model.modules())
+    suited = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in model.parameters())
+    fusable = optimizer_class(name) in (torch.optim.Adam, torch.optim.AdamW)
+    return {**arguments, "fused": True} if fusable and dense and suited and not chosen else dict(arguments)
+
+
+def make_scheduler(name: str, arguments: Mapping[str, Any] | None, optimizer: Any) -> Any:
+    return _construct(scheduler_class(name), optimizer, arguments or {}, "lr_scheduler_params")

@@ -1,0 +1,120 @@
+"""The processes of one job, and the small messages by which they agree. Alone, each call is a plain one."""
+
+import atexit
+import functools
+import os
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def launched_count() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+class Processes:
+    def __init__(self, rank: int = 0, count: int = 1, group: Any = None) -> None:
+        self.rank = rank
+        self.count = count
+        self.is_main = rank == 0
+        self.several = count > 1
+        self._group = group
+
+    @classmethod
+    def join(cls, device: torch.device, gpu_backend: str) -> "Processes":
+        """Join the job that a launcher has described in the environment, if there is one."""
+        if launched_count() == 1:
+            return cls()
+        if not dist.is_initialized():
+            store, rank, count = next(dist.rendezvous("env://"))
+            # The launcher's store outlives a restart, and still holds the addresses of the dead workers.
+            store = dist.PrefixStore(f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+            backend = gpu_backend if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+            atexit.register(_leave, backend)
+        return cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
+
+    def sum(self, values: Sequence[float]) -> Sequence[float]:
+        if not self.several:
+            return values
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total, group=self._group)
+        return total.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank, on every process."""
+        if not self.several:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every process's value on the main one; an empty list on the others."""
+        if not self.several:
+            return [value]
+        values: list[Any] = [None] * self.count if self.is_main else []
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
+    def share(self, value: T, source: int = 0) -> T:
+        if not self.several:
+            return value
+        box = [value if self.rank == source else None]
+        dist.broadcast_object_list(box, src=source, group=self._group)
+        return value if self.rank == source else box[0]  # type: ignore[return-value]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on the main process. All processes get its result, or its error."""
+        if not self.several:
+            return work()
+        if not self.is_main:
+            failed, outcome = self.share((False, None))
+            if failed:
+                raise outcome  # type: ignore[misc]
+            return outcome  # type: ignore[return-value]
+        try:
+            result = work()
+        except Exception as error:
+            self.share((True, _portable(error)))
+            raise
+        self.share((False, result))
+        return result
+
+    def share_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give each process the main one's values, in place."""
+        for tensor in tensors if self.several else ():
+            values = tensor.detach().contiguous()
+            dist.broadcast(values.flatten().view(torch.uint8), src=0)  # as bytes: a backend may lack the dtype
+            if values.data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(values)
+
+
+@functools.cache
+def _message_group(world: object) -> Any:
+    """Messages go over gloo, so that reading one never waits for a GPU."""
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def _leave(backend: str) -> None:
+    # NCCL waits here for the other processes, which would hide this one's failure from the launcher.
+    if backend == "gloo" and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"The main process failed: {error!r}")
+    return copy

@@ -1,0 +1,61 @@
+"""A step's result: one dict with `loss`, other scalars, and whatever the metrics and log methods need."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+
+def from_step(returned: Any, source: str) -> dict[str, Any]:
+    """What a function or an override returned, as a result."""
+    if type(returned) is dict:
+        return returned
+    if isinstance(returned, Mapping):
+        return dict(returned)
+    if returned is None or isinstance(returned, torch.Tensor):
+        return {} if returned is None else {"loss": returned}
+    raise TypeError(f"{source} must return a dict with 'loss', not {type(returned).__name__}.")
+
+
+def from_model(returned: Any, source: str) -> dict[str, Any]:
+    """A model's `(outputs, losses)`, as a result. Empty losses mean that this step has none."""
+    if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping | None)):
+        raise TypeError(f"{source} must return (outputs, losses), where losses is a dict such as {{'loss': loss}}.")
+    outputs, losses = returned
+    result = {name: _squeezed(value) for name, value in losses.items()} if losses else {"loss": None}
+    result["outputs"] = outputs
+    return result
+
+
+def _squeezed(value: Any) -> Any:
+    return value.reshape(()) if isinstance(value, torch.Tensor) and value.ndim and value.numel() == 1 else value
+
+
+def scalar_loss(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor):
+        raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}. Return it without .item().")
+    if loss.ndim and loss.numel() != 1:
+        raise ValueError(f"The loss must be a scalar, but has the shape {list(loss.shape)}. Take its mean.")
+    return loss.reshape(()) if loss.ndim else loss
+
+
+def missing_loss(result: Mapping[str, Any]) -> ValueError:
+    found = [name for name in result if name != "outputs"]
+    return ValueError(
+        f"The step returned no 'loss'{f', only {found}' if found else ''}. Return a dict such as {{'loss': loss}}, "
+        "or {'loss': None} to skip the update."
+    )
+
+
+def merged(results: list[dict[str, Any]], merge_outputs: Callable[[list[Any]], Any]) -> dict[str, Any]:
+    """One result from those of several optimizers. `loss`, and a name that several use, gets the index added."""
+    result = {}
+    for index, each in enumerate(results):
+        for name, value in each.items():
+            if name != "outputs" and value is not None:
+                shared = name == "loss" or sum(name in other for other in results) > 1
+                result[f"{name}_{index}" if shared else name] = value
+                if shared and name in ("logits", "labels"):
+                    result[name] = value
+    result["outputs"] = merge_outputs([each.get("outputs") for each in results])
+    return result

@@ -1,0 +1,8 @@
+"""Hooks: objects that are told of the loop's events, and whose state is saved with the run."""
+
+from trainer.hooks.base import BaseHook, LambdaHook, MainProcessHook
+from trainer.hooks.early_stopping import EarlyStoppingHook
+from trainer.hooks.ema import EMAHook
+from trainer.hooks.progress import ProgressBarHook
+
+__all__ = ["BaseHook", "EMAHook", "EarlyStoppingHook", "LambdaHook", "MainProcessHook", "ProgressBarHook"]

@@ -1,0 +1,28 @@
+"""The `on_*` and `train_log` methods of a model, its criteria and its optimizers, as listeners."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from trainer.engine import rng
+from trainer.engine.conventions import Conventions, own_method
+from trainer.engine.weights import modes_kept
+from trainer.hooks.base import CALLBACKS
+from trainer.hooks.dispatcher import Dispatcher, Listener
+
+
+def listen_to_methods(hooks: Dispatcher, owners: Iterable[Any]) -> None:
+    for owner in {id(each): each for each in owners}.values():
+        for name in CALLBACKS:
+            if method := own_method(owner, name):
+                hooks.listen(name, Listener(method, f"{type(owner).__name__}.{name}"))
+
+
+def listen_to_train_log(hooks: Dispatcher, conventions: Conventions) -> None:
+    def train_log(trainer: Any) -> None:
+        step, outputs = trainer.total_steps_done - 1, trainer.result.get("outputs")
+        if step % (trainer.config.log_model_step or trainer.config.save_step) == 0 and outputs is not None:
+            with rng.isolated(device=trainer.device), modes_kept(conventions.model):
+                conventions.log("train_log", trainer.batch, outputs, logger=trainer.model_logger, step=step)
+
+    if own_method(conventions.model, "train_log"):
+        hooks.listen("after_step", Listener(train_log, f"{type(conventions.model).__name__}.train_log", 0, False))

@@ -1,0 +1,142 @@
+"""Sending each event to those who listen to it: the model, its criteria and optimizers, callbacks and hooks."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.checkpoints.plain import encode
+from trainer.errors import SettingError, unknown
+from trainer.hooks.base import CALLBACKS, EVENTS, BaseHook, MainProcessHook, check_callback
+
+log = logging.getLogger("trainer")
+
+
+@dataclass
+class Listener:
+    call: Callable[[Any], object]
+    label: str
+    ord: float = 0
+    in_evaluation: bool = True
+    has_state: bool = False
+
+
+def _own(hook: Any, name: str) -> Any:
+    method = getattr(hook, name, None)
+    return None if getattr(method, "__func__", method) is getattr(BaseHook, name, None) else method
+
+
+class Dispatcher:
+    def __init__(self, trainer: Any, is_main: bool = True) -> None:
+        self._trainer = trainer
+        self._is_main = is_main
+        self.hooks: list[Any] = []
+        self._active: dict[str, Any] = {}  # by the name under which their state is saved
+        self._listeners: dict[str, list[Listener]] = {}
+        self._waiting_states: dict[str, Any] = {}
+        self.awaits_fit = True
+        self.depth = 0
+        self.torn = False  # an error kept an event from a hook with state, so the states no longer fit together
+
+    def listen(self, name: str, listener: Listener) -> None:
+        listener.in_evaluation = listener.in_evaluation and name not in CALLBACKS
+        event = CALLBACKS.get(name, name)
+        self._listeners[event] = sorted([*self._listeners.get(event, ()), listener], key=lambda each: each.ord)
+
+    def add_callbacks(self, callbacks: Mapping[str, Any] | None) -> None:
+        if not isinstance(callbacks, Mapping | None):
+            raise SettingError("callbacks must be a dict from event names to functions. Hook objects go in hooks=.")
+        for name, given in (callbacks or {}).items():
+            for function in given if isinstance(given, list | tuple) else [given]:
+                check_callback(name, function)
+                self.listen(name, Listener(function, f"callback {getattr(function, '__name__', name)}"))
+
+    def add_hook(self, hook: Any) -> None:
+        label = type(hook).__name__
+        if not isinstance(hook, BaseHook):
+            raise SettingError(f"A hook must be an instance of a BaseHook subclass, not {hook!r:.80}.")
+        for name in dir(hook):
+            if name.startswith(("before_", "after_")) and name not in EVENTS and callable(getattr(hook, name)):
+                raise SettingError(f"{label}: {unknown('event', name, EVENTS)}")
+        self.hooks.append(hook)
+        if isinstance(hook, MainProcessHook) and not self._is_main:
+            return
+        alike = sum(type(each).__name__ == label for each in self.hooks)
+        self._active[label if alike == 1 else f"{label}#{alike}"] = hook
+        for name in (*EVENTS, *CALLBACKS):
+            if method := _own(hook, name):
+                self.listen(name, Listener(method, label, hook.ord, has_state=bool(_own(hook, "state_dict"))))
+
+    def listens(self, *events: str) -> bool:
+        return any(event in self._listeners for event in events)
+
+    def fire(self, event: str) -> bool:
+        """Returns whether anyone listened."""
+        if event not in self._listeners:
+            return False
+        self._call(self._listeners[event])
+        return True
+
+    def fire_in_evaluation(self, event: str) -> None:
+        if event in self._listeners:
+            self._call([each for each in self._listeners[event] if each.in_evaluation])
+
+    def _call(self, listeners: list[Listener]) -> None:
+        waiting = iter(listeners)
+        self.depth += 1
+        try:
+            for listener in waiting:
+                listener.call(self._trainer)
+        except BaseException:
+            self.torn = self.torn or any(each.has_state for each in waiting)
+            raise
+        finally:
+            self.depth -= 1
+
+    def ends_run(self) -> bool:
+        return any([hook.ends_run(self._trainer) for hook in self._active.values()])  # noqa: C419 - ask them all
+
+    def averaged_weights(self) -> Any:
+        return next((weights for hook in self._active.values() if (weights := hook.averaged_weights())), None)
+
+    def describe(self) -> str:
+        order = dict.fromkeys(["on_init_start", "on_init_end", *EVENTS[:2], "on_train_epoch_start", *EVENTS[2:8]])
+        order |= dict.fromkeys(["on_train_epoch_end", *EVENTS[8:]])
+        lines = [
+            f"{event}: " + ", ".join(f"{each.label} (ord {each.ord:g})" for each in self._listeners[event])
+            for event in order
+            if event in self._listeners
+        ]
+        return "\n".join(lines) or "No hooks."
+
+    def state_dict(self, personal_only: bool = False) -> dict[str, Any]:
+        return {
+            name: self._waiting_states[name] if name in self._waiting_states else hook.state_dict()
+            for name, hook in self._active.items()
+            if _own(hook, "state_dict") and not (personal_only and hook.same_on_all_processes)
+        }
+
+    def check_states(self) -> None:
+        """Fail now, not at the first checkpoint."""
+        encode(self.state_dict(), "hooks")
+
+    def load_state_dict(self, states: Mapping[str, Any], wait_for_fit: bool = False) -> None:
+        """With `wait_for_fit`, a hook that sets itself up in `before_fit` gets its state after that."""
+        for name, hook in self._active.items():
+            if name in states and wait_for_fit and _own(hook, "before_fit"):
+                self._waiting_states[name] = states[name]
+            elif name in states:
+                self._waiting_states.pop(name, None)
+                hook.load_state_dict(states[name])
+
+    def load_waiting_states(self) -> None:
+        self.awaits_fit = False
+        self.load_state_dict(dict(self._waiting_states))
+
+    def report_changes(self, saved: Iterable[str]) -> None:
+        now = {name for name, hook in self._active.items() if _own(hook, "state_dict")}
+        for name in sorted(now.symmetric_difference(saved)):
+            log.info("Changed on continuing: the hook %s %s.", name, "is new" if name in now else "is gone")
+
+    def averaging_hooks(self) -> list[str]:
+        return [name for name, hook in self._active.items() if _own(hook, "averaged_weights")]

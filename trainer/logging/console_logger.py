@@ -1,0 +1,56 @@
+"""The lines that a run prints. Pass a subclass as `c_logger` to change them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.logging.messages import log, show_on_console
+
+
+def format_values(values: Mapping[str, Any]) -> str:
+    shown = {name: value for name, value in values.items() if value or not name.endswith("_updates")}
+    return ", ".join(
+        f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items()
+    )
+
+
+def step_line(batch_steps: int | None, step: int, global_step: int, values: Mapping[str, Any]) -> str:
+    return f"  step {global_step} ({step}/{batch_steps or '?'}): {format_values(values)}"
+
+
+class ConsoleLogger:
+    """The method names and arguments are those of Coqui's class. Epochs are given from 0, and shown from 1."""
+
+    def log_with_flush(self, msg: str) -> None:
+        if not log.handlers:  # used without a trainer
+            show_on_console()
+        log.info("%s", msg)
+
+    def print_epoch_start(self, epoch: int, max_epoch: int, output_path: Any = None) -> None:
+        self.log_with_flush(f"Epoch {epoch + 1}/{max_epoch}")
+
+    def print_train_start(self) -> None:
+        """Prints nothing here: the epoch's line has said it."""
+
+    def print_train_step(
+        self,
+        batch_steps: int | None,
+        step: int,
+        global_step: int,
+        loss_dict: Mapping[str, Any],
+        avg_loss_dict: Mapping[str, Any],
+    ) -> None:
+        self.log_with_flush(step_line(batch_steps, step, global_step, loss_dict))
+
+    def print_train_epoch_end(
+        self, global_step: int, epoch: int, epoch_time: float, print_dict: Mapping[str, Any]
+    ) -> None:
+        self.log_with_flush(f"  train: {format_values(print_dict) or 'no loss'} ({epoch_time:.1f} s)")
+
+    def print_eval_start(self) -> None:
+        """Prints nothing here: the result's line follows."""
+
+    def print_eval_step(self, step: int, loss_dict: Mapping[str, Any], avg_loss_dict: Mapping[str, Any]) -> None:
+        self.log_with_flush(f"  eval step {step}: {format_values(loss_dict)}")
+
+    def print_epoch_end(self, epoch: int, avg_loss_dict: Mapping[str, Any]) -> None:
+        self.log_with_flush(f"  eval:  {format_values(avg_loss_dict)}")

@@ -1,0 +1,127 @@
+"""`metrics.jsonl` and `training_logs.csv`: the same records, one per step."""
+
+import csv
+import io
+import json
+import logging
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoints import storage
+
+log = logging.getLogger("trainer")
+
+JSONL_FILE = "metrics.jsonl"
+CSV_FILE = "training_logs.csv"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+Row = dict[str, Any]
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+
+def _csv_line(values: list[Any]) -> bytes:
+    line = io.StringIO()
+    csv.writer(line).writerow(map(_cell, values))
+    return line.getvalue().encode()
+
+
+def _json_line(row: Row) -> bytes:
+    strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    return json.dumps(strict, ensure_ascii=False).encode() + b"\n"
+
+
+def read_rows(path: storage.Location) -> list[Row]:
+    """The records of a `metrics.jsonl`, without one that a kill has cut short. Null stands for NaN."""
+    rows = []
+    for line in storage.read_bytes(path).splitlines() if storage.is_file(path) else ():
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append({name: math.nan if value is None else value for name, value in row.items()})
+    return rows
+
+
+def read_csv(path: storage.Location) -> dict[str, list[Any]]:
+    """A list per column, with None where a step has no such value."""
+
+    def value(text: str) -> Any:
+        for kind in (int, float):
+            try:
+                return kind(text)
+            except ValueError:
+                continue
+        return text.removeprefix("'") or None
+
+    header, *rows = list(csv.reader(io.StringIO(storage.read_bytes(path).decode("utf-8-sig"), newline=""))) or [[]]
+    return {
+        name.removeprefix("'"): [value(row[place]) if place < len(row) else None for row in rows]
+        for place, name in enumerate(header)
+    }
+
+
+class Journal:
+    """The last row stays open: more values for its step rewrite it in place."""
+
+    def __init__(self, folder: Path | None, csv_name: str = CSV_FILE) -> None:
+        self._paths = None if folder is None else (folder / JSONL_FILE, folder / csv_name)
+        self.last: Row = {}
+        self._unwritten: list[Row] = []
+        self._columns: list[str] = []
+        self._starts: list[int] | None = None  # of the open row in each file; None until the files have been read
+        self._failing = False
+
+    def add(self, values: Mapping[str, Any], step: int, epoch: int) -> None:
+        if self.last.get("step") != step:
+            self._unwritten += [self.last] if self.last else []
+            self.last = {"step": step, "epoch": epoch}
+        self.last = {**self.last, **values, "step": step}
+        self._write()
+
+    def rewind(self, last: Row) -> None:
+        """Go back to when this was the last row. The files follow at the next record."""
+        self.last, self._unwritten, self._starts = dict(last), [], None
+
+    def _write(self) -> None:
+        if self._paths is None:
+            return
+        rows = [*self._unwritten, self.last]
+        try:
+            if self._starts is None or any(row.keys() - self._columns for row in rows):
+                self._rewrite(self._paths, rows)
+            for place, line in enumerate((_json_line, self._csv_row)):
+                assert self._starts is not None
+                closed = b"".join(map(line, rows[:-1]))
+                with open(self._paths[place], "r+b") as file:
+                    file.seek(self._starts[place])
+                    file.write(closed + line(rows[-1]))
+                    file.truncate()
+                self._starts[place] += len(closed)
+        except OSError as error:
+            if not self._failing:
+                log.warning("The metric files cannot be written (%s). Their records are kept for another try.", error)
+            self._failing, self._starts = True, None
+        else:
+            self._failing, self._unwritten = False, []
+
+    def _csv_row(self, row: Row) -> bytes:
+        return _csv_line([row.get(name, "") for name in self._columns])
+
+    def _rewrite(self, paths: tuple[Path, Path], coming: list[Row]) -> None:
+        """Write both files anew, with the rows before those to come, and a column for every name."""
+        kept = [row for row in read_rows(paths[0]) if row["step"] < coming[0]["step"]]
+        self._columns = list(dict.fromkeys(name for row in kept + coming for name in row))
+        contents = [b"".join(map(_json_line, kept)), _csv_line(self._columns) + b"".join(map(self._csv_row, kept))]
+        for path, content in zip(paths, contents, strict=True):
+            beside = path.with_name(f".{path.name}.00000000.partial")
+            beside.write_bytes(content)
+            os.replace(beside, path)
+        self._starts = [len(content) for content in contents]

@@ -1,0 +1,51 @@
+"""The metrics that tasks bring. For any other, pass an object with `update`, `compute` and `reset`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+__all__ = ["MeanMetric", "accuracy", "perplexity", "rmse"]
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class MeanMetric:
+    """A function of a mean over items. Being sums, these are exact over batches and processes, in training too."""
+
+    terms: Callable[[Any, Any], tuple[Any, Any]] | None  # (predictions, labels) to (sum, count); None: the loss
+    finish: Callable[[float], float] = float
+    higher_is_better: bool = False
+
+
+def _hits(logits: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
+    if is_binary(logits, labels):
+        return ((logits.reshape(labels.shape) > 0) == (labels > 0.5)).sum(), labels.numel()
+    if labels.shape == logits.shape:  # class probabilities
+        labels = labels.argmax(1)
+    hits = logits.argmax(class_axis(logits, labels)) == labels
+    return hits.sum(), (labels != IGNORED_LABEL).sum()
+
+
+def is_binary(logits: torch.Tensor, labels: torch.Tensor) -> bool:
+    """Whether there is one logit per sample."""
+    return logits.numel() == labels.numel() and (logits.ndim == 1 or logits.shape[1:] == (1,))
+
+
+def class_axis(logits: torch.Tensor, labels: torch.Tensor) -> int:
+    """1 as in torch's losses, unless only the last axis fits, as for a label per token."""
+    return 1 if logits.ndim == 2 or logits.shape[2:] == labels.shape[1:] else -1
+
+
+def _squared_errors(predictions: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
+    return (predictions.reshape(labels.shape).float() - labels).square().sum(), labels.numel()
+
+
+accuracy = MeanMetric(_hits, higher_is_better=True)
+rmse = MeanMetric(_squared_errors, math.sqrt)
+perplexity = MeanMetric(None, lambda loss: math.inf if loss > 700 else math.exp(loss))
+
+BY_NAME = {"accuracy": accuracy, "rmse": rmse, "perplexity": perplexity}

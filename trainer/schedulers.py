@@ -1,0 +1,78 @@
+"""Learning-rate schedules that torch lacks. Each is a function of the step, so it can be set to any length."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+__all__ = ["NoamLR", "StepwiseGradualLR", "WarmupCosine", "WarmupLinear"]
+
+
+class NoamLR(LRScheduler):
+    """Rises linearly to the optimizer's rate, then falls with the inverse square root of the step."""
+
+    def __init__(self, optimizer: Optimizer, warmup_steps: float = 0.1, last_epoch: int = -1) -> None:
+        if warmup_steps <= 0:
+            raise ValueError(f"warmup_steps must be above 0, not {warmup_steps}.")
+        self.warmup_steps = float(warmup_steps)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[Any]:
+        progress = (self.last_epoch + 1) / self.warmup_steps
+        return [rate * min(progress, progress**-0.5) for rate in self.base_lrs]
+
+
+class StepwiseGradualLR(LRScheduler):
+    """Sets the rate from `[first step, rate]` pairs. Before the first pair, the optimizer's own rate holds."""
+
+    def __init__(
+        self, optimizer: Optimizer, gradual_learning_rates: Sequence[Sequence[float]], last_epoch: int = -1
+    ) -> None:
+        pairs = sorted(tuple(pair) for pair in gradual_learning_rates)
+        self.step_thresholds = tuple(step for step, _ in pairs)
+        self.learning_rates = tuple(rate for _, rate in pairs)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[Any]:
+        reached = bisect.bisect_right(self.step_thresholds, self.last_epoch)
+        return [self.learning_rates[reached - 1] if reached else rate for rate in self.base_lrs]
+
+
+class WarmupLinear(LRScheduler):
+    """Rises from 0 over `warmup_steps` updates (a share of the run, if below 1), then falls in a straight line."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: int,
+        warmup_steps: float = 0,
+        min_lr_ratio: float = 0.0,
+        last_epoch: int = -1,
+    ) -> None:
+        if warmup_steps < 0 or total_steps < 0 or not 0 <= min_lr_ratio <= 1:
+            raise ValueError("warmup_steps and total_steps must not be negative, and min_lr_ratio must be in [0, 1].")
+        self.total_steps = total_steps
+        self.warmup_steps = round(warmup_steps * total_steps if warmup_steps < 1 else warmup_steps)
+        self.min_lr_ratio = min_lr_ratio
+        super().__init__(optimizer, last_epoch)
+
+    def decay(self, progress: float) -> float:
+        return 1 - progress
+
+    def get_lr(self) -> list[Any]:
+        if self.last_epoch < self.warmup_steps:
+            factor = self.last_epoch / self.warmup_steps
+        else:
+            progress = (self.last_epoch - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
+            factor = self.min_lr_ratio + (1 - self.min_lr_ratio) * self.decay(min(progress, 1.0))
+        return [rate * factor for rate in self.base_lrs]
+
+
+class WarmupCosine(WarmupLinear):
+    """The same warm-up, followed by half a cosine wave."""
+
+    def decay(self, progress: float) -> float:
+        return 0.5 * (1 + math.cos(math.pi * progress))

@@ -1,0 +1,115 @@
+"""Tasks: a loss, its metrics, and the number of items that the loss covers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from trainer.engine import batches
+from trainer.metrics import IGNORED_LABEL, accuracy, class_axis, is_binary, perplexity, rmse
+
+__all__ = ["Classifier", "LanguageModel", "Regressor", "Task"]
+
+
+class Task:
+    """Subclass it and define `compute_loss`. `batch_weight(batch)` and `split_batch(batch, parts)` are optional."""
+
+    def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
+        """The mean loss of a batch, from what the model returned."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute_loss(outputs, labels).")
+
+    def metrics(self) -> Mapping[str, Any]:
+        """What to measure, in the form of the trainer's `metrics` argument."""
+        return {}
+
+    def labels(self, batch: Any) -> Any:
+        """The labels in a batch, where they are not in the usual place. None leaves the choice to the trainer."""
+        return None
+
+
+def logits_of(outputs: Any) -> Any:
+    """The predictions among a model's outputs."""
+    if isinstance(outputs, torch.Tensor):
+        return outputs
+    if isinstance(outputs, tuple | list) and outputs and not hasattr(outputs, "logits"):
+        return outputs[0]
+    return outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+
+
+def _required(task: Task, outputs: Any, labels: Any) -> torch.Tensor:
+    logits = logits_of(outputs)
+    if not isinstance(logits, torch.Tensor):
+        raise ValueError(f"{type(task).__name__} needs the model to return a tensor, or a mapping with 'logits'.")
+    if not isinstance(labels, torch.Tensor):
+        raise ValueError(f"{type(task).__name__} needs labels: a batch with a 'labels' tensor, or (inputs, labels).")
+    return logits
+
+
+class Classifier(Task):
+    """Cross-entropy and accuracy. A single logit per sample means two classes; the label -100 is ignored."""
+
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        self.label_smoothing = label_smoothing
+
+    def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
+        logits = _required(self, outputs, labels)
+        if is_binary(logits, labels):
+            targets = labels.to(logits.dtype) * (1 - self.label_smoothing) + self.label_smoothing / 2
+            return functional.binary_cross_entropy_with_logits(logits.reshape(labels.shape), targets)
+        if labels.shape != logits.shape:
+            labels = labels if labels.dtype is torch.int64 else labels.long()
+            logits = logits if class_axis(logits, labels) == 1 else logits.movedim(-1, 1)
+        return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return {"accuracy": accuracy}
+
+    def batch_weight(self, batch: Any) -> float | None:
+        labels = batches.labels_of(batch)
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return None
+        if not labels.is_cpu:  # counting would wait for the device
+            return labels.numel()
+        return labels.numel() - (labels.flatten() if labels.ndim != 1 else labels).tolist().count(IGNORED_LABEL)
+
+
+class Regressor(Task):
+    """Mean squared error and its root."""
+
+    def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
+        predictions = _required(self, outputs, labels)
+        if predictions.squeeze().shape != labels.squeeze().shape:
+            raise ValueError(f"The predictions have shape {list(predictions.shape)}, the labels {list(labels.shape)}.")
+        if not labels.is_floating_point() or labels.dtype is torch.float64:
+            labels = labels.to(torch.promote_types(predictions.dtype, torch.float32))
+        return functional.mse_loss(predictions.reshape(labels.shape), labels)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return {"rmse": rmse}
+
+
+class LanguageModel(Task):
+    """Next-token cross-entropy and perplexity. The labels are shifted here; without any, the inputs serve."""
+
+    def labels(self, batch: Any) -> Any:
+        labels, named = batches.labels_of(batch), batches.named_parts(batch)
+        if labels is not None:
+            return labels
+        if named is None:
+            return batch[0] if isinstance(batch, list | tuple) else batch
+        tokens, mask = named.get("input_ids"), named.get("attention_mask")
+        return tokens if tokens is None or mask is None else tokens.masked_fill(mask == 0, IGNORED_LABEL)
+
+    def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
+        logits = _required(self, outputs, labels)
+        # Shifting the labels, and not the logits, saves a copy of the largest tensor in the step.
+        following = functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
+        return functional.cross_entropy(logits.flatten(0, -2), following.flatten().long(), ignore_index=IGNORED_LABEL)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return {"perplexity": perplexity}
+
+    def batch_weight(self, batch: Any) -> float | None:
+        labels = self.labels(batch)
+        return None if labels is None else int((torch.as_tensor(labels)[..., 1:] != IGNORED_LABEL).sum())

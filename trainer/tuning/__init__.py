@@ -1,0 +1,1 @@
+"""Finding a batch size and a learning rate by trying."""

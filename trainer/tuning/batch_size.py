@@ -1,0 +1,72 @@
+"""The largest batch size that fits in memory."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+
+from trainer.config import TrainerConfig
+from trainer.engine.data.loaders import LoaderSlot
+from trainer.engine.data.source import length_of
+from trainer.engine.memory import is_out_of_memory, release_memory
+from trainer.engine.processes import Processes
+from trainer.errors import SettingError
+from trainer.tuning.trial import Trial
+
+log = logging.getLogger("trainer")
+
+_UPDATES_THAT_MUST_FIT = 2  # the second runs beside the optimizer state that the first has made
+_MOST_TRIES = 30  # a model may give no loss at first
+
+OpenTrial = Callable[[], AbstractContextManager[Trial]]
+
+
+def largest_batch_size(
+    open_trial: OpenTrial, data: LoaderSlot, config: TrainerConfig, processes: Processes, start: int
+) -> None:
+    """Leave the size in `config.batch_size`."""
+    if not isinstance(start, int) or start < 1:
+        raise SettingError(f"starting_batch_size must be a whole number of at least 1, not {start!r}.")
+    if data.build is None or isinstance(data.samples, Iterator):
+        raise SettingError(
+            "The batch size of this loader cannot be changed, because the trainer cannot rebuild it. Pass "
+            "train_dataset (not a generator), or train_samples for the model's get_data_loader."
+        )
+    before, size = config.batch_size, min(start, length_of(data.samples) or start)
+    try:
+        while processes.any(not _fits(open_trial, data, config, size)):
+            if size == 1:
+                raise torch.OutOfMemoryError("Out of memory even at batch size 1.")
+            log.info("Batch size %d does not fit in memory.", size)
+            size //= 2
+    except BaseException:
+        size = before
+        raise
+    finally:
+        _rebuild(data, config, size)
+    log.info("Training with batch size %d.", size)
+
+
+def _rebuild(data: LoaderSlot, config: TrainerConfig, size: int) -> None:
+    config.batch_size, data.loader = size, None
+    data.load_state_dict({})
+    release_memory()
+
+
+def _fits(open_trial: OpenTrial, data: LoaderSlot, config: TrainerConfig, size: int) -> bool:
+    _rebuild(data, config, size)
+    if getattr(data.loader, "batch_size", None) not in (None, size):
+        raise SettingError("The loader ignores config.batch_size, so the trainer cannot rebuild it at another size.")
+    with open_trial() as trial:
+        try:
+            applied = 0
+            for was_applied, _ in itertools.islice(trial.updates(_UPDATES_THAT_MUST_FIT), _MOST_TRIES):
+                if (applied := applied + was_applied) == _UPDATES_THAT_MUST_FIT:
+                    break
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+    return True

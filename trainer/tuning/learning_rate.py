@@ -1,0 +1,65 @@
+"""The learning-rate range test."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import SettingError
+from trainer.tuning.trial import Trial
+
+_SMOOTHING = 0.8
+
+
+@dataclass(frozen=True)
+class RangeTest:
+    """`losses[i]` is the smoothed loss of the update that used `lrs[i]`."""
+
+    suggestion: float
+    lrs: list[float]
+    losses: list[float]
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """The curve as a matplotlib figure, which is also written to `path` if one is given."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ImportError('Plotting needs the "plot" extra: pip install matplotlib') from error
+        figure = Figure(figsize=(6, 4), layout="constrained")
+        axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="loss")
+        axes.plot(self.lrs, self.losses)
+        axes.axvline(self.suggestion, color="tab:red", linestyle="--", label=f"suggestion: {self.suggestion:.2g}")
+        axes.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+
+def range_test(trial: Trial, start_lr: float, end_lr: float, num_updates: int) -> RangeTest:
+    """Suggests a tenth of the rate at which the loss was lowest."""
+    if not 0 < start_lr < end_lr or num_updates < 5:
+        raise SettingError("find_lr needs 0 < start_lr < end_lr, and at least 5 updates.")
+    # Groups keep the ratios between their rates.
+    groups = [group for optimizer in trial.optimization.optimizers for group in optimizer.param_groups]
+    rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
+    ratios = [rate / max(rates) if max(rates) else 1.0 for rate in rates]
+    lrs: list[float] = []
+    losses: list[float] = []
+    updates, average = trial.updates(num_updates), 0.0
+    for place in range(num_updates):
+        lr = start_lr * (end_lr / start_lr) ** (place / (num_updates - 1))
+        for group, ratio in zip(groups, ratios, strict=True):
+            group["lr"] = lr * ratio
+        applied, loss = next(updates)
+        if not math.isfinite(loss):
+            if applied:
+                break
+            continue
+        average = _SMOOTHING * average + (1 - _SMOOTHING) * loss
+        lrs.append(lr)
+        losses.append(average / (1 - _SMOOTHING ** len(lrs)))
+        if losses[-1] > losses[0] + 3 * abs(losses[0]):
+            break
+    if len(lrs) < 3:
+        raise ValueError(f"The loss was missing or non-finite from the start, at lr {start_lr:g}.")
+    return RangeTest(max(start_lr, lrs[losses.index(min(losses))] / 10), lrs, losses)
