@@ -99,19 +99,24 @@ def state():
     generators = random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
     return *generators, sys.excepthook, sys.exit, sys.stdout, signal.getsignal(2), signal.getsignal(15)
 
-config = TrainerConfig(dashboard_logger=sys.argv[1], logger_uri=sys.argv[2])
+config = TrainerConfig(logger_uri=sys.argv[2])
 before = state()
-relay = open_dashboards(config, Path("run"), None)
-relay.add_config(config)
-relay.log({"train/loss": 0.5}, 1)
-relay.add_text("note", "text", 1)
-relay.eval_figures(1, {"plot": Figure(figsize=(1, 1))})
-relay.eval_audios(1, {"clip": np.zeros(80)}, 8000)
-relay.add_artifact(__file__, "script", "code")
-relay.flush(timeout=120)
-changed = [index for index, (old, new) in enumerate(zip(before, state())) if old != new]
-assert not changed, changed
-relay.log({"train/loss": 0.25}, 2)
+relays = []
+# One at a time: the guard around a later vendor's import would undo an earlier one's draws.
+for vendor in sys.argv[1].split(","):
+    relay = open_dashboards(config, Path("run"), vendor)
+    relays.append(relay)
+    relay.add_config(config)
+    relay.log({"train/loss": 0.5}, 1)
+    relay.add_text("note", "text", 1)
+    relay.eval_figures(1, {"plot": Figure(figsize=(1, 1))})
+    relay.eval_audios(1, {"clip": np.zeros(80)}, 8000)
+    relay.add_artifact(__file__, "script", "code")
+    relay.flush(timeout=120)
+    changed = [index for index, (old, new) in enumerate(zip(before, state())) if old != new]
+    assert not changed, (vendor, changed)
+for relay in relays:
+    relay.log({"train/loss": 0.25}, 2)
 """
 
 

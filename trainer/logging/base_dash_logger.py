@@ -156,8 +156,9 @@ class VendorLogger(BaseDashboardLogger):
 
     def load(self) -> None:
         """Import the vendor, on the training thread: a loader worker that is forked in mid-import can deadlock."""
-        with _leaving_process_alone(self.package):
-            importlib.import_module(self.package)
+        if self.package not in sys.modules:
+            with _leaving_process_alone(self.package):
+                importlib.import_module(self.package)
 
     def rewind(self, step: int) -> None:
         self._start_step = step

@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import tempfile
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -66,9 +67,11 @@ class ClearMLLogger(VendorLogger):
 
     def _start(self) -> Any:
         from clearml import Task
+        from clearml.binding import frameworks
         from clearml.binding.environ_bind import PatchOsFork
 
         Task.set_random_seed(None)  # or it seeds torch, NumPy and `random`
+        frameworks.randint = random.Random().randint  # or it draws a callback's handle from the global generator
         Task._report_subprocess_enabled = False  # or it forks the training process, and every flush takes seconds
         task = Task.init(
             project_name=self.project_name,
