@@ -1,0 +1,316 @@
+"""A run that is stopped and continued is the same run."""
+
+import contextlib
+import json
+import random
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRandomSampler
+
+from tests.kit import (
+    WAYS,
+    Crash,
+    Gan,
+    Noisy,
+    Recorder,
+    Stepping,
+    at_step,
+    by_hand,
+    chunks,
+    crash,
+    data,
+    files,
+    fit,
+    make,
+    net,
+    outcome,
+    same,
+    send,
+    written_as,
+)
+from trainer import CheckpointError, Classifier
+from trainer.hooks import BaseHook, EarlyStoppingHook, EMAHook, LambdaHook
+
+TASK = {"task": Classifier(), "train_dataset": data()}
+
+
+class Restless(Sampler):
+    """Keeps a generator, and reshuffles its list in place."""
+
+    def __init__(self):
+        self.indices, self.own = list(range(22)), random.Random(1)
+
+    def __len__(self):
+        return 22
+
+    def __iter__(self):
+        self.own.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class Buckets:
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        return (part.tolist() for part in np.array_split(np.random.permutation(22), [2, 7, 10, 18]))
+
+
+class Shuffling(IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in random.sample(range(22), 22))
+
+
+class Counting(IterableDataset):
+    """Has a state, which it resets while its short last batch is being filled."""
+
+    def __init__(self):
+        self.place = self.passes = 0
+
+    def __iter__(self):
+        while self.place < 22:
+            self.place += 1
+            yield Noisy()[(self.place + self.passes) % 22]
+        self.place, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+DATA = {
+    "dataset": lambda: {"train_dataset": Noisy()},
+    "workers": lambda: {"train_dataset": Noisy(), "num_loader_workers": 2},
+    "persistent": lambda: {"train_loader": DataLoader(Noisy(), 4, True, num_workers=1, persistent_workers=True)},
+    "generator": lambda: {"train_loader": DataLoader(Noisy(), 4, True, generator=torch.Generator().manual_seed(1))},
+    "weighted": lambda: {"train_loader": DataLoader(Noisy(), 4, sampler=WeightedRandomSampler([1.0] * 22, 22))},
+    "sampler": lambda: {"train_loader": DataLoader(Noisy(), 4, sampler=Restless())},
+    "buckets": lambda: {"train_loader": DataLoader(Noisy(), batch_sampler=Buckets())},
+    "stream": lambda: {"train_dataset": Shuffling()},
+    "stream workers": lambda: {"train_loader": DataLoader(Shuffling(), 4, num_workers=1, persistent_workers=True)},
+    "stateful stream": lambda: {"train_dataset": Counting()},
+    "list": lambda: {"train_loader": chunks(data(), 4)},
+}
+
+
+class Meddler(BaseHook):
+    """Changes weights, draws numbers and counts, at each event that a continued run fires again."""
+
+    def before_fit(self, trainer):
+        self.epochs = np.zeros(1)
+        self.shrink(trainer)
+
+    def before_epoch(self, trainer):
+        self.epochs += 1
+        self.shrink(trainer)
+        if trainer.state.epoch == 1:
+            next(trainer.model.parameters()).requires_grad_(False)
+
+    def shrink(self, trainer):
+        next(trainer.model.parameters()).data.mul_(1 - torch.rand(()) / 10)
+
+    on_init_end = shrink
+
+    def state_dict(self):
+        return {"epochs": getattr(self, "epochs", None)}
+
+    def load_state_dict(self, state):
+        self.epochs = state["epochs"]
+
+
+@pytest.mark.filterwarnings("ignore:.*worker processes")
+@pytest.mark.parametrize("seed", range(44))
+def test_random_interruptions_change_nothing(seed):
+    choose = random.Random(seed)
+    way, source = choose.choice([*WAYS, "gan"]), list(DATA)[seed % len(DATA)]
+    schedule = choose.choice(
+        [
+            {"lr_scheduler": "WarmupCosine", "lr_scheduler_params": {"warmup_steps": 2, "total_steps": 20}},
+            {"lr_scheduler": "MultiStepLR", "lr_scheduler_params": {"milestones": [1, 5]}},
+            {"lr_scheduler": "ReduceLROnPlateau", "lr_scheduler_params": {"patience": 0}},
+        ]
+    )
+    settings = {
+        "grad_accum_steps": choose.choice([1, 2, 4]),
+        "mixed_precision": choose.random() < 0.3,
+        "run_eval_steps": choose.choice([None, 4]),
+        "scheduler_after_epoch": choose.random() < 0.5,
+        "save_step": choose.choice([1, 3, 1000]),
+        "plot_step": choose.choice([1, 4]),
+        **{"epochs": 3, "optimizer": "adam", "lr": 0.05, "auto_resume": True, **schedule},
+    }
+
+    def job(name, hooks=(), **more):
+        hooks = [Meddler(), EMAHook(0.8), EarlyStoppingHook(4), *hooks]
+        given = {**DATA[source](), "eval_dataset": Noisy(7), "run_name": name, "hooks": hooks, **settings, **more}
+        return make(Gan(), **given) if way == "gan" else written_as(way, net(dropout=0.2, norm=True), **given)
+
+    unbroken = job("unbroken", [LambdaHook()])
+    unbroken.fit()
+    for step in sorted(choose.sample(range(1, 16), 3)):
+        action = choose.choice([crash, send(signal.SIGINT), lambda trainer: trainer.request_stop()])
+        event = choose.choice(["before_step", "after_backward", "after_step", "after_valid", "after_epoch"])
+        limit = {"max_updates": step // 4 + 1} if choose.random() < 0.2 and way != "own loop" else {}
+        with contextlib.suppress(Crash, KeyboardInterrupt):
+            job("broken", [at_step(step, action, event)], **limit).fit()
+    continued = job("broken", [LambdaHook()])
+    continued.fit()
+    assert outcome(continued) == outcome(unbroken)
+    best = [torch.load(each.output_path / "best_model.pth", weights_only=True) for each in (continued, unbroken)]
+    same(best[0]["model"], best[1]["model"])
+
+
+@pytest.mark.parametrize("source", [name for name in DATA if name != "workers"])
+def test_fit_can_be_called_again_after_an_interrupt(source):
+    def job(*hooks):
+        return make(net(dropout=0.2), task=Classifier(), **DATA[source](), epochs=2, hooks=[Meddler(), *hooks])
+
+    unbroken, trainer = job(LambdaHook()), None
+    unbroken.fit()
+    trainer = job(at_step(3, send(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit()
+    torch.rand(5)
+    trainer.fit()
+    assert outcome(trainer) == outcome(unbroken)
+
+
+def test_only_the_unseen_samples_are_loaded():
+    first, second = Noisy(40), Noisy(40)
+    stopped = fit(net(), task=Classifier(), train_dataset=first, max_updates=2)
+    fit(net(), task=Classifier(), train_dataset=second, continue_path=stopped.output_path)
+    assert (len(first.loaded), sorted(first.loaded + second.loaded)) == (8, list(range(40)))
+
+
+def test_a_loading_error_saves_the_run_as_it_was_before_the_batch():
+    class Flaky(Noisy):
+        def __getitem__(self, index):
+            return crash(None) if len(self.loaded) == 14 else super().__getitem__(index)
+
+    broken = make(net(), task=Classifier(), train_dataset=Flaky())
+    with pytest.raises(Crash):
+        broken.fit()
+    assert files(broken) == [3]
+    continued = fit(net(), task=Classifier(), train_dataset=Noisy(), continue_path=broken.output_path)
+    same(continued.model, fit(net(), task=Classifier(), train_dataset=Noisy()).model)
+
+
+def test_schedules_and_the_epoch_go_on_for_every_optimizer():
+    job = {"train_dataset": data(), "lr_scheduler": "ExponentialLR", "lr_scheduler_params": {"gamma": 0.5}}
+    trainer = make(Gan(), **job, epochs=5, continue_path=fit(Gan(), **job, epochs=3).output_path)
+    assert (trainer.state.epoch, trainer.learning_rates) == (3, [0.0125, 0.0125])
+
+
+def test_another_batch_size_goes_on_with_the_same_global_batches():
+    job, seen = {"task": Classifier(), "train_dataset": data(32)}, Recorder()
+    first = fit(net(), **job, batch_size=1, grad_accum_steps=4, max_updates=3)
+    second = fit(net(), **job, batch_size=4, continue_path=first.output_path)
+    whole = fit(net(), **job, hooks=[seen])
+    assert second.state.updates_done == 8
+    same(second.model, whole.model, exact=False)
+
+
+@pytest.mark.parametrize("own_optimizer", [False, True])
+def test_a_changed_rate_and_length_are_applied_and_reported(own_optimizer, caplog):
+    def job(lr, **more):
+        model, seen = net(), Recorder()
+        rate = {"optimizer": torch.optim.SGD(model.parameters(), lr=lr)} if own_optimizer else {"lr": lr}
+        schedule = {"lr_scheduler": "ExponentialLR", "lr_scheduler_params": {"gamma": 0.5}}
+        return fit(model, **TASK, **rate, **schedule, **more, hooks=[seen]), seen.rates
+
+    first, _ = job(0.1, epochs=2)
+    _, rates = job(0.01, epochs=4, continue_path=first.output_path)
+    assert rates == pytest.approx([0.0025] * 6 + [0.00125] * 6)
+    assert "epochs, from 2 to 4" in caplog.text
+    assert "lr, from 0.1 to 0.01" in caplog.text
+
+
+def test_a_change_that_cannot_be_applied_is_refused_and_harms_nothing():
+    first = fit(net(), **TASK)
+    with pytest.raises(CheckpointError, match=r"SGD.*Adam"):
+        make(net(), **TASK, optimizer="adam", continue_path=first.output_path)
+    with pytest.raises(CheckpointError, match="restore_path"):
+        make(net(norm=True), **TASK, continue_path=first.output_path)
+    assert make(net(), **TASK, continue_path=first.output_path).config.optimizer == "sgd"
+
+
+def test_a_flag_wins_then_the_changed_script_then_the_file(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["x", "--grad_accum_steps", "2"])
+    path = fit(net(), **TASK).output_path / "config.json"
+    edits = {"print_step": 1, "plot_step": 1, "save_step": 1}
+    path.write_text(json.dumps({**json.loads(path.read_text()), **edits}))
+    monkeypatch.setattr("sys.argv", ["x", "--continue_path", f"{path.parent}/", "--coqpit.print_step", "3"])
+    trainer = make(net(), **TASK, print_step=2, plot_step=2)
+    assert [trainer.config[name] for name in edits] == [3, 2, 1]
+    assert trainer.grad_accum_steps == 2
+    path.write_text(json.dumps({**json.loads(path.read_text()), "epoch": 3}))
+    with pytest.raises(ValueError, match="Did you mean 'epochs'"):
+        make(net(), **TASK)
+
+
+def test_auto_resume_takes_only_its_own_name_and_leaves_a_finished_run_alone():
+    first = fit(net(), **TASK, run_name="a", auto_resume=True)
+    other = fit(net(), **TASK, run_name="a-b", auto_resume=True)
+    stamps = {path: path.stat().st_mtime_ns for path in first.output_path.glob("*.pth")}
+    seen = Recorder()
+    again = fit(net(), **TASK, run_name="a", auto_resume=True, hooks=[seen])
+    assert again.output_path == first.output_path != other.output_path
+    assert (seen.batches, again.history) == ([], first.history)
+    assert stamps == {path: path.stat().st_mtime_ns for path in first.output_path.glob("*.pth")}
+
+
+@pytest.mark.parametrize("run_eval_steps", [None, 4])
+@pytest.mark.parametrize("asked", [{"epochs": 30}, {"patience": 4}])
+def test_a_run_that_stopped_early_trains_on_only_if_asked(run_eval_steps, asked):
+    def steps(patience=2, epochs=20):
+        settings = {"eval_dataset": data(), "lr": 0.0, "run_name": "a", "auto_resume": True, "epochs": epochs}
+        hooks = [EarlyStoppingHook(patience)]
+        return fit(net(), **TASK, **settings, run_eval_steps=run_eval_steps, hooks=hooks).total_steps_done
+
+    assert steps() == steps() == (8 if run_eval_steps else 18)
+    assert steps(**asked) == (16 if run_eval_steps else 30)
+
+
+def test_a_moved_run_keeps_its_best_model_and_its_rows():
+    first = fit(net(), **TASK, eval_dataset=data(), plot_step=2)
+    shutil.move(first.output_path, "moved [é] run")
+    second = fit(net(), **TASK, eval_dataset=data(), plot_step=2, epochs=2, lr=0.0, continue_path="moved [é] run/")
+    second.restore_best()
+    assert (second.best["step"], second.load_csv_logs()["step"]) == (6, [2, 4, 6, 8, 10, 12])
+
+
+def test_going_on_from_an_earlier_file_sets_the_later_ones_aside():
+    job = {**TASK, "epochs": 2, "save_step": 4, "plot_step": 1}
+    first = fit(net(), **job)
+    expected = outcome(first)
+    second = fit(net(), **job, continue_path=first.output_path / "checkpoint_4.pth")
+    assert outcome(second) == expected
+    assert files(second, "superseded-*/checkpoint_*") == [8, 12]
+
+
+def test_a_hook_that_changes_the_batch_size_gets_new_loaders_also_after_continuing():
+    def job(**more):
+        grow = LambdaHook(after_epoch=lambda trainer: setattr(trainer.config, "batch_size", 11))
+        return fit(net(), **TASK, shuffle=False, epochs=2, hooks=[grow], **more)
+
+    trainer = job(continue_path=job(max_updates=7).output_path)
+    same(trainer.model, by_hand(net(), chunks(data(), 4) + chunks(data(), 11)))
+
+
+def test_wrapper_names_stay_out_of_checkpoints():
+    def wrapped():
+        model = Stepping(torch.compile(net(), backend="eager"))
+        model.module = nn.DataParallel(nn.Linear(1, 1))
+        return model
+
+    first = fit(torch.compile(wrapped(), backend="eager"), train_dataset=data(4))
+    keys = list(torch.load(first.last_checkpoint, weights_only=True)["model"])
+    assert keys == ["inner.0.weight", "inner.0.bias", "inner.3.weight", "inner.3.bias", "module.weight", "module.bias"]
+    same(make(wrapped(), train_dataset=data(4), continue_path=first.output_path).model, first.model)
