@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from trainer.checkpoints import format as checkpoint_format
@@ -19,12 +20,16 @@ def _as_list(states: Any, own_key: str) -> list[Any]:
     return [each for each in states or () if each is not None]
 
 
-def best_in(saved: dict[str, Any]) -> float | None:
-    """The loss that a file records for itself."""
-    loss = saved.get("model_loss")
-    if isinstance(loss, dict):
+def loss_value(loss: Any) -> float | None:
+    """The number that Coqui ranks models by, from a number or a dict of losses. None unless it is finite."""
+    if isinstance(loss, Mapping):
         loss = loss.get("train_loss") if loss.get("eval_loss") is None else loss["eval_loss"]
     return float(loss) if loss is not None and math.isfinite(loss) else None
+
+
+def best_in(saved: dict[str, Any]) -> float | None:
+    """The loss that a file records for itself."""
+    return loss_value(saved.get("model_loss"))
 
 
 def upgrade(saved: dict[str, Any], path: str, optimizers: int, target: dict[str, str]) -> dict[str, Any]:

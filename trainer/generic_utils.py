@@ -1,0 +1,113 @@
+"""Coqui's small helpers."""
+
+from collections.abc import ItemsView, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.checkpoints import provenance, restore, run_folder, storage
+
+__all__ = [
+    "KeepAverage",
+    "count_parameters",
+    "get_commit_hash",
+    "get_cuda",
+    "get_experiment_folder_path",
+    "get_git_branch",
+    "is_pytorch_at_least_2_3",
+    "is_pytorch_at_least_2_4",
+    "remove_experiment_folder",
+    "set_partial_state_dict",
+    "to_cuda",
+]
+
+
+def is_pytorch_at_least_2_3() -> bool:
+    return bool(torch.__version__ >= "2.3")  # torch's string type compares as a version
+
+
+def is_pytorch_at_least_2_4() -> bool:
+    return bool(torch.__version__ >= "2.4")
+
+
+def get_cuda() -> tuple[bool, torch.device]:
+    """Whether there is a GPU, and the device to use."""
+    present = torch.cuda.is_available()
+    return present, torch.device("cuda", torch.cuda.current_device()) if present else torch.device("cpu")
+
+
+def to_cuda(x: Any) -> Any:
+    """A tensor made contiguous and moved to the GPU, if there is one. Anything else comes back as it is."""
+    return x.contiguous().to(get_cuda()[1]) if isinstance(x, torch.Tensor) else x
+
+
+def get_git_branch() -> str:
+    """The branch of the running script's repository, or "unknown"."""
+    return provenance.git("branch", "--show-current") or "unknown"
+
+
+def get_commit_hash() -> str:
+    """The short commit of the running script's repository, or seven zeros."""
+    return provenance.git("rev-parse", "--short", "HEAD") or "0" * 7
+
+
+def get_experiment_folder_path(root_path: storage.Location, model_name: str) -> Path:
+    """A local path for a new run, named as the trainer names its own. The folder is not made."""
+    return Path(root_path, run_folder.stamped_name(model_name))
+
+
+def remove_experiment_folder(experiment_path: storage.Location) -> None:
+    """Remove a run folder, unless there is a `.pth` file anywhere in it. The trainer never calls this."""
+
+    def holds_weights(path: str) -> bool:
+        inside = (storage.join(path, name) for name in storage.names(path))
+        return path.endswith(".pth") or (storage.is_folder(path) and any(map(holds_weights, inside)))
+
+    if not holds_weights(storage.normalise(experiment_path)):
+        storage.remove(experiment_path)
+
+
+def count_parameters(model: nn.Module) -> int:
+    """The number of trainable values."""
+    return sum(each.numel() for each in model.parameters() if each.requires_grad)
+
+
+def set_partial_state_dict(
+    model_dict: dict[str, Any], checkpoint_state: Mapping[str, Any], config: Any
+) -> dict[str, Any]:
+    """Put into `model_dict` each saved tensor of the same name and shape that `config.reinit_layers` does not name."""
+    model_dict |= restore.fitting_weights(model_dict, checkpoint_state, getattr(config, "reinit_layers", None) or ())
+    return model_dict
+
+
+class KeepAverage:
+    """Running means by name."""
+
+    def __init__(self) -> None:
+        self.avg_values: dict[str, float] = {}
+        self.iters: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> float:
+        return self.avg_values[name]
+
+    def items(self) -> ItemsView[str, float]:
+        return self.avg_values.items()
+
+    def add_value(self, name: str, init_val: float = 0, init_iter: int = 0) -> None:
+        """Start a mean over, at a value that counts as `init_iter` observations."""
+        self.avg_values[name], self.iters[name] = init_val, init_iter
+
+    def update_value(self, name: str, value: float, *, weighted_avg: bool = False) -> None:
+        """Add an observation. With `weighted_avg` it has a share of 1%, so that old ones fade."""
+        mean, count = self.avg_values.get(name, value), self.iters.get(name, 0) + 1
+        self.add_value(name, mean + (value - mean) / (100 if weighted_avg else count), count)
+
+    def add_values(self, name_dict: Mapping[str, float]) -> None:
+        for name in name_dict:
+            self.add_value(name, name_dict[name])
+
+    def update_values(self, value_dict: Mapping[str, float]) -> None:
+        for name in value_dict:
+            self.update_value(name, value_dict[name])

@@ -1,0 +1,31 @@
+"""Optimizers and schedulers by name, as a model's `get_optimizer` and `get_scheduler` ask Coqui's trainer for them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from trainer.engine import factories
+from trainer.errors import SettingError
+
+__all__ = ["get_optimizer", "get_scheduler"]
+
+
+def get_optimizer(
+    optimizer_name: str,
+    optimizer_params: Mapping[str, Any] | None,
+    lr: float,
+    model: nn.Module | None = None,
+    parameters: Iterable[Any] | None = None,
+) -> Any:
+    """An optimizer for the model, or else for `parameters`: tensors or groups. Under TTS, "RAdam" is TTS's own."""
+    if model is not None:
+        parameters = model.parameters()
+    if parameters is None:
+        raise SettingError("get_optimizer has nothing to optimize. Pass model= or parameters=.")
+    return factories.make_optimizer(optimizer_name, optimizer_params, lr, parameters)
+
+
+def get_scheduler(lr_scheduler: str | None, lr_scheduler_params: Mapping[str, Any] | None, optimizer: Any) -> Any:
+    """One of torch's schedulers or of `trainer.schedulers`. No name gives None."""
+    return factories.make_scheduler(lr_scheduler, lr_scheduler_params, optimizer) if lr_scheduler else None

@@ -1,0 +1,1 @@
+"""Coqui's import paths for processes, memory and callback names."""
