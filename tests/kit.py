@@ -188,9 +188,9 @@ def outcome(trainer):
             "optimizer": [each.state_dict()["state"] for each in trainer.optimizer],
             "rates": trainer.learning_rates,
             "scaler": trainer.scaler and trainer.scaler.state_dict(),
-            "state": vars(trainer.state),
+            "state": {**vars(trainer.state), "before_closing": None},  # it holds a record with a speed
             "best": trainer.best,
-            "hooks": [each.state_dict() for each in trainer._hooks.hooks],
+            "hooks": trainer._hooks.state_dict(),
             "logs": logs,
         }
     )

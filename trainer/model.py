@@ -75,6 +75,14 @@ class TrainerModel(nn.Module, abc.ABC):
         vars(model)["_training_record"] = _record_arguments(cls, args, kwargs)
         return model
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Several Coqui TTS models copy each field of their config onto themselves. Two of ours are names that they
+        # already use: a `device` property without a setter, and torch's `compile` method.
+        own = getattr(type(self), name, None) if name == "device" else None
+        is_read_only = isinstance(own, property) and own.fset is None and isinstance(value, str | None)
+        if not (is_read_only or (name == "compile" and isinstance(value, bool))):
+            super().__setattr__(name, value)
+
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
         self._make_room(name, self._buffers)
         super().register_buffer(name, tensor, persistent)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -46,6 +47,12 @@ def _required(task: Task, outputs: Any, labels: Any) -> torch.Tensor:
     return logits
 
 
+def _count_labels(labels: torch.Tensor) -> int:
+    if labels.is_cpu and not labels.is_pinned():  # on so few values, NumPy takes a third of torch's time
+        return int(np.count_nonzero(np.from_dlpack(labels) != IGNORED_LABEL))
+    return int((labels != IGNORED_LABEL).sum())
+
+
 class Classifier(Task):
     """Cross-entropy and accuracy. A single logit per sample means two classes; the label -100 is ignored."""
 
@@ -69,9 +76,8 @@ class Classifier(Task):
         labels = batches.labels_of(batch)
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
             return None
-        if not labels.is_cpu:  # counting would wait for the device
-            return labels.numel()
-        return labels.numel() - (labels.flatten() if labels.ndim != 1 else labels).tolist().count(IGNORED_LABEL)
+        # Counting would wait for the device at each step, and a label per sample is seldom ignored.
+        return labels.numel() if labels.ndim == 1 and not labels.is_cpu else _count_labels(labels)
 
 
 class Regressor(Task):
@@ -112,4 +118,4 @@ class LanguageModel(Task):
 
     def batch_weight(self, batch: Any) -> float | None:
         labels = self.labels(batch)
-        return None if labels is None else int((torch.as_tensor(labels)[..., 1:] != IGNORED_LABEL).sum())
+        return None if labels is None else _count_labels(torch.as_tensor(labels)[..., 1:])

@@ -298,7 +298,9 @@ class Trainer(Tuning, Exporting):
                 if not state.has_begun:
                     schedules.warn_of_long_warm_up(schedule, length)
                 schedule.stretch(length, self._run_length(schedule.unit, left=True) or 0)
-        state.phase = Phase.TRAINING
+        if state.phase == Phase.NEW:
+            state.steps_before_epoch, state.phase = state.steps_done, Phase.TRAINING
+        state.batch_idx = state.steps_done - state.steps_before_epoch  # a checkpoint from `after_step` is one behind
 
     def _has_more(self, source: Source) -> bool:
         return self._processes.any(not source.exhausted())

@@ -152,7 +152,7 @@ def test_random_interruptions_change_nothing(seed):
         given = {**DATA[source](), "eval_dataset": Noisy(7), "run_name": name, "hooks": hooks, **settings, **more}
         return make(Gan(), **given) if way == "gan" else written_as(way, net(dropout=0.2, norm=True), **given)
 
-    unbroken = job("unbroken", [LambdaHook()])
+    unbroken = job("unbroken")
     unbroken.fit()
     for step in sorted(choose.sample(range(1, 16), 3)):
         action = choose.choice([crash, send(signal.SIGINT), lambda trainer: trainer.request_stop()])
@@ -160,7 +160,7 @@ def test_random_interruptions_change_nothing(seed):
         limit = {"max_updates": step // 4 + 1} if choose.random() < 0.2 and way != "own loop" else {}
         with contextlib.suppress(Crash, KeyboardInterrupt):
             job("broken", [at_step(step, action, event)], **limit).fit()
-    continued = job("broken", [LambdaHook()])
+    continued = job("broken")
     continued.fit()
     assert outcome(continued) == outcome(unbroken)
     best = [torch.load(each.output_path / "best_model.pth", weights_only=True) for each in (continued, unbroken)]
@@ -172,7 +172,7 @@ def test_fit_can_be_called_again_after_an_interrupt(source):
     def job(*hooks):
         return make(net(dropout=0.2), task=Classifier(), **DATA[source](), epochs=2, hooks=[Meddler(), *hooks])
 
-    unbroken, trainer = job(LambdaHook()), None
+    unbroken = job()
     unbroken.fit()
     trainer = job(at_step(3, send(signal.SIGINT)))
     with pytest.raises(KeyboardInterrupt):

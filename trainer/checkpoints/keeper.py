@@ -2,9 +2,9 @@
 
 import datetime
 import logging
-import time
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Keeper:
         self._own: dict[str, str | None] = {}  # the files that this run wrote, each with its folder of shards
         self._finished: deque[tuple[str, BaseException | None]] = deque()
         self._failures_in_a_row = 0
-        self._last_save = time.monotonic()
+        self._last_save = monotonic()
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "files": dict(self._own)}
@@ -48,7 +48,7 @@ class Keeper:
 
     def clock_says_save(self) -> bool:
         minutes = self._config.save_minutes
-        return bool(minutes and time.monotonic() - self._last_save >= 60 * minutes)
+        return bool(minutes and monotonic() - self._last_save >= 60 * minutes)
 
     def save(self, name: str, state: dict[str, Any], prune: bool, best: dict[str, Any] | None = None) -> None:
         """Start writing. With `best`, the file becomes the best model."""
@@ -58,7 +58,7 @@ class Keeper:
         earlier_best, replaced_shards = self.best, self._own.get(name)
         self.best = {**best, "file": name} if best else self.best
         self._own[name] = shard_folder
-        self._last_save = self._last_save if best else time.monotonic()
+        self._last_save = self._last_save if best else monotonic()
         date = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         state = {"format_version": FORMAT_VERSION, **state, "date": date, "keeper": self.state_dict()}
         if shard_folder is not None:

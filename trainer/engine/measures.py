@@ -29,11 +29,12 @@ class Measures:
     def __init__(self, from_task: Any, given: Any, device: torch.device, optimizers: int) -> None:
         entries = {**_entries(from_task), **_entries(given)}
         self.names = list(entries)
+        self._asked_for = set(_entries(given))  # a task's metrics give way to a step that does not feed them
         self._optimizers = optimizers
         self._sums = {name: entry for name, entry in entries.items() if isinstance(entry.metric, MeanMetric)}
         self._objects = {name: entry for name, entry in entries.items() if name not in self._sums}
         keys = (key for entry in entries.values() for key in (entry.prediction_key, entry.label_key))
-        self._not_scalars = {"outputs", "logits", "labels", *keys, *entries}
+        self._not_scalars = {"outputs", "logits", "labels", *keys}
         self._direction = {name: getattr(entry.metric, "higher_is_better", None) for name, entry in entries.items()}
         for entry in self._objects.values():
             if isinstance(entry.metric, torch.nn.Module):
@@ -56,7 +57,11 @@ class Measures:
             elif isinstance(value, numbers.Real):
                 terms.append((name, float(value), weight, False))
         for name, entry in self._sums.items():
-            if entry.metric.terms is not None and (pair := _inputs(name, entry, result, batch, required)):
+            if (
+                name not in result
+                and entry.metric.terms is not None
+                and (pair := _inputs(name, entry, result, batch, required and name in self._asked_for))
+            ):
                 terms.append((name, *entry.metric.terms(*pair), True))
         return terms
 

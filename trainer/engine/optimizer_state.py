@@ -117,7 +117,8 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in group.items() if key != "params" and is_storable(value)}
     if "lr" in settings:  # a warm-up has already changed it
         settings["lr"] = settings.get("initial_lr", settings["lr"])
-    return {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in settings.items()}
+    # Copied, because an optimizer may keep a cache in its groups, as Coqui's RAdam does.
+    return {key: each.tolist() if torch.is_tensor(each) else copy.deepcopy(each) for key, each in settings.items()}
 
 
 def _apply_changes(group: dict[str, Any], before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ class RunState:
     epoch: int = 0
     batch_idx: int = 0
     steps_done: int = 0
+    steps_before_epoch: int = 0
     updates_done: int = 0
     samples_seen: int = 0
     evaluations_done: int = 0

@@ -268,13 +268,13 @@ class Updater:
 
     def backward(self, loss: Any) -> None:
         current, optimization = self._current, self._optimization
+        if self._watch and self.active and current.training:
+            self._check_stamp()
         loss = current.result["loss"] = results.scalar_loss(loss)
         if self._events and self._hooks.fire("after_loss"):
             loss = results.scalar_loss(current.result["loss"])
         if not current.training:
             return
-        if self._watch and self.active:
-            self._check_stamp()
         if self._before_backward is not None:
             losses = {name: value for name, value in current.result.items() if name != "outputs"}
             with gradients_set_aside(optimization.all_parameters()):  # it may clear them, as Capacitron does

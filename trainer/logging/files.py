@@ -78,6 +78,7 @@ class Journal:
         self._columns: list[str] = []
         self._starts: list[int] | None = None  # of the open row in each file; None until the files have been read
         self._failing = False
+        self._first_stale_step = math.inf
 
     def add(self, values: Mapping[str, Any], step: int, epoch: int) -> None:
         if self.last.get("step") != step:
@@ -89,6 +90,7 @@ class Journal:
     def rewind(self, last: Row) -> None:
         """Go back to when this was the last row. The files follow at the next record."""
         self.last, self._unwritten, self._starts = dict(last), [], None
+        self._first_stale_step = last.get("step", 0)
 
     def _write(self) -> None:
         if self._paths is None:
@@ -117,7 +119,7 @@ class Journal:
 
     def _rewrite(self, paths: tuple[Path, Path], coming: list[Row]) -> None:
         """Write both files anew, with the rows before those to come, and a column for every name."""
-        kept = [row for row in read_rows(paths[0]) if row["step"] < coming[0]["step"]]
+        kept = [row for row in read_rows(paths[0]) if row["step"] < min(coming[0]["step"], self._first_stale_step)]
         self._columns = list(dict.fromkeys(name for row in kept + coming for name in row))
         contents = [b"".join(map(_json_line, kept)), _csv_line(self._columns) + b"".join(map(self._csv_row, kept))]
         for path, content in zip(paths, contents, strict=True):
@@ -125,3 +127,4 @@ class Journal:
             beside.write_bytes(content)
             os.replace(beside, path)
         self._starts = [len(content) for content in contents]
+        self._first_stale_step = math.inf

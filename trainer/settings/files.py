@@ -69,7 +69,7 @@ def parse_yaml(text: str) -> Any:
         _check_yaml_size(text)
         return yaml.load(text, Loader=_yaml_loader())
     except (yaml.YAMLError, TypeError) as error:
-        raise ValueError(" ".join(str(error).split())) from None
+        raise ValueError(_TOO_DEEP if "nesting depth" in str(error) else " ".join(str(error).split())) from None
 
 
 def _check_yaml_size(text: str) -> None:

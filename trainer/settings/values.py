@@ -130,7 +130,7 @@ def resolve(settings: Any, path: str) -> tuple[Any, Any, Any]:
             known = field_types(type(holder))  # type: ignore[arg-type]
             key = part.replace("-", "_")
             if key not in known:
-                raise SettingError(unknown("setting", ".".join(parts[: depth + 1]), known))
+                raise SettingError(unknown(f"{'.'.join(parts[:depth])} setting".strip(), part, known))
             hint = known[key]
         elif isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
             key, hint = int(part), Any

@@ -1,0 +1,345 @@
+"""Run by torchrun: each check here runs on every process, and compares with a loop on one."""
+
+import copy
+import math
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+
+from tests.kit import (
+    WAYS,
+    Gan,
+    Noisy,
+    Recorder,
+    at_step,
+    by_hand,
+    chunks,
+    data,
+    files,
+    fit,
+    loss_of,
+    make,
+    net,
+    outcome,
+    same,
+    send,
+    written_as,
+)
+from trainer import Classifier, LanguageModel
+from trainer.hooks import EarlyStoppingHook, EMAHook, LambdaHook, MainProcessHook
+
+RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+TASK = {"task": Classifier(), "shuffle": False}
+
+
+def everyones(value):
+    values = [None] * COUNT
+    dist.all_gather_object(values, value)
+    return values
+
+
+def full(model):
+    return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.state_dict().values()]
+
+
+def check(model, expected):
+    same(full(model), full(expected), exact=False)
+    same(everyones(full(model))[0], full(model))
+
+
+def raises(kind, work):
+    try:
+        work()
+    except kind as error:
+        return str(error)
+    raise AssertionError(f"no {kind}")
+
+
+def check_every_way_equals_the_large_batch():
+    for way in WAYS:
+        for size, accumulation in ((22, 1), (19, 1), (19, 2), (5, 1)):
+            if way != "optimize" or accumulation == 1:
+                model = net()
+                model[0].weight.data += RANK  # the main process's weights count
+                job = {"train_dataset": data(size), "eval_dataset": data(5), "eval_batch_size": 2, "grad_clip": 0.5}
+                trainer = written_as(way, model, **job, shuffle=False, grad_accum_steps=accumulation, epochs=2)
+                trainer.fit()
+                expected = by_hand(net(), chunks(data(size), 4 * COUNT * accumulation), epochs=2, clip=0.5)
+                check(model, expected)
+                assert math.isclose(
+                    trainer.history[1]["eval"]["loss"], loss_of(expected, data(5).tensors).item(), rel_tol=1e-5
+                )
+                assert trainer.state.samples_seen == 2 * size
+                assert len(set(everyones((str(trainer.output_path), trainer.total_steps_done)))) == 1
+
+
+def check_token_weights():
+    torch.manual_seed(0)
+    tokens = torch.randint(7, (9, 6))
+    labels = tokens.masked_fill(torch.arange(6) >= torch.tensor([6, 2, 1, 1, 5, 3, 6, 2, 4])[:, None], -100)
+    start = nn.Sequential(nn.Embedding(7, 5), nn.Linear(5, 7))
+    expected = copy.deepcopy(start)
+    for x, y in chunks(TensorDataset(tokens, labels), 2 * COUNT):
+        F.cross_entropy(expected(x)[:, :-1].flatten(0, 1), y[:, 1:].flatten()).backward()
+        torch.optim.SGD(expected.parameters(), lr=0.1).step()
+        expected.zero_grad()
+    for sharding, sparse in (("none", False), ("none", True), ("fsdp", False)):
+        model = copy.deepcopy(start)
+        model[0].sparse = sparse
+        fit(
+            model,
+            task=LanguageModel(),
+            train_dataset=TensorDataset(tokens, labels),
+            batch_size=2,
+            shuffle=False,
+            sharding=sharding,
+        )
+        check(model, expected)
+
+
+def check_each_sample_once_and_numbers_without_padding():
+    from torchmetrics.classification import MulticlassAUROC
+
+    dataset, (x, y) = Noisy(23), data(5).tensors
+    for loader in (
+        DataLoader(data(5), 2),
+        DataLoader(data(5), 2, sampler=DistributedSampler(data(5))),
+        DataLoader(data(5), 9),
+    ):
+        dataset.loaded.clear()
+        trainer = fit(
+            net(norm=True),
+            task=Classifier(),
+            train_dataset=dataset,
+            batch_size=6,
+            eval_loader=loader,
+            metrics={"auroc": MulticlassAUROC(3)},
+        )
+        assert sorted(index for part in everyones(dataset.loaded) for index in part) == list(range(23))
+        check(trainer.model, trainer.model.eval())
+        means = trainer.history[0]["eval"]
+        assert math.isclose(means["loss"], F.cross_entropy(trainer.model(x), y).item(), rel_tol=1e-5)
+        assert math.isclose(means["auroc"], MulticlassAUROC(3)(trainer.model(x), y).item(), rel_tol=1e-5)
+    same(trainer.predict(data(37)), trainer.model(data(37).tensors[0]), exact=False)
+
+
+def check_a_loader_that_shards_itself_is_left_alone():
+    dataset = Noisy(24)
+    sampler = DistributedSampler(dataset)
+    fit(net(), task=Classifier(), train_loader=DataLoader(dataset, 4, sampler=sampler), epochs=2)
+    second = list(sampler)
+    sampler.set_epoch(0)
+    assert dataset.loaded == list(sampler) + second != second * 2
+
+
+class Stream(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def check_streams():
+    batches = chunks(data(32), 4)
+    shares = [batches[:3], batches[3:], []][:COUNT]
+    merged = [[torch.cat(each) for each in zip(*(s[i] for s in shares if i < len(s)), strict=True)] for i in range(5)]
+    for way in ("task", "optimize"):
+        trainer = written_as(way, net(), train_loader=Stream(shares[RANK]), eval_loader=Stream(shares[RANK]))
+        trainer.fit()
+        check(trainer.model, by_hand(net(), merged))
+        assert math.isclose(
+            trainer.history[0]["eval"]["loss"], loss_of(trainer.model, data(32).tensors).item(), rel_tol=1e-5
+        )
+    trainer = fit(net(), **TASK, train_loader=Stream(batches))  # the same everywhere, so it is shared out
+    check(trainer.model, by_hand(net(), chunks(data(32), 4 * COUNT)))
+
+
+def check_two_optimizers():
+    expected = Gan()
+    optimizers = expected.get_optimizer()
+    for batch in chunks(data(19), 4 * COUNT):
+        for index, optimizer in enumerate(optimizers):
+            optimizer.zero_grad()
+            expected.train_step(batch, None, index)[1]["loss"].backward()
+            optimizer.step()
+    check(fit(Gan(), train_dataset=data(19), shuffle=False).model, expected)
+
+
+def check_parameters_that_are_unused_frozen_or_used_by_one_process():
+    def build():
+        model = net()
+        model.rare, model.never = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+        model[3].bias.requires_grad_(False)
+        return model
+
+    def swap_frozen(model):
+        model[0].weight.requires_grad_(False)
+        model[3].bias.requires_grad_(True)
+
+    def step(batch, trainer):
+        return {"loss": loss_of(trainer.model, batch) + (trainer.model.rare.sum() if RANK == 1 else 0)}
+
+    expected = build()
+    optimizer = torch.optim.SGD(expected.parameters(), lr=0.1, weight_decay=0.1)
+    for place, batch in enumerate(chunks(data(12 * COUNT), 4 * COUNT)):
+        (loss_of(expected, batch) + expected.rare.sum() / COUNT).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        place or swap_frozen(expected)
+    job = {"train_dataset": data(12 * COUNT), "shuffle": False, "optimizer_params": {"weight_decay": 0.1}}
+    check(fit(build(), train_step=step, **job, hooks=[at_step(1, lambda t: swap_frozen(t.model))]).model, expected)
+
+
+def check_gradients_travel_once_per_update_and_during_backward():
+    arrived = []
+
+    def look(trainer):
+        own = trainer.model[0].weight.grad.tolist()
+        arrived.append(all(each == own for each in everyones(own)))
+
+    fit(net(), **TASK, train_dataset=data(24 * COUNT), grad_accum_steps=3, hooks=[LambdaHook(after_backward=look)])
+    assert arrived == [False, False, True] * 2
+
+
+def check_the_schedule_counts_updates():
+    seen = Recorder()
+    schedule = {"lr_scheduler": "StepLR", "lr_scheduler_params": {"step_size": 2}, "scheduler_after_epoch": False}
+    fit(net(), **TASK, train_dataset=data(16 * COUNT), lr=1.0, **schedule, hooks=[seen])
+    assert seen.rates == [1, 1, 0.1, 0.1]
+
+
+def check_one_process_spoils_an_update():
+    def short(loss):
+        raise torch.OutOfMemoryError("out of memory")
+
+    batches = chunks(data(20 * COUNT), 4 * COUNT)
+    for spoil in (lambda loss: loss * math.nan, lambda loss: loss + math.inf, lambda loss: None, short):
+
+        def step(batch, trainer, spoil=spoil):
+            loss = loss_of(trainer.model, batch)
+            return {"loss": spoil(loss) if (RANK, trainer.total_steps_done) == (1, 3) else loss}
+
+        trainer = fit(net(), train_step=step, train_dataset=data(20 * COUNT), shuffle=False, on_oom="skip")
+        check(trainer.model, by_hand(net(), batches[:3] + batches[4:]))
+        assert trainer.history[0]["train"]["skipped_updates"] == 1
+
+
+def check_one_process_runs_out_of_memory():
+    def step(batch, trainer):
+        if RANK == 1 and len(batch[0]) > 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return {"loss": loss_of(trainer.model, batch)}
+
+    job = {"train_step": step, "train_dataset": data(16 * COUNT), "shuffle": False}
+    trainer = fit(net(), **job, grad_accum_steps=2)
+    check(trainer.model, by_hand(net(), chunks(data(16 * COUNT), 8 * COUNT)))
+    assert trainer.history[0]["train"]["split_updates"] == 2
+    trainer = make(net(), **job)
+    trainer.fit_with_largest_batch_size(8)
+    check(trainer.model, by_hand(net(), chunks(data(16 * COUNT), 2 * COUNT)))
+
+
+def check_decisions_are_shared():
+    class OnMain(MainProcessHook):
+        def after_step(self, trainer):
+            assert RANK == 0
+            if trainer.total_steps_done == 1:
+                trainer.save_checkpoint()
+
+    stop = at_step(3, lambda trainer: RANK == 1 and trainer.request_stop())
+    trainer = fit(net(), **TASK, train_dataset=data(99), hooks=[stop, OnMain()])
+    assert (trainer.total_steps_done, files(trainer)) == (3, [1, 3])
+    trainer = fit(net(), **TASK, train_dataset=data(12 * COUNT), save_minutes=1e-9 if RANK == 1 else 30)
+    assert {1, 2, 3} <= set(files(trainer))
+    trainer = fit(
+        net(), **TASK, train_dataset=data(), eval_dataset=data(), lr=0.0, epochs=9, hooks=[EarlyStoppingHook(2)]
+    )
+    assert len(trainer.history) == 3
+
+
+def check_resume_is_exact():
+    def job(name, way, *hooks, **more):
+        settings = {"train_dataset": Noisy(64), "eval_dataset": Noisy(9), "optimizer": "adam", "lr": 0.01, "epochs": 2}
+        settings |= {
+            "run_name": f"{name} {way} {len(more)}",
+            "auto_resume": True,
+            "plot_step": 2,
+            "grad_accum_steps": 2,
+        }
+        return written_as(way, net(0.2, norm=True), **settings, **more, hooks=[EMAHook(0.9), *hooks])
+
+    for way, more in (("task", {}), ("optimize", {"mixed_precision": True, "num_loader_workers": 1})):
+        unbroken = job("unbroken", way, **more)
+        unbroken.fit()
+        in_evaluation = LambdaHook(before_valid=lambda trainer: RANK == 1 and send()(trainer))
+        for hook in (at_step(3, lambda trainer: RANK == 1 and send()(trainer)), in_evaluation, at_step(9, send())):
+            assert raises(SystemExit, job("broken", way, hook, **more).fit) == "143"
+        continued = job("broken", way, **more)
+        continued.fit()
+        assert outcome(continued) == outcome(unbroken)
+
+
+def check_fsdp():
+    job = {"train_dataset": data(19), "eval_dataset": data(5), "shuffle": False, "grad_clip": 0.5, "epochs": 2}
+    job |= {"sharding": "fsdp", "optimizer_params": {"momentum": 0.9}, "grad_accum_steps": 2, "eval_batch_size": 4}
+    expected = net()
+    by_hand(expected, chunks(data(19), 8 * COUNT), 2, torch.optim.SGD(expected.parameters(), 0.1, 0.9), clip=0.5)
+    for way in ("task", "function", "subclass", "model"):
+        trainer = written_as(way, net(), **job)
+        trainer.fit()
+        assert next(trainer.model.parameters()).to_local().shape[0] < 8
+        check(trainer.model, expected)
+        assert math.isclose(trainer.history[1]["eval"]["loss"], loss_of(expected, data(5).tensors).item(), rel_tol=1e-5)
+    same(trainer.predict(data(9)), expected(data(9).tensors[0]), exact=False)
+
+    job |= {"task": Classifier(), "optimizer": "adam", "optimizer_params": {}, "grad_accum_steps": 1, "epochs": 3}
+    unbroken = fit(net(0.2), **job, hooks=[EMAHook(0.5)], save_step=1, save_n_checkpoints=2)
+    assert len(list(unbroken.output_path.glob("shards_*"))) == 3, "two checkpoints and the best model"
+    first = fit(net(0.2), **job, hooks=[EMAHook(0.5)], max_updates=3)
+    continued = fit(net(0.2), **job, hooks=[EMAHook(0.5)], continue_path=first.output_path)
+    same(full(continued.model), full(unbroken.model))
+    assert continued.history == unbroken.history
+    continued.restore_best()
+    assert continued.evaluate()["loss"] == continued.best["value"]
+    continued.save("export")
+    same(full(make(net(), restore_path="export").model), full(continued.model))
+    assert "several optimizers" in raises(ValueError, lambda: make(Gan(), sharding="fsdp"))
+    assert "fp16" in raises(ValueError, lambda: make(net(), sharding="fsdp", mixed_precision=True))
+
+
+def check_accelerate():
+    from accelerate import Accelerator
+
+    for given in ({"use_accelerate": True}, {"accelerator": Accelerator(cpu=True)}):
+        trainer = fit(net(), **TASK, train_dataset=data(), **given)
+        assert trainer.accelerator.num_processes == COUNT
+        check(trainer.model, by_hand(net(), chunks(data(), 4 * COUNT)))
+
+
+def check_going_on_with_another_number_of_processes():
+    """The test has started these runs on one process, and finishes them on one."""
+    for sharding in ("none", "fsdp"):
+        job = {"train_dataset": data(61), "run_name": sharding, "auto_resume": True, "sharding": sharding}
+        trainer = fit(
+            net(), task=Classifier(), **job, optimizer_params={"momentum": 0.9}, batch_size=6 // COUNT, max_updates=5
+        )
+        assert trainer.state.samples_seen == 30
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for name in sys.argv[1:]:
+        try:
+            globals()[name]()
+        except BaseException:
+            Path(f"{name}.failed{RANK}").write_text(traceback.format_exc())
+            raise
+        Path(f"{name}.passed{RANK}").touch()
