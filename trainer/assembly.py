@@ -374,7 +374,8 @@ class Assembly(abc.ABC):
         self._hooks.fire("on_init_start")
         if launch.checkpoint_path is not None:
             saved, launch.saved = launch.saved, None
-            saved = saved or checkpoint_format.read(launch.checkpoint_path, mesh=self._mesh)
+            if saved is None or saved.get("shards"):
+                saved = checkpoint_format.read(launch.checkpoint_path, mesh=self._mesh)
             if "state" not in saved:
                 saved = coqui.upgrade(saved, launch.checkpoint_path, self._optimization.count, vars(self.target))
             self._saver.load(saved, self._continues_in_place)

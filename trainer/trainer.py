@@ -532,9 +532,7 @@ class Trainer(Tuning, Exporting):
         facts = {
             "Run": self._folder.path,
             "Step": "the trainer's training_step" if own_step else self._step.source,
-            "Data": "; ".join(
-                filter(None, (self._train_data.describe(), self._evaluates and self._eval_data.describe()))
-            ),
+            "Data": self._train_data.describe() + (f"; {self._eval_data.describe()}" if self._evaluates else ""),
             "Best by": f"{self.target.mode} {'eval' if self._evaluates else 'train'} {self.target.name}",
         }
         log.info("%s", describe_run(self._bench, facts, self._steps_per_update))

@@ -65,7 +65,10 @@ def write_encoded(path: storage.Location, encoded: Any) -> None:
 
 
 def read(path: storage.Location, *, verify: bool = False, mesh: Any = None) -> dict[str, Any]:
-    """Read a checkpoint, ours or Coqui's, or bare weights. Shards are joined, or spread over `mesh` if given."""
+    """Read a checkpoint, ours or Coqui's, or bare weights. Shards are joined, or spread over `mesh` if given.
+
+    `verify` checks the file's sums, and only looks whether its shards are all there: they may not fit in memory.
+    """
     shown = storage.without_credentials(storage.normalise(path))
     if not storage.is_file(path):
         raise missing(path)
@@ -90,7 +93,8 @@ def read(path: storage.Location, *, verify: bool = False, mesh: Any = None) -> d
         raise CheckpointError(f"{shown} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
     if loaded.get("shards"):
         try:
-            loaded = shards.load(loaded, storage.split(path)[0], mesh)
+            shard_folder = shards.checked_folder(loaded, storage.split(path)[0])
+            loaded = loaded if verify else shards.load(loaded, shard_folder, mesh)
         except OSError as error:
             raise DamagedError(f"{shown} is not a readable checkpoint: {error}") from error
     saved: dict[str, Any] = plain.decode(loaded)

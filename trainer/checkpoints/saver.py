@@ -19,7 +19,14 @@ from trainer.engine.measures import Target
 from trainer.engine.optimizer_state import OptimizerState
 from trainer.engine.state import Phase
 from trainer.engine.update import Updater, Workbench
-from trainer.engine.weights import is_sharded, load_plain_state, plain_name, plain_parameters, plain_state
+from trainer.engine.weights import (
+    is_sharded,
+    laid_out_like,
+    load_plain_state,
+    plain_name,
+    plain_parameters,
+    plain_state,
+)
 from trainer.errors import CheckpointError
 from trainer.model import record_of
 from trainer.settings.values import as_data
@@ -268,12 +275,12 @@ class Saver:
         self.announce(wait=True)
         if (path := self._bench.processes.share(self.best_path)) is None:
             raise CheckpointError("There is no best model yet: no finite target value has been saved in this run.")
-        saved = checkpoint_format.read(path, mesh=self._mesh)
+        saved = checkpoint_format.read(path)
         load_plain_state(self._model, saved["model"])
         # Or evaluation and export would go on using the average from the end of the run.
-        averaged = {"averages": {}}
-        hooks = self._bench.hooks
-        hooks.load_state_dict({name: saved.get("hooks", {}).get(name, averaged) for name in hooks.averaging_hooks()})
+        parameters = plain_parameters(self._model)
+        for name, average in (self._bench.hooks.averaged_weights() or {}).items():
+            average.copy_(laid_out_like(average, saved["model"].get(name, parameters[name].detach())))
 
     @contextlib.contextmanager
     def undone(self, needed: bool = True) -> Iterator[None]:

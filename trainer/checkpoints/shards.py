@@ -1,5 +1,6 @@
 """Sharded tensors. Each process writes its own parts, and the checkpoint file, written last, refers to them."""
 
+import pickle
 import re
 import uuid
 import warnings
@@ -37,13 +38,10 @@ def save(state: dict[str, Any], run_folder: str, name: str) -> dict[str, Any]:
     return {**encoded, "shards": name}
 
 
-def load(encoded: dict[str, Any], run_folder: str, mesh: Any) -> dict[str, Any]:
+def load(encoded: dict[str, Any], folder: str, mesh: Any) -> dict[str, Any]:
     import torch.distributed.checkpoint as dcp
     from torch.distributed import tensor as distributed
 
-    if not FOLDER.fullmatch(str(encoded["shards"])):
-        raise OSError("it names no folder of shards")
-    folder = storage.join(run_folder, encoded["shards"])
     tensors: dict[str, torch.Tensor] = {}
 
     def resolve(value: Any) -> Any:
@@ -61,7 +59,6 @@ def load(encoded: dict[str, Any], run_folder: str, mesh: Any) -> dict[str, Any]:
         return tensors.setdefault(value["key"], empty)
 
     resolved: dict[str, Any] = resolve(encoded)
-    _check_index(storage.join(folder, ".metadata"))
     try:
         with warnings.catch_warnings(action="ignore"):  # that it runs in one process, as intended
             dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
@@ -70,9 +67,22 @@ def load(encoded: dict[str, Any], run_folder: str, mesh: Any) -> dict[str, Any]:
     return {**resolved, "shards": None}
 
 
-def _check_index(path: str) -> None:
+def checked_folder(encoded: dict[str, Any], run_folder: str) -> str:
+    """The folder of a checkpoint's shards, if none of them is missing or cut short."""
+    if not FOLDER.fullmatch(str(encoded["shards"])):
+        raise OSError("it names no folder of shards")
+    folder = storage.join(run_folder, encoded["shards"])
+    ends: dict[str, int] = {}
+    for part in _read_index(storage.join(folder, ".metadata")).storage_data.values():
+        ends[part.relative_path] = max(ends.get(part.relative_path, 0), part.offset + part.length)
+    for name, end in ends.items():
+        if storage.size(storage.join(folder, name)) < end:
+            raise OSError(f"its shard {name} is cut short")
+    return folder
+
+
+def _read_index(path: str) -> Any:
     """torch unpickles the index without limits, so first make sure that it names only what an index is made of."""
-    import pickle
 
     class Checked(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -85,7 +95,7 @@ def _check_index(path: str) -> None:
 
     with storage.open_file(path) as file:
         try:
-            Checked(file).load()
+            return Checked(file).load()
         except Exception as error:
             raise OSError(f"the index of its shards is damaged, or names code ({error})") from error
 

@@ -150,4 +150,6 @@ def _per_sample(outputs: Any) -> Any:
     if not isinstance(outputs, Mapping):
         return outputs
     kinds = (torch.Tensor, np.ndarray, list, tuple, Mapping)
-    return {key: value for key, value in outputs.items() if isinstance(value, kinds) and getattr(value, "ndim", 1)}
+    return {
+        key: value for key, value in outputs.items() if isinstance(value, kinds) and getattr(value, "ndim", None) != 0
+    }

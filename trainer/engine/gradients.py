@@ -82,6 +82,8 @@ class _Holder(nn.Module):
         self.held = nn.ParameterList(parameters)
         # DDP starts only when some parameter gets a gradient, and a process without a batch has none.
         self.anchor = nn.Parameter(parameters[0].new_zeros(()))
+        # With no unused parameter, DDP would advise the user to turn off a flag that is not theirs.
+        self.unused = nn.Parameter(parameters[0].new_zeros(()))
 
     def forward(self, loss: torch.Tensor | None) -> torch.Tensor:
         return self.anchor * 0 if loss is None else loss + self.anchor * 0
@@ -101,9 +103,7 @@ class DuringBackward(Reducer):
         if (held := [id(each) for each in trainable]) != self._held:  # frozen or thawed since the last update
             self._held, self._ddp = held, None
             if trainable:
-                self._ddp = nn.parallel.DistributedDataParallel(
-                    _Holder(trainable), find_unused_parameters=True, broadcast_buffers=False
-                )
+                self._ddp = nn.parallel.DistributedDataParallel(_Holder(trainable), find_unused_parameters=True)
 
     def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, final: bool) -> None:
         if final and self._ddp is not None:

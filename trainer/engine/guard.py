@@ -55,8 +55,7 @@ class Guard:
         elif optimization.wants_norms and not optimization.clip_limit(index):
             optimization.measure(index)
         problems: Any = (dropped, no_loss, not loss_ok, not gradient_ok, split)
-        dropped, no_loss, bad_loss, bad_gradient, split = self._processes.sum(problems)
-        self.anyone_split = split > 0
+        dropped, no_loss, bad_loss, bad_gradient, self.anyone_split = map(bool, self._processes.sum(problems))
         if dropped:
             return Verdict.OUT_OF_MEMORY
         if not (bad_loss or bad_gradient):

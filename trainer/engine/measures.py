@@ -62,7 +62,8 @@ class Measures:
                 and entry.metric.terms is not None
                 and (pair := _inputs(name, entry, result, batch, required and name in self._asked_for))
             ):
-                terms.append((name, *entry.metric.terms(*pair), True))
+                total, count = entry.metric.terms(*pair)
+                terms.append((name, total, count, True))
         return terms
 
     def finish(self, means: dict[str, float]) -> dict[str, float]:
@@ -127,7 +128,7 @@ def _entries(metrics: Any) -> dict[str, _Entry]:
 
 
 def _inputs(name: str, entry: _Entry, result: dict[str, Any], batch: Any, required: bool) -> list[Any] | None:
-    pair = [result.get(entry.prediction_key), result.get(entry.label_key)]
+    pair: list[Any] = [result.get(entry.prediction_key), result.get(entry.label_key)]
     for place, key in enumerate((entry.prediction_key, entry.label_key)):
         if pair[place] is None:
             outputs = result.get("outputs")

@@ -25,7 +25,7 @@ class OptimizerState:
     def note_as_built(self) -> None:
         """What differs from the checkpoint's own note is what the user has changed."""
         optimization = self._optimization
-        self._as_built = {
+        self._as_built: dict[str, Any] = {
             "optimizers": [type(each).__name__ for each in optimization.optimizers],
             "groups": [[_settings(group) for group in each.param_groups] for each in optimization.optimizers],
             "schedulers": [type(each.scheduler).__name__ for each in optimization.schedules],
@@ -33,7 +33,7 @@ class OptimizerState:
         }
 
     def _scheduler_states(self) -> list[dict[str, Any]]:
-        states = [getattr(each.scheduler, "state_dict", dict)() for each in self._optimization.schedules]
+        states: list[Any] = [getattr(each.scheduler, "state_dict", dict)() for each in self._optimization.schedules]
         # What cannot be stored, such as a function, is made again by the scheduler's constructor.
         return [{key: value for key, value in state.items() if is_storable(value)} for state in states]
 

@@ -33,9 +33,10 @@ class Processes:
         if launched_count() == 1:
             return cls()
         if not dist.is_initialized():
-            store, rank, count = next(dist.rendezvous("env://"))
+            store, rank, count = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
             # The launcher's store outlives a restart, and still holds the addresses of the dead workers.
-            store = dist.PrefixStore(f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.PrefixStore(f"trainer/{attempt}", store)  # type: ignore[attr-defined]
             backend = gpu_backend if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=count)
             atexit.register(_leave, backend)

@@ -67,7 +67,7 @@ class Mark:
         self._device = device
         self._torch = torch.default_generator.get_state()
         self._python = random.getstate()
-        self._twister = twister = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+        self._twister = twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
         plain = type(twister) is np.random.MT19937
         self._numpy = ctypes.string_at(twister.ctypes.state_address, _MT19937_BYTES) if plain else twister.state
         self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)

@@ -199,7 +199,7 @@ class Updater:
         overrides = self._bench.overrides
         pieces = list(overrides.split_batch(own_copy(raw), parts))
         weights = [checked_weight(overrides.batch_weight(piece)) for piece in pieces]
-        whole_loss = 0.0
+        whole_loss: Any = 0.0
         for place, piece in enumerate(pieces):
             share = weights[place] / (sum(weights) or 1)
             self._train_piece(piece, weight * share, factor * share, last and place == len(pieces) - 1, window)

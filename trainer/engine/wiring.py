@@ -76,7 +76,7 @@ def make_schedules(
 ) -> list[Schedule]:
     given = conventions.ask("get_scheduler", conventions.shaped(optimizers)) if given is None else given
     if isinstance(given, str) or given is NOT_GIVEN:
-        names = given if isinstance(given, str) else config.lr_scheduler or default
+        names: Any = given if isinstance(given, str) else config.lr_scheduler or default
         names = names if isinstance(names, list) else [names] * len(optimizers)
         if len(names) != len(optimizers):
             raise SettingError(f"lr_scheduler has {len(names)} names, for {len(optimizers)} optimizer(s).")

@@ -137,6 +137,3 @@ class Dispatcher:
         now = {name for name, hook in self._active.items() if _own(hook, "state_dict")}
         for name in sorted(now.symmetric_difference(saved)):
             log.info("Changed on continuing: the hook %s %s.", name, "is new" if name in now else "is gone")
-
-    def averaging_hooks(self) -> list[str]:
-        return [name for name, hook in self._active.items() if _own(hook, "averaged_weights")]

@@ -24,8 +24,12 @@ class _Misfit(Exception):
     pass
 
 
+def field_types(cls: Any) -> dict[str, Any]:
+    return _field_types(cls)
+
+
 @functools.cache
-def field_types(cls: type) -> dict[str, Any]:
+def _field_types(cls: Any) -> dict[str, Any]:
     try:
         hints = typing.get_type_hints(cls)
     except NameError:
@@ -127,7 +131,7 @@ def resolve(settings: Any, path: str) -> tuple[Any, Any, Any]:
     for depth, part in enumerate(parts):
         key: Any = part
         if dataclasses.is_dataclass(holder):
-            known = field_types(type(holder))  # type: ignore[arg-type]
+            known = field_types(type(holder))
             key = part.replace("-", "_")
             if key not in known:
                 raise SettingError(unknown(f"{'.'.join(parts[:depth])} setting".strip(), part, known))

@@ -1,0 +1,153 @@
+"""Each contestant, with its defaults. Run as a script, it times one job for each line that it is sent."""
+
+import gc
+import os
+import sys
+import tempfile
+import time
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", TRAINER_TELEMETRY="0", DO_NOT_TRACK="true")
+
+import torch
+from workloads import make_job
+
+
+def step_by_hand(job, optimizers, batch):
+    batch = [each.to(job.device) for each in batch]
+    for index, optimizer in enumerate(optimizers):
+        optimizer.zero_grad()
+        job.loss(batch, index).backward()
+        optimizer.step()
+
+
+def plain(job, folder):
+    optimizers, loader = job.optimizers(), job.loader()
+    for _ in range(job.epochs):
+        for batch in loader:
+            step_by_hand(job, optimizers, batch)
+
+
+def steady_trainer(job, folder, own_parts=False, hooks=(), **settings):
+    from trainer import Classifier, Trainer, TrainerConfig
+
+    config = TrainerConfig(epochs=job.epochs, batch_size=job.batch_size, device=job.device, **settings)
+    given = {"train_loader": job.loader()} if own_parts else {"train_dataset": job.data}
+    if own_parts or job.is_gan:
+        given["optimizer"] = job.optimizers()
+    if job.is_gan:
+        given["train_step"] = lambda batch, trainer: {"loss": job.loss(batch, trainer.optimizer_idx)}
+    else:
+        given["task"] = Classifier()
+    return Trainer(None, config, folder, model=job.model, hooks=hooks, parse_command_line_args=False, **given)
+
+
+def steady(job, folder):
+    steady_trainer(job, folder).fit()
+
+
+def steady_own_parts(job, folder):
+    steady_trainer(job, folder, own_parts=True).fit()
+
+
+def steady_channels_last(job, folder):
+    steady_trainer(job, folder, channels_last=True).fit()
+
+
+def ignite(job, folder):
+    from ignite.engine import Engine
+
+    optimizers = job.optimizers()
+    Engine(lambda _, batch: step_by_hand(job, optimizers, batch)).run(job.loader(), max_epochs=job.epochs)
+
+
+def coqui(job, folder):
+    from trainer import Trainer, TrainerArgs, TrainerConfig, TrainerModel
+
+    class Model(TrainerModel):
+        def __init__(self):
+            super().__init__()
+            self.inner = job.model
+
+        def forward(self, x):
+            return self.inner(x)
+
+        def format_batch(self, batch):
+            return {"x": batch[0], "y": batch[1]}
+
+        def train_step(self, batch, criterion, optimizer_idx=None):
+            return {}, {"loss": job.loss((batch["x"], batch["y"]), optimizer_idx or 0)}
+
+        def get_criterion(self):
+            return torch.nn.Identity()
+
+        def get_optimizer(self):
+            return job.optimizers()
+
+        def get_data_loader(self, config, **_):
+            return job.loader()
+
+    config = TrainerConfig(epochs=job.epochs, run_eval=False, grad_clip=[0.0, 0.0] if job.is_gan else 0.0)
+    Trainer(TrainerArgs(), config, folder, model=Model(), parse_command_line_args=False).fit()
+
+
+def lightning(job, folder):
+    from lightning.pytorch import LightningModule, Trainer
+
+    class Model(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.automatic_optimization = job.model, not job.is_gan
+
+        def training_step(self, batch):
+            if job.is_gan:
+                return step_by_hand(job, self.optimizers(), batch)
+            self.log("loss", loss := job.loss(batch))
+            return loss
+
+        def configure_optimizers(self):
+            return job.optimizers()
+
+    Trainer(max_epochs=job.epochs, default_root_dir=folder, accelerator=job.device, devices=1).fit(
+        Model(), job.loader()
+    )
+
+
+def transformers(job, folder):
+    from transformers import Trainer, TrainingArguments
+
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return job.loss((inputs["x"], inputs["y"]))
+
+    def collate(samples):
+        return dict(zip("xy", torch.utils.data.default_collate(samples), strict=True))
+
+    settings = {"per_device_train_batch_size": job.batch_size, "learning_rate": 1e-3, "lr_scheduler_type": "constant"}
+    settings |= {
+        "max_grad_norm": 0,
+        "remove_unused_columns": False,
+        "use_cpu": job.device == "cpu",
+        "report_to": "none",
+    }
+    args = TrainingArguments(folder, num_train_epochs=job.epochs, **settings)
+    Own(job.model, args, train_dataset=job.data, data_collator=collate).train()
+
+
+def timed(contestant, job):
+    """Seconds for the whole job, from building the trainer to its last file."""
+    with tempfile.TemporaryDirectory() as folder:
+        gc.collect()
+        began = time.perf_counter()
+        contestant(job, folder)
+        if job.device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what the contestants print goes to the log
+    for line in sys.stdin:
+        contestant, workload, device, scale = line.split()
+        print(timed(globals()[contestant], make_job(workload, device, float(scale))), file=answers)
