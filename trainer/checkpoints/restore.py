@@ -1,12 +1,14 @@
 """Starting a new run from weights, which need not all fit."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from trainer.checkpoints import coqui
+from trainer import hub
+from trainer.checkpoints import coqui, export_weights, storage
 from trainer.checkpoints import format as checkpoint_format
 from trainer.engine.measures import Target
 from trainer.engine.weights import load_plain_state, plain_state
@@ -31,6 +33,10 @@ def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: It
         else:
             fitting[name] = value
     mentioned = {line.split(" ")[0] for line in skipped}
+    # A safetensors file may hold a tied weight under one of its names only.
+    ties = {name: export_weights.identity(value) for name, value in own.items() if isinstance(value, Tensor)}
+    found = {ties[name]: value for name, value in fitting.items() if name in ties}
+    fitting = {name: found[tie] for name, tie in ties.items() if tie in found and name not in mentioned} | fitting
     skipped += [f"{name} (not in the file)" for name in own if name not in fitting and name not in mentioned]
     if skipped:
         log.warning("Restored %d of %d tensors. Skipped:\n  %s", len(fitting), len(own), "\n  ".join(skipped))
@@ -38,7 +44,11 @@ def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: It
 
 
 def read_weights(path: str) -> dict[str, Any]:
-    """The weights that `restore_path` names."""
+    """The weights that `restore_path` names: a checkpoint, a run, an export, a safetensors file or a Hub repository."""
+    if os.fspath(path).startswith(hub.PREFIX):
+        path = hub.fetch_weights(path)
+    if exported := export_weights.find(path):
+        return export_weights.read(exported)
     weights: dict[str, Any] = checkpoint_format.read(checkpoint_format.locate(path))["model"]
     return weights
 
@@ -53,7 +63,7 @@ def best_to_beat(path: str, target: Target) -> dict[str, Any]:
 
 
 def restore_weights(model: nn.Module, path: str, saved: Mapping[str, Any], reinit: Iterable[str]) -> None:
-    own = plain_state(model)
+    own, path = plain_state(model), storage.without_credentials(os.fspath(path))
     fitting = fitting_weights(own, saved, reinit)
     if own and not fitting:
         raise CheckpointError(

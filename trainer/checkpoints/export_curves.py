@@ -1,0 +1,106 @@
+"""A run's curves, and a drawing of them that needs no plotting library."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+
+Points = list[tuple[float, float]]
+Curves = dict[str, dict[str, Points]]  # by metric, then by line
+
+COLOURS = ("#1f77b4", "#e8710a", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f")
+_BOOKKEEPING = ("samples_per_second", "skipped_updates", "split_updates", "grad_norm", "lr")
+_WIDTH, _HEIGHT, _MOST_POINTS = 480, 300, 500
+
+
+def from_rows(rows: Iterable[Mapping[str, Any]]) -> Curves:
+    """By step, from the records of `metrics.jsonl`."""
+    curves: Curves = {}
+    for row in rows:
+        for column, value in row.items():
+            scope, _, name = column.partition("/")
+            if column not in ("step", "epoch") and _is_number(value):
+                name, scope = (name, scope) if name and scope in ("train", "epoch", "eval") else (column, "train")
+                curves.setdefault(name, {}).setdefault(scope, []).append((row["step"], value))
+    for lines in curves.values():  # both are training values, so the denser line stands for the two
+        if training := max(lines.pop("train", []), lines.pop("epoch", []), key=len):
+            lines["train"] = training
+    return {name: dict(sorted(lines.items(), reverse=True)) for name, lines in curves.items()}
+
+
+def from_history(history: Iterable[Mapping[str, Any]]) -> Curves:
+    """By epoch, counted from 1."""
+    curves: Curves = {}
+    for number, entry in enumerate(history, 1):
+        for scope in ("train", "eval"):
+            for name, value in entry[scope].items():
+                if _is_number(value):
+                    curves.setdefault(name, {}).setdefault(scope, []).append((number, value))
+    return curves
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def is_result(name: str) -> bool:
+    """Whether it measures the model, and not the running of the loop."""
+    return name.rstrip("_0123456789") not in _BOOKKEEPING and not name.startswith("memory/")
+
+
+def printable(text: object) -> str:
+    """One line, without the control characters that a terminal would obey and XML forbids."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def as_svg(curves: Curves, unit: str) -> str:
+    """A panel per metric, two in a row."""
+    width, height = _WIDTH * min(2, len(curves)), _HEIGHT * -(-len(curves) // 2)
+    panels = [
+        f'<g transform="translate({place % 2 * _WIDTH} {place // 2 * _HEIGHT})">\n{_panel(name, lines, unit)}\n</g>\n'
+        for place, (name, lines) in enumerate(curves.items())
+    ]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'font-family="sans-serif" font-size="12">\n<rect width="100%" height="100%" fill="white"/>\n'
+        f"{''.join(panels)}</svg>\n"
+    )
+
+
+def _panel(name: str, lines: Mapping[str, Points], unit: str) -> str:
+    left, right, top, bottom = 64, _WIDTH - 24, 34, _HEIGHT - 44
+    xs, ys = (_ticks([point[axis] for line in lines.values() for point in line], whole=not axis) for axis in (0, 1))
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        across, up = (x - xs[0]) / (xs[-1] - xs[0]), (y - ys[0]) / (ys[-1] - ys[0])
+        return round(left + across * (right - left), 1), round(bottom - up * (bottom - top), 1)
+
+    parts = [_text(left, 20, name, 'font-size="14"'), _text((left + right) / 2, _HEIGHT - 8, unit)]
+    for tick in xs:
+        parts.append(_text(place(tick, ys[0])[0], bottom + 18, f"{tick:.0f}", 'text-anchor="middle"'))
+    for tick in ys:
+        y = place(xs[0], tick)[1]
+        parts.append(f'<path d="M{left} {y}H{right}" stroke="#ddd"/>')
+        parts.append(_text(left - 6, y + 4, f"{tick:.6g}", 'text-anchor="end"'))
+    for number, (label, line) in enumerate(lines.items()):
+        colour = COLOURS[number % len(COLOURS)]
+        points = [place(*point) for point in [*line[: -1 : len(line) // _MOST_POINTS + 1], line[-1]]]
+        path = " ".join(f"{x},{y}" for x, y in points)
+        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>')
+        parts.append(f'<circle cx="{points[-1][0]}" cy="{points[-1][1]}" r="3" fill="{colour}"/>')
+        parts.append(_text(right, 14 + 14 * number, label, f'text-anchor="end" fill="{colour}"'))
+    return "\n".join(parts)
+
+
+def _text(x: float, y: float, text: str, attributes: str = "") -> str:
+    return f'<text x="{x}" y="{y}" {attributes}>{escape(printable(text))}</text>'
+
+
+def _ticks(values: Sequence[float], whole: bool) -> list[float]:
+    """At least two round numbers that enclose the values."""
+    low, high = max(min(values), -1e300), min(max(values), 1e300)
+    rough = max((high - low) / 5, abs(high) * 1e-5, 1 if whole else 1e-300) if high != low else max(1, abs(high) / 10)
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
+    first = math.floor(low / step)
+    return [index * step for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
