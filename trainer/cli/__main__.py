@@ -1,0 +1,6 @@
+"""`python -m trainer.cli`."""
+
+from trainer.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

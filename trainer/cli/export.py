@@ -1,0 +1,69 @@
+"""`trainer export`: Write a checkpoint's weights as safetensors, with its training files."""
+
+import argparse
+from typing import Any
+
+import torch
+
+from trainer.checkpoints import export, export_install, storage
+from trainer.checkpoints.export_curves import printable
+from trainer.checkpoints.format import BEST_FILE
+from trainer.cli.runs import Run
+from trainer.errors import CheckpointError
+from trainer.logging.files import CSV_FILE
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="A run folder, checkpoint, saved model or file of weights.")
+    parser.add_argument("output", help="The folder or URL to write.")
+    parser.add_argument("--best", action="store_true", help="Take the best model of a run or of a saved model.")
+    parser.add_argument("--no-optimizer", action="store_true", help="Leave out the optimizer and the schedule.")
+
+
+def run(options: argparse.Namespace) -> str:
+    source = Run(options.path, prefer_best=options.best)
+    saved, about = source.saved, source.part("about_model")
+    best_weights = saved.get("best_weights") if options.best else None
+    if options.best and not (best_weights or storage.split(source.file)[1].startswith(BEST_FILE.removesuffix(".pth"))):
+        raise CheckpointError(f"{source.path} holds no best model. Give the run's folder, or leave out --best.")
+    state = source.part("state") or {"epoch": saved.get("epoch"), "steps_done": saved.get("step")}
+    has_logs = source.folder is not None and storage.is_file(storage.join(source.folder, CSV_FILE))
+    with_optimizer = not (options.no_optimizer or best_weights)  # a saved model's optimizer goes with its last weights
+    contents = export.Contents(
+        weights=best_weights or _evaluation_weights(source),
+        model_config=about.get("arguments") or None,
+        inference_state=about.get("inference_state"),
+        config=source.part("config") or None,
+        optimizers=_as_list(saved.get("optimizer")) if with_optimizer else [],
+        schedulers=_as_list(saved.get("scheduler")) if with_optimizer else [],
+        state=export.summary_of(state, source.part("keeper").get("best")) if "step" in saved else {},
+        log_file=storage.join(source.folder, CSV_FILE) if source.folder and has_logs and "step" in saved else None,
+    )
+    with export_install.staged(options.output) as folder:
+        export.write(folder, contents, export.Names())
+    return printable(storage.without_credentials(f"Exported {source.file} to {options.output}"))
+
+
+def _as_list(states: Any) -> list[Any]:
+    return states if isinstance(states, list) else [states] if states else []
+
+
+def _evaluation_weights(source: Run) -> dict[str, Any]:
+    """The weights with an `EMAHook`'s averages in place. A best model's file has them there already."""
+    weights = dict(source.saved["model"])
+    states = [each for each in source.part("hooks").values() if isinstance(each, dict)]
+    averages: dict[str, Any] = next((each["averages"] for each in states if isinstance(each.get("averages"), dict)), {})
+    if "training_model" in source.saved:
+        return weights
+    raw = {name: weights[name] for name in averages if name in weights}
+    for name, value in weights.items():
+        # The averages hold a tied weight under one name. Without the model, only equal values show the others.
+        own = name if name in raw else next((other for other in raw if _equal(raw[other], value)), None)
+        if own is not None:
+            weights[name] = averages[own].to(value.dtype)
+    return weights
+
+
+def _equal(weight: torch.Tensor, other: Any) -> bool:
+    alike = isinstance(other, torch.Tensor) and (other.shape, other.dtype) == (weight.shape, weight.dtype)
+    return alike and torch.equal(weight, other)

@@ -1,0 +1,85 @@
+"""One view of whatever a path names: a run folder, a checkpoint of ours or Coqui's, a saved model or bare weights."""
+
+import functools
+from typing import Any
+
+import torch
+
+from trainer import hub
+from trainer.checkpoints import export_weights, storage
+from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints.run_folder import CONFIG_FILE
+from trainer.logging.files import JSONL_FILE, Row, read_rows
+
+_COMMON_KEYS: dict[str, Any] = {
+    "model": dict,
+    "config": dict,
+    "optimizer": dict | list,
+    "scheduler": dict | list,
+    "step": int,
+    "epoch": int,
+    "date": str,
+    "model_loss": dict | float,
+}
+
+
+class Run:
+    """The checkpoint is read when first needed, so a run that has not saved yet can still be plotted."""
+
+    def __init__(self, path: str, prefer_best: bool = False) -> None:
+        self.name = storage.without_credentials(storage.split(path)[1])
+        self.path = hub.fetch_weights(path) if path.startswith(hub.PREFIX) else storage.normalise(path)
+        self.is_folder = not storage.is_file(self.path)
+        self._prefer_best = prefer_best
+
+    @functools.cached_property
+    def file(self) -> str:
+        return export_weights.find(self.path) or checkpoint_format.locate(self.path, self._prefer_best)
+
+    @functools.cached_property
+    def saved(self) -> dict[str, Any]:
+        if export_weights.find(self.file):
+            return {"model": export_weights.read(self.file)}
+        saved = checkpoint_format.read(self.file)
+        if not any(map(torch.is_tensor, saved["model"].values())):
+            raise checkpoint_format.DamagedError(f"{self.file} is not a checkpoint: it holds no model weights.")
+        if "format_version" in saved:
+            return saved
+        # Another program's file may use our other keys for something else.
+        return {key: saved[key] for key, kind in _COMMON_KEYS.items() if isinstance(saved.get(key), kind)}
+
+    @property
+    def folder(self) -> str | None:
+        """The run folder with the logs. A file that was saved or copied elsewhere has none."""
+        if self.is_folder:
+            return self.path
+        folder, name = storage.split(self.path)
+        is_ours = checkpoint_format.NUMBERED.fullmatch(name) or name == checkpoint_format.BEST_FILE
+        return folder if is_ours and storage.is_file(storage.join(folder, CONFIG_FILE)) else None
+
+    def part(self, key: str) -> dict[str, Any]:
+        """A mapping in the checkpoint, empty if this kind of file lacks it."""
+        value = self.saved.get(key)
+        return value if isinstance(value, dict) else {}
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return [*self.part("about_model").get("earlier_history", ()), *self.part("state").get("history", ())]
+
+    @property
+    def rows(self) -> list[Row]:
+        """The logged records: all of a folder's, and for a checkpoint those up to its step."""
+        rows = read_rows(storage.join(self.folder, JSONL_FILE)) if self.folder else []
+        return rows if self.is_folder else [row for row in rows if row["step"] <= self.saved.get("step", 0)]
+
+
+def open_runs(paths: list[str]) -> list[Run]:
+    """Runs with names that tell them apart."""
+    runs = [Run(path) for path in paths]
+    if len({run.name for run in runs}) < len(runs):
+        for run in runs:
+            run.name = f"{storage.split(storage.split(run.path)[0])[1]}/{run.name}"
+    if len({run.name for run in runs}) < len(runs):
+        for number, run in enumerate(runs, 1):
+            run.name += f" ({number})"
+    return runs

@@ -1,0 +1,42 @@
+"""Tables for a terminal, and JSON for other programs."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from trainer.checkpoints.export_curves import printable
+from trainer.checkpoints.export_privacy import for_own_use
+from trainer.settings.values import as_data
+
+
+def cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(for_own_use(value))
+
+
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    """Aligned columns. An empty row is an empty line."""
+    cells = [[cell(value) for value in row] for row in rows]
+    widths = [max(len(row[place]) for row in cells if place < len(row)) for place in range(max(map(len, cells)))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def as_json(data: Any) -> str:
+    """Strict JSON, with null for NaN and infinity."""
+
+    def strict(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: strict(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [strict(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(strict(for_own_use(as_data(data))), indent=2)
+
+
+def file_size(size: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} GB"
