@@ -3,6 +3,15 @@
 from trainer.hooks.base import BaseHook, LambdaHook, MainProcessHook
 from trainer.hooks.early_stopping import EarlyStoppingHook
 from trainer.hooks.ema import EMAHook
+from trainer.hooks.memory_profiler import MemoryProfilerHook
 from trainer.hooks.progress import ProgressBarHook
 
-__all__ = ["BaseHook", "EMAHook", "EarlyStoppingHook", "LambdaHook", "MainProcessHook", "ProgressBarHook"]
+__all__ = [
+    "BaseHook",
+    "EMAHook",
+    "EarlyStoppingHook",
+    "LambdaHook",
+    "MainProcessHook",
+    "MemoryProfilerHook",
+    "ProgressBarHook",
+]
