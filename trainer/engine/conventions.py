@@ -11,6 +11,8 @@ from trainer.engine.processes import Processes
 from trainer.model import TrainerModel
 
 NOT_GIVEN: Any = object()
+_LOG_ARGUMENTS = {"train_log": 4, "eval_log": 4, "test_log": 3}  # 0.3 passed the assets too
+_TELLING_METHODS = ("get_data_loader", "get_train_data_loader", "test_run", *_LOG_ARGUMENTS)
 
 
 def own_method(owner: Any, name: str) -> Any:
@@ -118,8 +120,9 @@ class Conventions03(Conventions):
         return super().can_test() or own_method(self.model, "test") is not None
 
     def test(self, trainer: Any) -> Any:
-        if super().can_test():
-            return self.ask("test_run", self._assets)
+        outputs = self.ask("test_run", self._assets)
+        if outputs is not NOT_GIVEN or own_method(self.model, "test") is None:
+            return outputs
         samples = trainer.test_samples or trainer.eval_samples
         if special := own_method(self.model, "get_test_data_loader"):
             given = [trainer.config, self._assets, samples, False, self._processes.count, self._processes.rank]
@@ -137,14 +140,18 @@ def _call_with(method: Callable[..., Any], values: dict[str, Any]) -> Any:
     return method(**{name: value for name, value in values.items() if takes_any or name in parameters})
 
 
-def conventions_for(model: nn.Module, assets: dict[str, Any] | None, processes: Processes) -> Conventions:
-    def names(method: str) -> list[str]:
-        return parameter_names(own_method(model, method))
+def _is_of_03(model: nn.Module, has_assets: bool) -> bool:
+    """Several methods have one signature in both styles and get different things, so the others have to tell."""
+    own = {name: method for name in _TELLING_METHODS if (method := own_method(model, name))}
+    names = {name for method in own.values() for name in parameter_names(method)}
+    log_counts = [takes_positional(own[name], count) for name, count in _LOG_ARGUMENTS.items() if name in own]
+    if names & {"assets", "num_gpus", "rank"} or not all(log_counts) or "get_train_data_loader" in own:
+        return True
+    # Only 0.3 took `training_assets` and called `init_for_training`, but a ported model may have kept either.
+    is_of_04 = log_counts or "trainer" in names or "get_data_loader" in own
+    return not is_of_04 and (has_assets or own_method(model, "init_for_training") is not None)
 
-    old = (
-        {"assets", "num_gpus", "rank"} & {*names("get_data_loader"), *names("test_run")}
-        or 5 in (len(names("train_log")), len(names("eval_log")))
-        or len(names("test_log")) == 4
-        or names("get_train_data_loader")
-    )
-    return (Conventions03 if old else Conventions)(model, {} if assets is None else assets, processes)
+
+def conventions_for(model: nn.Module, assets: dict[str, Any] | None, processes: Processes) -> Conventions:
+    style = Conventions03 if _is_of_03(model, bool(assets)) else Conventions
+    return style(model, {} if assets is None else assets, processes)
