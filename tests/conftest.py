@@ -56,3 +56,10 @@ def _own_folder(tmp_path, monkeypatch):
     """Each test runs in an empty folder, with an empty command line."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["train.py"])
+
+
+@pytest.fixture(autouse=True)
+def _cpu_unless_marked(request, monkeypatch):
+    """On a machine with a GPU, the other tests still compare with loops on the CPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("ACCELERATE_USE_CPU", "1")

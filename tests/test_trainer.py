@@ -427,3 +427,79 @@ def test_memory_and_checkpoints_stay_level_over_20000_steps():
     fit(net(), task=Classifier(), train_dataset=data(2000), **settings)
     assert objects[-1] - objects[2] < 200
     assert sizes[-1] - sizes[5] < 4 * 300
+
+
+def test_labels_per_token_whose_count_equals_the_number_of_classes():
+    model, tokens = nn.Embedding(9, 5), torch.arange(10).view(2, 5) % 9
+    loss = make(model, task=Classifier()).evaluate(TensorDataset(tokens, tokens % 3))["loss"]
+    assert loss == pytest.approx(F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten() % 3).item())
+
+
+def test_ignored_labels_without_a_weight_for_them_are_pointed_out(caplog):
+    fit(net(), criterion=nn.CrossEntropyLoss(), train_loader=[(torch.ones(2, 4), torch.tensor([1, -100]))] * 2)
+    assert caplog.text.count("override batch_weight") == 1
+
+
+def test_hooks_may_replace_the_batch_freeze_a_norm_and_evaluate():
+    def replace(trainer):
+        trainer.batch = [trainer.batch[0] * 2, trainer.batch[1]]
+
+    hook = LambdaHook(before_step=replace, before_epoch=lambda t: t.model[1].eval(), after_valid=lambda t: t.evaluate())
+    trainer, expected = fit(net(norm=True), **TASK, eval_dataset=data(), shuffle=False, hooks=[hook]), net(norm=True)
+    expected[1].eval()
+    same(trainer.model, by_hand(expected, [(x * 2, y) for x, y in chunks(data(), 4)]))
+
+
+def test_changes_to_a_live_trainer_are_followed():
+    subset = torch.utils.data.Subset(data(), range(4))
+    trainer = make(
+        net(),
+        task=Classifier(),
+        train_dataset=subset,
+        shuffle=False,
+        lr=5.0,
+        lr_scheduler="ConstantLR",
+        lr_scheduler_params={"factor": 1.0},
+    )
+    trainer.config.lr = 0.1
+    trainer.fit()
+    subset.indices, trainer.config.epochs = range(4, 8), 2
+    trainer.fit()
+    trainer.train_dataset, trainer.config.epochs = data(4, seed=7), 3
+    trainer.fit()
+    same(trainer.model, by_hand(net(), [*chunks(data(), 4)[:2], data(4, seed=7).tensors]))
+
+
+def test_a_step_that_steps_the_optimizer_is_refused():
+    def step(batch, trainer):
+        trainer.backward(loss_of(trainer.model, batch))
+        trainer.optimizer.step()
+
+    with pytest.raises(RuntimeError, match="optimization_step"):
+        fit(net(), train_step=step, train_dataset=data())
+
+
+def test_fit_after_a_caught_error_takes_the_window_again():
+    failures = [Crash()]
+
+    def fail_once(trainer):
+        if failures:
+            raise failures.pop()
+
+    trainer = make(net(0.5, norm=True), **TASK, grad_accum_steps=2, hooks=[at_step(3, fail_once, "after_backward")])
+    with pytest.raises(Crash):
+        trainer.fit()
+    trainer.fit()
+    same(trainer.model, fit(net(0.5, norm=True), **TASK, grad_accum_steps=2).model)
+    assert trainer.total_steps_done == 6
+
+
+def test_a_lazy_model_with_a_list_of_outputs():
+    class Heads(nn.LazyLinear):
+        cls_to_become = None
+
+        def forward(self, x):
+            return [super().forward(x), x]
+
+    trainer = fit(Heads(3), **TASK, eval_batch_size=20)
+    same(trainer.predict(data())[1], data().tensors[0])

@@ -205,7 +205,11 @@ class Assembly(abc.ABC):
         def settings() -> Any:
             if dataset is None:  # the model may have read any of them
                 return as_data(self.config), self.args.small_run
-            return [getattr(self.config, name) for name in _DATASET_SETTINGS[kind]], self.args.small_run
+            return (
+                [getattr(self.config, name) for name in _DATASET_SETTINGS[kind]],
+                self.args.small_run,
+                id(getattr(self, f"{kind}_dataset")),
+            )
 
         wanted = getattr(self, f"{kind}_samples") is not None or self._model_has_data
         by_model = loader is None and wanted and self._conventions.has_loaders()
@@ -268,7 +272,7 @@ class Assembly(abc.ABC):
         sharding.refuse({"several optimizers": config.sharding == "fsdp" and len(optimizers) > 1})
         self._measures = Measures(self.task and self.task.metrics(), metrics, self.device, len(optimizers))
         name = config.target_loss or "loss"
-        self.target = Target(name, config.target_mode or ("max" if self._measures.higher_is_better(name) else "min"))
+        self.target = Target(name, config.target_mode or self._measures.mode_of(name))
         self._owns_update = own_method(self.model, "optimize") is not None
         default = self.default_lr_scheduler
         made = wiring.make_schedules(
@@ -285,7 +289,7 @@ class Assembly(abc.ABC):
         own_forward = bool(overrides.replaced & {"forward", "compute_loss"})
         plain_name = f"the task {type(self.task).__name__}" if self.task else "the model's forward"
         self._step = step = resolver.resolve(plain, own_forward, train_step, eval_step, plain_name)
-        self._owns_update = step.owns_update = step.owns_update and "training_step" not in overrides.replaced
+        self._owns_update = step.owns_update and "training_step" not in overrides.replaced
         if self._evaluates and not overrides.replaced & {"training_step", "evaluation_step"}:
             if step.evaluate is None:
                 raise SettingError("There is evaluation data, but the model defines optimize and no eval_step.")
@@ -327,6 +331,7 @@ class Assembly(abc.ABC):
     def _make_updater(self, bench: Workbench) -> Updater:
         sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
         simple = self._optimization.count == 1 and not own_method(self.model, "before_backward_pass")
+        simple = simple and all(isinstance(each, nn.Parameter) for each in self._optimization.all_parameters())
         reducer = gradients.Reducer()
         if self._mesh is not None:
             reducer = sharding.Sharded()
@@ -367,7 +372,8 @@ class Assembly(abc.ABC):
         self._supervisor = Supervisor(self._bench, self._saver, folder.lock)
         if record := record_of(self.model):
             record.earlier_history = record.earlier_history + record.history
-            record.history, record.training_state = self.state.history, self._saver.single_file
+            record.history = self.state.history
+            record.training_state = lambda: self._saver.single_file(self._supervisor.is_midway)
 
     def _restore(self) -> None:
         launch, args = self._launch, self.args
@@ -383,6 +389,10 @@ class Assembly(abc.ABC):
             log.info("Continuing from %s.", storage.without_credentials(launch.checkpoint_path))
             launch.report_changes(saved)
             launch.write_settings()
+            if storage.split(launch.checkpoint_path)[1].startswith(
+                "best_model_"
+            ):  # a kill may have come before its copy
+                self._processes.on_main(self._saver.keeper.point_at_best)
         elif args.restore_path:
             reinit = getattr(self.config, "reinit_layers", None) or ()
             restore.restore_weights(self.model, args.restore_path, restore.read_weights(args.restore_path), reinit)
@@ -390,8 +400,10 @@ class Assembly(abc.ABC):
             self._saver.keeper.best = restore.best_to_beat(args.best_path, self.target)
         with self._saver.undone(launch.checkpoint_path is not None and self._hooks.listens("on_init_end")):
             self._hooks.fire("on_init_end")
+        launch.hold_model_settings()
         if launch.checkpoint_path is None and self.is_distributed:
             self._share_weights()
+            self._processes.share_tensors(self._bench.outside_parameters())
             if not self.is_main:  # its own dropout and augmentation
                 rng.seed_all(rng.derive_seed(self.config.training_seed, self._processes.rank), self.device)
 
@@ -466,9 +478,13 @@ class Assembly(abc.ABC):
         """Who listens to each event, in the order in which they are called."""
         return self._hooks.describe()
 
-    def get_train_dataloader(self, samples: Any = None, *old: Any, verbose: bool = True) -> Any:
+    def get_train_dataloader(
+        self, samples: Any = None, *old: Any, verbose: bool = True, training_assets: Any = None
+    ) -> Any:
         """The model's loader for these samples. Coqui's trainer 0.3 put the assets first."""
         return self._conventions.data_loader(self.config, old[0] if old else samples, False, verbose)
 
-    def get_eval_dataloader(self, samples: Any = None, *old: Any, verbose: bool = True) -> Any:
+    def get_eval_dataloader(
+        self, samples: Any = None, *old: Any, verbose: bool = True, training_assets: Any = None
+    ) -> Any:
         return self._conventions.data_loader(self.config, old[0] if old else samples, True, verbose)

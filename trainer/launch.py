@@ -47,6 +47,7 @@ class Launch:
         self.checkpoint_path: str | None = None
         self.saved: dict[str, Any] | None = None
         self._written_config: dict[str, Any] | None = None
+        self._model_settings: dict[str, Any] = {}
 
     def _check(self) -> None:
         check_values(self.args, TrainerArgs)
@@ -117,10 +118,12 @@ class Launch:
                 self._from_script["config"] = earlier["script"]["config"]
 
     def record(self) -> dict[str, Any]:
-        return {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
+        record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
+        return {**record, "model_settings": self._model_settings}
 
     def report_changes(self, saved: Mapping[str, Any]) -> None:
         before, now = dict(saved.get("config") or {}), as_data(self.config)
+        before |= saved.get("launch", {}).get("model_settings", {})
         before["grad_accum_steps"] = saved.get("launch", self.record())["grad_accum_steps"]
         now["grad_accum_steps"] = self.args.grad_accum_steps
         for name, (old, new) in differences(before, now).items():
@@ -150,9 +153,17 @@ class Launch:
 
         self.processes.on_main(write)
 
+    def hold_model_settings(self) -> None:
+        """Keep a subclass's fields in `config.json` as they are now: the model is rebuilt from that file.
+
+        Tacotron's `r` sizes a layer, and its hook lowers `r` later. A checkpoint has the current values.
+        """
+        ours = TrainerConfig.__dataclass_fields__
+        self._model_settings = {name: value for name, value in as_data(self.config).items() if name not in ours}
+
     def write_config(self) -> None:
         """Write `config.json` if the config has changed. Otherwise a user's edits to the file stay."""
-        config = as_data(self.config)
+        config = as_data(self.config) | self._model_settings
         if self.processes.is_main and (self._written_config is None or differences(self._written_config, config)):
             self.open_folder().write_json(CONFIG_FILE, config)
             self._written_config = config

@@ -36,7 +36,9 @@ def is_binary(logits: torch.Tensor, labels: torch.Tensor) -> bool:
 
 
 def class_axis(logits: torch.Tensor, labels: torch.Tensor) -> int:
-    """1 as in torch's losses, unless only the last axis fits, as for a label per token."""
+    """The axis that the labels lack. Where both would fit: the last for a sequence, and 1 for an image."""
+    if logits.ndim == 3:
+        return -1 if logits.shape[:-1] == labels.shape else 1
     return 1 if logits.ndim == 2 or logits.shape[2:] == labels.shape[1:] else -1
 
 

@@ -47,7 +47,7 @@ def _required(task: Task, outputs: Any, labels: Any) -> torch.Tensor:
     return logits
 
 
-def _count_labels(labels: torch.Tensor) -> int:
+def count_labels(labels: torch.Tensor) -> int:
     if labels.is_cpu and not labels.is_pinned():  # on so few values, NumPy takes a third of torch's time
         return int(np.count_nonzero(np.from_dlpack(labels) != IGNORED_LABEL))
     return int((labels != IGNORED_LABEL).sum())
@@ -77,7 +77,7 @@ class Classifier(Task):
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
             return None
         # Counting would wait for the device at each step, and a label per sample is seldom ignored.
-        return labels.numel() if labels.ndim == 1 and not labels.is_cpu else _count_labels(labels)
+        return labels.numel() if labels.ndim == 1 and not labels.is_cpu else count_labels(labels)
 
 
 class Regressor(Task):
@@ -118,4 +118,4 @@ class LanguageModel(Task):
 
     def batch_weight(self, batch: Any) -> float | None:
         labels = self.labels(batch)
-        return None if labels is None else _count_labels(torch.as_tensor(labels)[..., 1:])
+        return None if labels is None else count_labels(torch.as_tensor(labels)[..., 1:])

@@ -18,6 +18,7 @@ from trainer.engine.data.loaders import check_data, dataset_loader
 from trainer.engine.data.source import Source
 from trainer.engine.state import Phase, crossed
 from trainer.engine.update import Overrides
+from trainer.engine.weights import train_mode_after
 from trainer.errors import NonFiniteError
 from trainer.exporting import Exporting
 from trainer.logging.files import read_csv
@@ -41,6 +42,7 @@ class Trainer(Tuning, Exporting):
     _logs_are_ready = False
     _awaits_end_epoch = False
     _cut_short = False
+    _epoch_was_started = False  # by this launch
 
     # Running
 
@@ -77,6 +79,7 @@ class Trainer(Tuning, Exporting):
                     return {}
                 self._start_epoch()
                 means = self.inner_training_loop(state.epoch)
+                self._supervisor.half_changed = False
                 if self._cut_short:
                     return means
                 self._hooks.fire("on_train_epoch_end")
@@ -132,10 +135,12 @@ class Trainer(Tuning, Exporting):
             self._hooks.fire("after_update")
         supervisor.half_changed = False
         try:
-            if len(window.batches) == window.steps:
+            if window.has_events(window.steps - 1):
                 self._hooks.fire("after_step")
         finally:
             state.batch_idx += 1
+        if window.busiest is not None:
+            self._updater.catch_up_with(window.busiest)
         return True
 
     def _next_window(self, source: Source) -> Window | None:
@@ -185,6 +190,8 @@ class Trainer(Tuning, Exporting):
                 return state.history[-1] if state.history else {}
             self._begin()
             self._prepare_logs()
+            if not self._epoch_was_started:
+                self._fire_epoch_start()  # the evaluation needs their flags too
             if state.phase == Phase.TRAINED:
                 self._reporter.epoch_trained(state.train_means)
                 self._reporter.averages.reset("whole")
@@ -239,8 +246,6 @@ class Trainer(Tuning, Exporting):
             with self._messages.attached(), self._supervisor.supervising(clean_up):
                 yield
         finally:
-            if self._supervisor.half_changed:
-                self._optimization.zero_all()
             if whole_run:
                 self._release_folder()
 
@@ -277,21 +282,14 @@ class Trainer(Tuning, Exporting):
         self._dashboards.add_config(self.config)
 
     def _start_epoch(self) -> None:
-        state, hooks = self.state, self._hooks
+        state = self.state
         self._prepare_logs()
         self._reopen_epoch()
         self._cut_short = False
         self._saver.provenance.record(state.epoch)
-        # The events fire again in a continued epoch, for the flags they set. The checkpoint has their other effects.
-        with self._saver.undone(
-            state.phase == Phase.TRAINING and hooks.listens("before_epoch", "on_train_epoch_start")
-        ):
-            hooks.fire("before_epoch")
-            self._train_data.refresh()
-            self._reporter.epoch_started(self.output_path, self._train_data.source.length())
-            for module in self._modules:
-                module.train()
-            hooks.fire("on_train_epoch_start")
+        self._fire_epoch_start()
+        self._reporter.epoch_started(self.output_path)
+        self._saver.optimizer_state.follow_rate(self.config.lr)
         self._updater.buffers.find()
         for schedule in self._optimization.schedules:
             if schedule.unit != "evaluation" and (length := self._run_length(schedule.unit)) is not None:
@@ -301,6 +299,23 @@ class Trainer(Tuning, Exporting):
         if state.phase == Phase.NEW:
             state.steps_before_epoch, state.phase = state.steps_done, Phase.TRAINING
         state.batch_idx = state.steps_done - state.steps_before_epoch  # a checkpoint from `after_step` is one behind
+
+    def _fire_epoch_start(self) -> None:
+        """The events fire again in a continued epoch, for the flags they set. The checkpoint has their other effects.
+
+        They see the step count that they saw the first time: Tacotron picks the epoch's batch size by it.
+        """
+        state, hooks, steps_done = self.state, self._hooks, self.state.steps_done
+        continued, self._epoch_was_started = state.phase != Phase.NEW, True
+        with self._saver.undone(continued and hooks.listens("before_epoch", "on_train_epoch_start")):
+            state.steps_done = state.steps_before_epoch if continued else steps_done
+            try:
+                with train_mode_after(self._modules):
+                    hooks.fire("before_epoch")
+                    self._train_data.refresh()
+                hooks.fire("on_train_epoch_start")
+            finally:
+                state.steps_done = steps_done if continued else state.steps_done
 
     def _has_more(self, source: Source) -> bool:
         return self._processes.any(not source.exhausted())
@@ -367,14 +382,20 @@ class Trainer(Tuning, Exporting):
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
         """Measure the model. It changes nothing: no history, best model, schedule or random state."""
-        self._eval_data.refresh()
-        source = self._eval_data.source if eval_dataset is None else self._source_for(eval_dataset, "eval")
-        with self._messages.attached():
+        with self._messages.attached(), self._with_whoever_is_here():
+            self._eval_data.refresh()
+            source = self._eval_data.source if eval_dataset is None else self._source_for(eval_dataset, "eval")
             return self._measure(source, scheduled=False)
 
     def predict(self, dataset: Any) -> Any:
         """The outputs of `forward` for each sample, in the dataset's order, on the CPU."""
-        return self._evaluator.predict(self._source_for(dataset, "predict"))
+        with self._with_whoever_is_here():
+            return self._evaluator.predict(self._source_for(dataset, "predict"))
+
+    def _with_whoever_is_here(self) -> contextlib.AbstractContextManager[None]:
+        if self._hooks.alone and self._mesh is not None:
+            raise RuntimeError("A sharded model needs all processes, and this code runs on the main one only.")
+        return self._processes.alone(self._hooks.alone)
 
     def _source_for(self, data: Any, purpose: str) -> Source:
         check_data("The dataset", data)
@@ -401,14 +422,16 @@ class Trainer(Tuning, Exporting):
             if scheduled:
                 self._supervisor.check_signals()
 
+        announce = self.training  # not from within an evaluation, or a hook that evaluates would call itself
         with self._evaluator.measuring():
-            self._hooks.fire("before_valid")
+            if announce:
+                self._hooks.fire("before_valid")
             means = self._evaluator.evaluate(source, after_batch)
             if scheduled and self.is_main and self.result.get("outputs") is not None:
-                last = (self.batch, self.result["outputs"])
-                self._conventions.log("eval_log", *last, logger=self.model_logger, step=self.total_steps_done)
+                self._let_model_log("eval_log", self.batch, self.result["outputs"])
             self.result = means
-            self._hooks.fire("after_valid")
+            if announce:
+                self._hooks.fire("after_valid")
         return _as_numbers(means)
 
     def _run_test(self) -> None:
@@ -416,7 +439,11 @@ class Trainer(Tuning, Exporting):
             with self._reporter.timing("evaluating"), self._evaluator.measuring():
                 outputs = self._conventions.test(self)
                 if self.is_main and outputs is not NOT_GIVEN:
-                    self._conventions.log("test_log", outputs, logger=self.model_logger, step=self.total_steps_done)
+                    self._let_model_log("test_log", outputs)
+
+    def _let_model_log(self, method: str, *args: Any) -> None:
+        with self._hooks.on_main_only():
+            self._conventions.log(method, *args, logger=self.model_logger, step=self.total_steps_done)
 
     def _judge(self, value: float | None) -> None:
         """Give the target's value to all who go by it."""
@@ -443,9 +470,7 @@ class Trainer(Tuning, Exporting):
 
         Inside an update, or from a hook on several processes, it is put off to the next boundary and None is returned.
         """
-        if self._supervisor.running and (
-            self._supervisor.half_changed or not self.training or (self.is_distributed and self._hooks.depth)
-        ):
+        if self._supervisor.is_midway or (self.is_distributed and (self._hooks.depth or self._hooks.alone)):
             self._supervisor.save_requested = True
             return None
         with self._messages.attached():
@@ -480,6 +505,8 @@ class Trainer(Tuning, Exporting):
 
     def training_step(self, input_batch: Any) -> dict[str, Any]:
         """Compute the loss for `self.optimizer_idx`, and call `self.backward` on it."""
+        if self._step.owns_update and not self._owns_update:
+            raise TypeError("An override of training_step replaces the model's optimize, so it cannot call super().")
         self._current.result = result = self._step.train(input_batch)
         if not self._owns_update and result.get("loss") is not None:
             self._updater.backward_is_last = "training_step" not in self._bench.overrides.replaced
@@ -492,6 +519,10 @@ class Trainer(Tuning, Exporting):
 
     def optimization_step(self) -> None:
         """Clip, step and clear the gradients of `self.optimizer_idx`. They are complete, unscaled and finite."""
+        if not self._updater.active:  # an inner loop written from scratch: we know no position within its epoch
+            self._supervisor.half_changed = self._supervisor.running
+            if self.is_distributed and not self.total_steps_done:
+                log.warning("A loop of your own over train_loader is not sharded. Give it a DistributedSampler.")
         self._updater.step_optimizer()
 
     def evaluation_step(self, input_batch: Any) -> dict[str, Any]:

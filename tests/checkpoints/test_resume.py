@@ -314,3 +314,34 @@ def test_wrapper_names_stay_out_of_checkpoints():
     keys = list(torch.load(first.last_checkpoint, weights_only=True)["model"])
     assert keys == ["inner.0.weight", "inner.0.bias", "inner.3.weight", "inner.3.bias", "module.weight", "module.bias"]
     same(make(wrapped(), train_dataset=data(4), continue_path=first.output_path).model, first.model)
+
+
+def test_a_tensor_that_is_optimized_outside_the_model_is_saved():
+    def job(**more):
+        model, scale = net(), torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.1)
+        step = {"train_step": lambda batch, _: {"loss": nn.functional.cross_entropy(model(batch[0]) * scale, batch[1])}}
+        return fit(model, **step, optimizer=optimizer, train_dataset=data(), **more), scale
+
+    same(job(continue_path=job(max_updates=3)[0].output_path)[1], job()[1])
+
+
+def test_a_pending_evaluation_gets_the_flags_of_its_epoch():
+    def job(*hooks, **more):
+        flag = LambdaHook(before_epoch=lambda trainer: setattr(trainer.model, "start", trainer.total_steps_done + 1.0))
+        step = {"eval_step": lambda batch, trainer: {"loss": trainer.model.start}, "eval_dataset": data()}
+        return make(net(), **TASK, **step, hooks=[flag, *hooks], run_name="a", auto_resume=True, **more)
+
+    with pytest.raises(SystemExit):
+        job(LambdaHook(before_valid=send())).fit()
+    trainer = job()
+    trainer.fit()
+    assert trainer.history[0]["eval"]["loss"] == 1
+
+
+def test_a_kill_before_the_best_model_was_copied():
+    first = fit(net(), **TASK, epochs=2, save_all_best=True, save_checkpoints=False)
+    shutil.copy(first.output_path / "best_model_6.pth", first.output_path / "best_model.pth")
+    second = make(net(), **TASK, continue_path=first.output_path)
+    second.restore_best()
+    same(second.model, first.model)

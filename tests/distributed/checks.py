@@ -315,6 +315,58 @@ def check_fsdp():
     assert "fp16" in raises(ValueError, lambda: make(net(), sharding="fsdp", mixed_precision=True))
 
 
+def check_step_hooks_reach_a_process_that_sat_out_a_step():
+    def warm_up(trainer):
+        trainer.optimizer.param_groups[0]["lr"] = 0.1 * (trainer.total_steps_done + 1)
+
+    def clamp(model):
+        model[0].weight.data.clamp_(-0.3, 0.3)
+
+    expected = net()
+    optimizer = torch.optim.SGD(expected.parameters(), 0.1, 0.9)
+    for place, batch in enumerate(chunks(data(20), 4 * COUNT) * 2):
+        optimizer.param_groups[0]["lr"] = 0.1 * (place + 1)
+        clamp(by_hand(expected, [batch], optimizer=optimizer))
+    for way in ("task", "optimize"):
+        hooks = [LambdaHook(before_step=warm_up, after_step=lambda t: clamp(getattr(t.model, "inner", t.model)))]
+        job = {"train_dataset": data(20), "shuffle": False, "epochs": 2, "optimizer_params": {"momentum": 0.9}}
+        trainer = written_as(way, net(), **job, hooks=hooks)
+        trainer.fit()
+        check(trainer.model, expected)
+
+
+def check_a_dataset_that_the_user_has_split_is_not_split_again():
+    for own in (torch.utils.data.Subset(data(32), range(RANK, 32, COUNT)), list(data(32))[RANK::COUNT]):
+        trainer = fit(net(), **TASK, train_dataset=own)
+        check(trainer.model, by_hand(net(), chunks(data(32), 4 * COUNT)))
+
+
+def check_the_main_process_can_predict_by_itself():
+    class Sampling(MainProcessHook):
+        def after_epoch(self, trainer):
+            same(trainer.predict(data()), trainer.model(data().tensors[0]).detach(), exact=False)
+            assert math.isclose(trainer.evaluate()["loss"], trainer.history[-1]["eval"]["loss"], rel_tol=1e-5)
+
+    fit(net(), **TASK, train_dataset=data(), eval_dataset=data(40), epochs=2, hooks=[Sampling()])
+
+
+def check_reentrant_checkpointing_a_cache_and_a_bare_tensor():
+    from torch.utils.checkpoint import checkpoint
+
+    def step(batch, trainer):
+        trainer.model.cache = torch.ones(RANK + 1)
+        hidden = checkpoint(trainer.model[1:], trainer.model[0](batch[0]), use_reentrant=True)
+        return {"loss": F.cross_entropy(hidden, batch[1]) + scale.sum() * RANK}
+
+    for bare in (False, True):
+        model, scale = net(), torch.ones(1, requires_grad=bare)
+        model.register_buffer("cache", torch.ones(1), persistent=False)
+        optimizer = torch.optim.SGD([*model.parameters(), *[scale] * bare], lr=0.1)
+        fit(model, train_step=step, optimizer=optimizer, train_dataset=data(24), shuffle=False)
+        check(model, by_hand(net(), chunks(data(24), 4 * COUNT)))
+        assert len(set(everyones(scale.item()))) == 1
+
+
 def check_accelerate():
     from accelerate import Accelerator
 

@@ -87,8 +87,8 @@ def test_accelerate_launch(monkeypatch):
     script(SIMPLE)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
     options = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    run([sys.executable, "-m", "accelerate.commands.launch", *options, "--gradient_accumulation_steps=2", "train.py"])
-    assert_equals_one_process(16)
+    run([sys.executable, "-m", "accelerate.commands.launch", *options, "train.py"])
+    assert_equals_one_process(8)
 
 
 def test_an_accelerator_that_contradicts_the_config_is_refused():

@@ -30,3 +30,15 @@ def test_a_pair_of_two_samples_is_cut_by_sample():
 def test_outputs_of_different_lengths_are_listed_per_sample():
     joined = batches.concatenate([(torch.ones(2, 3), ["a", "b"]), (torch.ones(1, 4), ["c"])])
     assert ([len(each) for each in joined[0]], joined[1]) == ([3, 3, 4], list("abc"))
+
+
+def test_lists_with_an_entry_per_sample():
+    batch = ([torch.ones(3, 4, 4)] * 5, [{"boxes": torch.ones(n, 4)} for n in range(5)])
+    assert batches.size_of(batch) == 5
+    assert [(len(images), images[0].shape) for images, _ in batches.split(batch, 2)] == [(3, (3, 4, 4)), (2, (3, 4, 4))]
+    assert batches.size_of([(X, X), (X, X)]) == 5
+
+
+def test_a_fingerprint_goes_by_content_and_not_by_address():
+    one, other = object(), object()
+    assert batches.fingerprint([X, one]) == batches.fingerprint([X.clone(), other]) != batches.fingerprint([X + 1, one])

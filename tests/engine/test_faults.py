@@ -212,3 +212,17 @@ def test_sparse_gradients_pass_the_guard():
     expected = nn.Sequential(nn.Embedding.from_pretrained(model[0].weight.detach().clone(), freeze=False, sparse=True))
     batches = [(torch.tensor([1, 1, 4]), torch.tensor([0, 1, 2]))]
     same(fit(model, task=Classifier(), train_loader=batches).model, by_hand(expected, batches))
+
+
+@pytest.mark.parametrize("way", ["task", "optimize"])
+def test_bad_samples_do_not_wear_down_the_scale(way):
+    trainer = written_as(way, net(), train_loader=poisoned(), use_grad_scaler=True, epochs=3)
+    trainer.fit()
+    assert trainer.scaler.get_scale() == 2**16
+
+
+def test_a_batch_that_was_changed_in_place_is_not_redone():
+    model = short_of_memory(net(), lambda size: size > 2)
+    model.register_forward_pre_hook(lambda module, inputs: inputs[0].mul_(2))
+    with pytest.raises(RuntimeError, match="in place"):
+        fit(model, task=Classifier(), train_dataset=data())

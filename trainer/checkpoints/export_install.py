@@ -120,15 +120,6 @@ def _upload(new: Path, target: str) -> None:
         message = f"Only part of the export in {target} was replaced: {error}. The whole new one is in {waiting}"
         raise CheckpointError(storage.without_credentials(message)) from error
     storage.remove(waiting)
-    _remove_empty(waiting)
-
-
-def _remove_empty(url: str) -> None:
-    """Where folders exist apart from their files, as over SFTP."""
-    with contextlib.suppress(Exception):
-        filesystem, inner = _filesystem(url)
-        for folder, _, _ in reversed([] if filesystem.async_impl else list(filesystem.walk(inner))):
-            filesystem.rmdir(folder)
 
 
 def _filesystem(url: str) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trainer.checkpoints import plain, shards, storage
-from trainer.engine.weights import plain_state
+from trainer.engine.weights import count_parameters, plain_state
 from trainer.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -117,8 +117,8 @@ def model_part(model: nn.Module, record: Any) -> dict[str, Any]:
     """The keys that describe the model. `record` is a `TrainerModel`'s, or None."""
     about: dict[str, Any] = {
         "class": f"{type(model).__module__}.{type(model).__qualname__}",
-        "parameters": sum(each.numel() for each in model.parameters()),
-        "trainable_parameters": sum(each.numel() for each in model.parameters() if each.requires_grad),
+        "parameters": count_parameters(model),
+        "trainable_parameters": count_parameters(model, trainable_only=True),
     }
     if record is not None:
         inference_state = model.inference_state if isinstance(model.inference_state, dict) else {}

@@ -141,6 +141,7 @@ class Keeper:
             later += [name for name in names if (match := shards.FOLDER.fullmatch(name)) and int(match[1]) > step]
             for name in later:
                 storage.move(folder.file(name), folder.file(f"{aside}/{name}"))
+            self.point_at_best()
             log.info("Files from after step %d were moved to %s.", step, aside)
         for name in names:  # left by a job that was killed before it wrote the file that refers to them
             if shards.FOLDER.fullmatch(name) and name not in self._own.values() and int(name.split("_")[1]) > step:

@@ -55,7 +55,7 @@ class Saver:
         self._target = target
         self._mesh = mesh
         self.keeper = keeper
-        self.optimizer_state = OptimizerState(bench.optimization)
+        self.optimizer_state = OptimizerState(bench.optimization, bench.config.lr)
         self.provenance = Provenance()
         self.last_checkpoint: str | None = None
         self.paused_rng: dict[str, Any] | None = None  # what the run goes on with, whatever is drawn meanwhile
@@ -101,6 +101,12 @@ class Saver:
                 other["tensors"] = {i: t for i, t in other["tensors"].items() if not torch.equal(t, own[i].cpu())}
             self._gathered = (self._bench.state.steps_done, others)
 
+    def _others(self) -> list[dict[str, Any]] | None:
+        """The other processes' states, if they are those of this step."""
+        if not self._bench.processes.several:
+            return []
+        return self._gathered[1] if self._gathered and self._gathered[0] == self._bench.state.steps_done else None
+
     def _learning_state(self) -> dict[str, Any]:
         parameters = plain_parameters(self._model).items()
         return {
@@ -109,6 +115,7 @@ class Saver:
             "trainable": {
                 n: p.requires_grad for n, p in parameters if p.requires_grad != self._trainable_at_start.get(n)
             },
+            "outside_parameters": self._bench.outside_parameters(),
             "hooks": self._bench.hooks.state_dict(),
             "guard": self._owners.updater.guard.state_dict(),
         }
@@ -124,7 +131,7 @@ class Saver:
             "epoch": state.epoch,
             "model_loss": {"train_loss": last["train"].get("loss"), "eval_loss": last["eval"].get("loss")},
             "state": state.state_dict(),
-            "processes": [self._personal(), *(self._gathered[1] if self._gathered else ())],
+            "processes": [self._personal(), *(self._others() or ())],
             "last_record": self._owners.journal.last,
             "launch": self._owners.launch.record(),
             "provenance": self.provenance.records,
@@ -157,7 +164,7 @@ class Saver:
     def save_alone(self) -> None:
         """After an error, when the other processes may be gone."""
         bench = self._bench
-        current = not bench.processes.several or (self._gathered or [None])[0] == bench.state.steps_done
+        current = self._others() is not None
         if current and self._mesh is None and bench.processes.is_main and bench.state.steps_done != self._saved_at[0]:
             self._write(f"checkpoint_{bench.state.steps_done}.pth", self.state_dict())
             for path in self.keeper.collect(wait=True, insist=True):
@@ -185,7 +192,7 @@ class Saver:
             self.last_checkpoint = path
             self._bench.hooks.fire("after_save")
 
-    def single_file(self) -> dict[str, Any] | None:
+    def single_file(self, midway: bool) -> dict[str, Any] | None:
         """What `TrainerModel.save` writes beside the model's own part. None on all processes but the main one."""
         if self._mesh is not None:
             raise CheckpointError("A sharded model cannot be saved with model.save. Use trainer.save(folder).")
@@ -194,7 +201,10 @@ class Saver:
         self.keeper.writer.wait()
         best = self.keeper.best if self.best_path else None
         weights = checkpoint_format.read(self.best_path)["model"] if self.best_path else None
-        return {**self.state_dict(), "keeper": {"best": best, "files": {}}, "best_weights": weights}
+        inexact = midway or self._others() is None
+        if inexact:
+            log.warning("model.save was called in mid-step or mid-evaluation: that file will not continue exactly.")
+        return {**self.state_dict(), "keeper": {"best": best, "files": {}}, "best_weights": weights, "inexact": inexact}
 
     @property
     def best_path(self) -> str | None:
@@ -215,6 +225,8 @@ class Saver:
         for name, parameter in plain_parameters(self._model).items():
             parameter.requires_grad_(saved.get("trainable", {}).get(name, parameter.requires_grad))
         self.optimizer_state.load_state_dict(saved)
+        for own, value in zip(self._bench.outside_parameters(), saved.get("outside_parameters", ()), strict=False):
+            own.detach().copy_(value)
         self._bench.hooks.load_state_dict(saved.get("hooks", {}), wait_for_fit)
         if "guard" in saved:
             self._owners.updater.guard.load_state_dict(saved["guard"])
@@ -224,6 +236,8 @@ class Saver:
         self._load_learning_state(saved, wait_for_fit=True)
         checkpoint_format.load_about(self._model, record_of(self._model), saved.get("about_model", {}))
         state.load_state_dict(saved["state"])
+        if saved.get("inexact"):
+            log.warning("This file was saved in mid-step or mid-evaluation, so the run does not go on exactly.")
         if state.phase == Phase.DONE:
             state.next_epoch()
         self.provenance.records = list(saved.get("provenance", ()))
@@ -253,7 +267,7 @@ class Saver:
         owners.averages.load_state_dict(*(each["averages"] for each in ([own] if same else [] if rank else states)))
         tensors = owners.unshared_tensors()
         for place, value in own.get("tensors", {}).items():
-            tensors[place].detach().copy_(value)
+            tensors[place].data = value.to(tensors[place].device)
         bench.hooks.load_state_dict(own.get("hooks", {}), wait_for_fit=True)
         self.paused_rng = own["rng"]
         if rank and not same:

@@ -176,3 +176,6 @@ def remove(path: Location) -> None:
         filesystem, inner = _remote(path)
         for file in filesystem.find(inner):
             filesystem.rm_file(file)
+        if not filesystem.async_impl:  # unlike an object store, it has folders of its own
+            for folder in sorted(filesystem.find(inner, withdirs=True), reverse=True):
+                filesystem.rmdir(folder)

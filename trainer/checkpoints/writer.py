@@ -24,7 +24,8 @@ class Writer:
         devices = set()
 
         def copy(tensor: torch.Tensor, where: str) -> torch.Tensor:
-            if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
+            plain_kind = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+            if not plain_kind or tensor.is_quantized or not tensor.numel():
                 return tensor.detach().to("cpu", copy=True)
             identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
             if identity not in copies:  # tied weights stay one tensor

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import numbers
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -47,7 +49,7 @@ def _rebuild(batch: Any, children: list[Any]) -> Any:
 
 
 def leaves(batch: Any) -> Iterator[Any]:
-    children = None if isinstance(batch, _ARRAYS) else _children(batch)
+    children = None if isinstance(batch, (*_ARRAYS, PackedSequence)) else _children(batch)
     if children is None:
         yield batch
     for child in children or ():
@@ -82,12 +84,30 @@ def size_of(batch: Any) -> int | None:
     """The leading size of the first array, else a list's length."""
     if type(batch) is list and batch and type(batch[0]) is torch.Tensor and batch[0].ndim:
         return batch[0].shape[0]
+    if not isinstance(batch, _ARRAYS) and (count := _samples_in_lists(batch)):
+        return count
     for leaf in leaves(batch):
         if isinstance(leaf, PackedSequence):
             return int(leaf.batch_sizes[0])
         if isinstance(leaf, _ARRAYS) and leaf.ndim:
             return int(leaf.shape[0])
     return _list_length(batch)
+
+
+def versions(batch: Any) -> list[int]:
+    """Counters that move when one of the batch's tensors is changed in place."""
+    parts = batch if type(batch) is list and all(type(each) is torch.Tensor for each in batch) else leaves(batch)
+    return [each._version for each in parts if isinstance(each, torch.Tensor) and not each.is_inference()]
+
+
+def _samples_in_lists(batch: Any) -> int | None:
+    """The length of lists that have an entry per sample, as in detection's `(images, targets)`."""
+    parts = _children(batch) or [None]
+    if not all(type(part) in (list, tuple) for part in parts) or len({len(part) for part in parts}) > 1:
+        return None
+    # Arrays that all agree on their first axis are columns, however they are nested.
+    columns = len({len(leaf) for leaf in leaves(batch) if isinstance(leaf, _ARRAYS) and leaf.ndim}) == 1
+    return None if columns or not any(isinstance(leaf, _ARRAYS) for leaf in leaves(batch)) else len(parts[0])
 
 
 def _list_length(batch: Any) -> int | None:
@@ -169,9 +189,9 @@ def fingerprint(batch: Any) -> int:
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             data = leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-        elif isinstance(leaf, np.ndarray):
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             data = leaf.tobytes()
-        else:
-            data = repr(leaf).encode()
+        else:  # the text of any other object may hold its address
+            data = ascii(leaf if isinstance(leaf, str | bytes | numbers.Number | os.PathLike) else type(leaf)).encode()
         checksum = zlib.crc32(data, checksum)
     return checksum

@@ -58,13 +58,13 @@ class CustomUpdater(Updater):
 
     def _outcome(self) -> Outcome:
         verdicts = self._verdicts
-        self._optimization.update_scale()
-        self._unscaled.clear()
         skipped = any(verdict is not Verdict.APPLIED for verdict in verdicts)
         # A NaN in mid-accumulation waits in the gradients for its step, but must stay out of buffers and means.
         spoilt = self._saw_bad_loss() or Verdict.NON_FINITE in verdicts or Verdict.OUT_OF_MEMORY in verdicts
         if spoilt:
             self.buffers.put_back()
+        self._optimization.update_scale(keep=spoilt)
+        self._unscaled.clear()
         return Outcome(bool(self._stepped), skipped, False, [] if spoilt else self._terms)
 
     def _saw_bad_loss(self) -> bool:
@@ -94,7 +94,7 @@ class CustomUpdater(Updater):
     def backward(self, loss: Any) -> None:
         current, optimization = self._current, self._optimization
         loss = current.result["loss"] = results.scalar_loss(loss)
-        if self._events and self._hooks.fire("after_loss"):
+        if self._hooks.fire("after_loss"):
             loss = results.scalar_loss(current.result["loss"])
         if not current.training or not (self._factor or self._is_filler):
             return
@@ -112,8 +112,7 @@ class CustomUpdater(Updater):
                 self._unscaled.append(SimpleNamespace(param_groups=[{"params": parameters}]))
                 optimization.unscale(self._unscaled[-1])
         self._in_backward = False
-        if self._events:
-            self._hooks.fire("after_backward")
+        self._hooks.fire("after_backward")
 
     def _before_step(self, index: int, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         optimization = self._optimization

@@ -13,7 +13,7 @@ from trainer.engine.data.feed import Window, checked_weight, next_window
 from trainer.engine.data.source import Source
 from trainer.engine.memory import is_out_of_memory, release_memory
 from trainer.engine.update import Workbench, own_copy
-from trainer.engine.weights import modes_kept, swapped_in, values_kept
+from trainer.engine.weights import Buffers, modes_kept, swapped_in, values_kept
 
 
 class Evaluator:
@@ -28,10 +28,10 @@ class Evaluator:
         optimized = {id(each) for each in self._bench.optimization.all_parameters()}
         model = self._bench.modules[0]
         others = [] if self._sharded else [p for p in model.parameters() if p.requires_grad and id(p) not in optimized]
-        return [*model.buffers(), *others]
+        return [*Buffers(self._bench.modules).tensors(), *others]
 
     @contextlib.contextmanager
-    def measuring(self, together: bool = True) -> Iterator[None]:
+    def measuring(self) -> Iterator[None]:
         """Eval mode, averaged weights and a fixed seed. Training finds everything as it left it."""
         bench, current, processes = self._bench, self._bench.current, self._bench.processes
         before = (current.batch, current.result, current.optimizer_idx, current.training)
@@ -41,7 +41,7 @@ class Evaluator:
             stack.enter_context(torch.no_grad())
             if not self._depth:
                 stack.enter_context(swapped_in(bench.modules[0], bench.hooks.averaged_weights()))
-            if processes.several and together:
+            if processes.several:
                 stack.enter_context(values_kept(self.unshared_tensors()))
                 processes.share_tensors(self.unshared_tensors())
             if self._sharded:
@@ -93,6 +93,7 @@ class Evaluator:
         bench, current = self._bench, self._bench.current
         current.batch, current.result = raw, {}
         bench.hooks.fire_in_evaluation("before_step")
+        raw = current.batch  # a hook may have replaced it
 
         def measure(piece: Any) -> tuple[Any, Any]:
             share = weight if piece is raw else checked_weight(bench.overrides.batch_weight(piece))
@@ -129,12 +130,17 @@ class Evaluator:
             release_memory()
 
     def predict(self, source: Source) -> Any:
-        bench = self._bench
+        bench, heads = self._bench, []
 
         def forward(piece: Any) -> Any:
             batch = bench.overrides.prepare_input_batch(own_copy(piece))
             with bench.optimization.autocast():
-                return batches.to_cpu(_per_sample(bench.overrides.forward(batch)))
+                outputs = bench.overrides.forward(batch)
+            if isinstance(outputs, list):  # of heads, each with a row per sample; or with an entry per sample
+                size = batches.size_of(piece)
+                heads.append(all(torch.is_tensor(each) and each.shape[:1] == (size,) for each in outputs))
+                outputs = tuple(outputs) if heads[0] else outputs
+            return batches.to_cpu(_per_sample(outputs))
 
         with self.measuring():
             rounds = self._rounds(source, lambda batch: 1, bench.overrides.forward)

@@ -89,6 +89,17 @@ class _Holder(nn.Module):
         return self.anchor * 0 if loss is None else loss + self.anchor * 0
 
 
+def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
+    """It hides its parameters from the graph, so DDP would send their gradients before they exist."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in seen)
+
+
 class DuringBackward(Reducer):
     """DDP, overlapping with the last backward pass. A step need not call `forward`, so DDP wraps only its loss."""
 
@@ -96,17 +107,20 @@ class DuringBackward(Reducer):
         self._parameters = parameters
         self._held: list[int] = []
         self._ddp: Any = None
+        self._overlaps: bool | None = None
 
     def prepare(self) -> None:
         self.in_flight = False
         trainable = [each for each in self._parameters() if each.requires_grad]
         if (held := [id(each) for each in trainable]) != self._held:  # frozen or thawed since the last update
-            self._held, self._ddp = held, None
+            self._held, self._ddp, self._overlaps = held, None, None
             if trainable:
                 self._ddp = nn.parallel.DistributedDataParallel(_Holder(trainable), find_unused_parameters=True)
 
     def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, final: bool) -> None:
-        if final and self._ddp is not None:
+        if self._overlaps is None:
+            self._overlaps = not _has_reentrant_checkpoint(loss)
+        if final and self._overlaps and self._ddp is not None:
             self.in_flight = True
             loss = self._ddp(loss)
         loss.backward()

@@ -1,6 +1,7 @@
 """What is measured from a step's result, and which measure decides on the best model."""
 
 import contextlib
+import logging
 import math
 import numbers
 import re
@@ -14,6 +15,8 @@ from trainer.engine import batches
 from trainer.engine.averages import Term
 from trainer.errors import SettingError, unknown
 from trainer.metrics import BY_NAME, MeanMetric
+
+log = logging.getLogger("trainer")
 
 _OPTIMIZER_LOSS = re.compile(r"loss_\d+")
 
@@ -94,9 +97,13 @@ class Measures:
                 values.update(_flattened(name, entry.metric.compute()))
         return values
 
-    def higher_is_better(self, name: str) -> bool:
-        direction = self._direction.get(name)
-        return bool(getattr(BY_NAME.get(name), "higher_is_better", False) if direction is None else direction)
+    def mode_of(self, name: str) -> str:
+        """Whether a measure is better at its "min" or its "max"."""
+        higher = self._direction.get(name)
+        higher = getattr(BY_NAME.get(name), "higher_is_better", None) if higher is None else higher
+        if higher is None and "loss" not in name.lower() and "err" not in name.lower():
+            log.warning("The lowest %s counts as the best. If higher is better, set target_mode='max'.", name)
+        return "max" if higher else "min"
 
 
 def _entries(metrics: Any) -> dict[str, _Entry]:

@@ -80,10 +80,13 @@ class Optimization:
             self.scaler.unscale_(holder)
             self._scaler_has_news = True
 
-    def update_scale(self) -> None:
-        """Once per update, however many optimizers share the scaler."""
+    def update_scale(self, keep: bool) -> None:
+        """Once per update, however many optimizers share the scaler.
+
+        `keep` is for a fault that is not the scale's: halving it for each bad sample would end at zero.
+        """
         if self.scaler is not None and self._scaler_has_news:
-            self.scaler.update()
+            self.scaler.update(self.scaler.get_scale() if keep else None)
             self._scaler_has_news = False
 
     def can_back_off(self) -> bool:

@@ -18,7 +18,8 @@ _RESTART_HINT = "Change it back, or use restore_path to start a new run from the
 
 
 class OptimizerState:
-    def __init__(self, optimization: Optimization) -> None:
+    def __init__(self, optimization: Optimization, lr_setting: Any) -> None:
+        self._lr_setting = copy.copy(lr_setting)
         self._optimization = optimization
         self.note_as_built()
 
@@ -31,6 +32,23 @@ class OptimizerState:
             "schedulers": [type(each.scheduler).__name__ for each in optimization.schedules],
             "scheduler_states": copy.deepcopy(self._scheduler_states()),
         }
+
+    def follow_rate(self, lr_setting: Any) -> None:
+        """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
+        before, self._lr_setting = self._lr_setting, copy.copy(lr_setting)
+        if lr_setting == before:
+            return
+        saved, self._as_built = self.state_dict(), copy.deepcopy(self._as_built)
+        built_from_it = [group for groups in self._as_built["groups"] for group in groups if group.get("lr") == before]
+        for group in built_from_it:
+            group.update({key: lr_setting for key in ("lr", "initial_lr") if key in group})
+        for state in self._as_built["scheduler_states"]:
+            if "base_lrs" in state:
+                state["base_lrs"] = [lr_setting if rate == before else rate for rate in state["base_lrs"]]
+        if built_from_it:
+            self.load_state_dict(saved)
+        else:
+            log.warning("config.lr was changed, but no optimizer was built from it, so it has no effect.")
 
     def _scheduler_states(self) -> list[dict[str, Any]]:
         states: list[Any] = [getattr(each.scheduler, "state_dict", dict)() for each in self._optimization.schedules]
@@ -104,7 +122,7 @@ class OptimizerState:
         if earlier is not None and changed:
             state = merge(earlier, now, state)
             for key in (key for key in now if not key.startswith("_") and repr(earlier.get(key)) != repr(now[key])):
-                log.info("Changed on continuing: the schedule's %s, from %s to %s.", key, earlier.get(key), now[key])
+                log.info("Changed: the schedule's %s, from %s to %s.", key, earlier.get(key), now[key])
         if hasattr(schedule.scheduler, "load_state_dict"):
             schedule.scheduler.load_state_dict(copy.deepcopy(state))
         if changed:
@@ -128,7 +146,7 @@ def _apply_changes(group: dict[str, Any], before: dict[str, Any], now: dict[str,
         scheduled = key == "lr" and before[key] and group[key] != before[key]
         group[key] = group[key] * value / before[key] if scheduled else value
         if key != "initial_lr":
-            log.info("Changed on continuing: the optimizer's %s, from %s to %s.", key, before[key], value)
+            log.info("Changed: the optimizer's %s, from %s to %s.", key, before[key], value)
 
 
 def _fitted(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,11 @@
 """The processes of one job, and the small messages by which they agree. Alone, each call is a plain one."""
 
 import atexit
+import contextlib
 import functools
 import os
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,16 @@ class Processes:
             dist.init_process_group(backend, store=store, rank=rank, world_size=count)
             atexit.register(_leave, backend)
         return cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
+
+    @contextlib.contextmanager
+    def alone(self, needed: bool) -> Iterator[None]:
+        """Act as the only process, for work that the others do not take part in."""
+        before = self.count, self.several
+        self.count, self.several = (1, False) if needed else before
+        try:
+            yield
+        finally:
+            self.count, self.several = before
 
     def sum(self, values: Sequence[float]) -> Sequence[float]:
         if not self.several:
@@ -92,11 +103,15 @@ class Processes:
         self.share((False, result))
         return result
 
-    def share_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Give each process the main one's values, in place."""
-        for tensor in tensors if self.several else ():
+    def share_tensors(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+        """Give each process the values of one, in place. A tensor whose size differs among them stays as it is."""
+        dense = [each for each in tensors if each.layout == torch.strided] if self.several else []
+        sizes = self.gather([each.nbytes for each in dense])
+        for tensor, *everyones in zip(dense, *sizes, strict=False):
+            if len(set(everyones)) > 1:
+                continue
             values = tensor.detach().contiguous()
-            dist.broadcast(values.flatten().view(torch.uint8), src=0)  # as bytes: a backend may lack the dtype
+            dist.broadcast(values.flatten().view(torch.uint8), src=source)  # as bytes: a backend may lack the dtype
             if values.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(values)
 

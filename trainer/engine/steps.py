@@ -14,7 +14,7 @@ from trainer.engine.conventions import Conventions, own_method, parameter_names,
 from trainer.engine.items import Items
 from trainer.engine.state import Current
 from trainer.errors import SettingError
-from trainer.tasks import Task, logits_of
+from trainer.tasks import Task, count_labels, logits_of
 
 log = logging.getLogger("trainer")
 
@@ -37,6 +37,7 @@ class Defaults:
         self._weigh = own_method(model, "batch_weight") or own_method(task, "batch_weight")
         self.split = own_method(model, "split_batch") or own_method(task, "split_batch") or batches.split
         self._warned = False
+        self._looks_left = 100
         parameters = inspect.signature(model.forward).parameters.values()
         self._keywords = parameter_names(model.forward)
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
@@ -48,11 +49,28 @@ class Defaults:
 
     def weigh(self, batch: Any) -> float:
         weight = self._weigh(batch) if self._weigh else None
+        if weight is None and self._looks_left:
+            self._look_for_ignored_labels(batch)
         weight = batches.size_of(batch) if weight is None else weight
         if weight is None and not self._warned:
             self._warned = True
             log.warning("A %s has no size, so each batch counts as 1. Override batch_weight.", type(batch).__name__)
         return 1 if weight is None else weight
+
+    def _look_for_ignored_labels(self, batch: Any) -> None:
+        self._looks_left -= 1
+        labels = batches.labels_of(batch)
+        if (
+            torch.is_tensor(labels)
+            and labels.dtype is torch.int64
+            and labels.is_cpu
+            and count_labels(labels) < labels.numel()
+        ):
+            self._looks_left = 0
+            log.warning(
+                "Some labels are -100, but batches are weighted by their samples, so accumulation and means are off. "
+                "Pass task=LanguageModel() or task=Classifier(), or override batch_weight to count the labels."
+            )
 
     def forward(self, batch: Any) -> Any:
         if isinstance(batch, list | tuple):

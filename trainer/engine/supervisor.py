@@ -25,6 +25,11 @@ class Supervisor:
         self.save_requested = False
         self.stopping = False  # agreed by all processes
 
+    @property
+    def is_midway(self) -> bool:
+        """Inside an update or an evaluation, where the state is not the one that a checkpoint needs."""
+        return self.running and (self.half_changed or not self._bench.current.training)
+
     def check_signals(self) -> None:
         if self._bench.processes.any(self._signals.received != 0):
             raise Interrupted(max(self._bench.processes.gather(self._signals.received)))
@@ -47,6 +52,8 @@ class Supervisor:
         if self._lock is not None:
             self._lock.acquire()
             self._lock.busy = True
+        if self.half_changed:
+            log.warning("The last call broke off inside an update. To go on exactly, use continue_path instead.")
         self.running, self.half_changed, self._bench.hooks.torn = True, False, False
         try:
             with self._signals.handled():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from trainer.config import TrainerConfig
 from trainer.engine import batches, results, rng
@@ -61,6 +62,11 @@ class Workbench:
     state: RunState
     current: Current
 
+    def outside_parameters(self) -> list[torch.Tensor]:
+        """What is optimized but belongs to no module, such as a learnt temperature."""
+        owned = {id(each) for module in self.modules for each in module.parameters()}
+        return [each for each in self.optimization.all_parameters() if id(each) not in owned]
+
 
 @dataclass(slots=True)
 class Outcome:
@@ -93,7 +99,6 @@ class Updater:
         )
         self.active = False
         self.backward_is_last = False  # known only where the call is ours: user code may call it again
-        self._events = True
         self._factor = 1.0
         self._last_piece = self._is_filler = self._backward_done = False
         self._stamp: list[Any] = []
@@ -113,13 +118,16 @@ class Updater:
         self._begin_attempt()
         self._first_step = self._state.steps_done
         self._announced = self._ended = 0
+        self._versions: list[list[int]] = []
         self._verdicts: list[Verdict] = []
         self._dropped = self._stepping = False
         size, shortages = self.pieces.remembered, 0
         self._reducer.prepare()
         self.buffers.keep()
         mark = rng.Mark(bench.device) if self._can_redo() and bench.config.on_oom == "split" else None
-        self.active = True
+        self.active, batch_idx = True, self._state.batch_idx
+        watched = [each for each in self._optimization.optimizers if self._watch and isinstance(each, Optimizer)]
+        handles = [each.register_step_pre_hook(self._refuse_early_step) for each in watched]
         try:
             while True:
                 try:
@@ -131,15 +139,32 @@ class Updater:
                     size = self._after_shortage(error, window, size)
                 shortages += 1
                 self._recover(mark)
+        except BaseException:  # the caller may catch it and call `fit` again, which takes this window again
+            self._state.steps_done, self._state.batch_idx = self._first_step, batch_idx
+            self._optimization.zero_all()
+            self._pending_shared.clear()
+            self.buffers.put_back()
+            if mark is not None:
+                mark.go_back()
+            raise
         finally:
             self.active = False
+            for handle in handles:
+                handle.remove()
         if shortages and size is not None and not self._dropped:
             self.pieces.fitted(size, self._first_step)
         return self._outcome()
 
+    def _refuse_early_step(self, *_: Any) -> None:
+        if not self._stepping:
+            raise RuntimeError(
+                "The step called optimizer.step(), which the trainer does as well. Leave it out, override "
+                "optimization_step, or run the whole cycle in TrainerModel.optimize."
+            )
+
     def _outcome(self) -> Outcome:
-        self._optimization.update_scale()
         verdicts = self._verdicts
+        self._optimization.update_scale(keep=Verdict.NON_FINITE in verdicts)
         if verdicts == [Verdict.APPLIED]:
             return Outcome(True, False, self._was_split, self._terms)
         spoilt = Verdict.NON_FINITE in verdicts or Verdict.OUT_OF_MEMORY in verdicts
@@ -154,10 +179,13 @@ class Updater:
         for step in range(window.steps):
             last, own = step == window.steps - 1, step < len(window.batches)
             state.steps_done = self._first_step + step
-            if own and step >= self._announced:
+            if window.has_events(step) and step >= self._announced:
                 self._announced = step + 1
-                current.batch, current.result = window.batches[step], {}
+                current.batch, current.result = window.batches[step] if own else window.filler, {}
                 self._hooks.fire("before_step")
+                if own:
+                    window.batches[step] = current.batch  # a hook may have replaced it
+                    self._versions.append(batches.versions(current.batch))
             weight = window.weights[step] if own else 0.0
             if self._dropped:
                 pass
@@ -169,7 +197,7 @@ class Updater:
             if not last and step >= self._ended:
                 self._ended = step + 1
                 state.steps_done += 1
-                if own:
+                if window.has_events(step):
                     self._hooks.fire("after_step")
                 state.batch_idx += 1
         self._finish_rest(window)
@@ -181,12 +209,8 @@ class Updater:
 
     def _fill_in(self, filler: Any, last: bool) -> None:
         """Run a borrowed batch at weight 0, so that this process takes part in the step's collectives."""
-        self._events = False
-        try:
-            with rng.isolated(device=self._bench.device):
-                self._train_piece(filler, 0.0, 0.0, last, None, filler=True)
-        finally:
-            self._events = True
+        with rng.isolated(device=self._bench.device):
+            self._train_piece(filler, 0.0, 0.0, last, None, filler=True)
 
     def _train_batch(
         self, raw: Any, weight: float, factor: float, size: int | None, last: bool, window: Window
@@ -271,7 +295,7 @@ class Updater:
         if self._watch and self.active and current.training:
             self._check_stamp()
         loss = current.result["loss"] = results.scalar_loss(loss)
-        if self._events and self._hooks.fire("after_loss"):
+        if self._hooks.fire("after_loss"):
             loss = results.scalar_loss(current.result["loss"])
         if not current.training:
             return
@@ -290,8 +314,7 @@ class Updater:
             self._losses[current.optimizer_idx].append(loss.detach())
             with optimization.without_autocast():
                 self._propagate(loss if self._factor == 1 or not self.active else loss * self._factor)
-        if self._events:
-            self._hooks.fire("after_backward")
+        self._hooks.fire("after_backward")
         if self._watch:
             self._stamp = self._gradient_stamp()
 
@@ -358,7 +381,7 @@ class Updater:
         self._reducer.prepare()
         if optimization.count > 1:
             self._swap_shared(index)
-        if self._judge(index, False) is Verdict.APPLIED:
+        if (verdict := self._judge(index, False)) is Verdict.APPLIED:
             optimization.clip(index, norm_is_fresh=False)
             optimization.step(index)
             optimization.advance(index)
@@ -368,8 +391,22 @@ class Updater:
         optimization.zero(index)
         self._losses[index] = []
         if index == optimization.count - 1:
-            optimization.update_scale()
+            optimization.update_scale(keep=verdict is Verdict.NON_FINITE)
             self._state.steps_done += 1
+
+    def catch_up_with(self, rank: int) -> None:
+        """A process that sat out a step has missed its hooks, which may set a rate or change the weights."""
+        processes, optimizers = self._bench.processes, self._optimization.optimizers
+        if not processes.any(self._hooks.listens_on_all_processes("before_step", "after_step")):
+            return
+        groups = [group for each in optimizers for group in each.param_groups]
+        numbers = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
+        for group, theirs in zip(groups, processes.share(numbers, rank), strict=True):
+            group.update(theirs)
+        parameters = self._optimization.all_parameters()
+        states = [getattr(each, "state", {}).get(p, {}) for each in optimizers for p in parameters]
+        moments = [value for state in states for value in state.values() if torch.is_tensor(value) and value.ndim]
+        processes.share_tensors([*parameters, *moments, *(self._hooks.averaged_weights() or {}).values()], rank)
 
     def _can_redo(self) -> bool:
         return self._optimization.count == 1 and self._before_backward is None
@@ -390,6 +427,8 @@ class Updater:
             return size
         elif not self._can_redo():
             reason = "the step has several optimizers, or runs an optimizer itself"
+        elif any(batches.versions(each) != seen for each, seen in zip(window.batches, self._versions, strict=False)):
+            reason = "the step has changed its batch in place"
         elif smallest_tried <= 1:
             reason = "even a single sample does not fit"
         else:

@@ -83,6 +83,24 @@ def modes_kept(*modules: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def train_mode_after(modules: list[nn.Module]) -> Iterator[None]:
+    """Call `train()` after the block, but leave in eval mode the parts, such as BatchNorm, that the block put there."""
+    for each in (each for module in modules for each in module.modules()):
+        each.training = True
+    yield
+    held = [each for module in modules if module.training for each in module.modules() if not each.training]
+    for module in modules:
+        module.train()
+    for each in held:
+        each.training = False
+
+
+def count_parameters(model: nn.Module, trainable_only: bool = False) -> int:
+    counted = (each for each in model.parameters() if each.requires_grad or not trainable_only)
+    return sum(each.numel() for each in counted if not nn.parameter.is_lazy(each))
+
+
+@contextlib.contextmanager
 def values_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
     saved = [tensor.detach().clone() for tensor in tensors]
     try:

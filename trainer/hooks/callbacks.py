@@ -25,4 +25,6 @@ def listen_to_train_log(hooks: Dispatcher, conventions: Conventions) -> None:
                 conventions.log("train_log", trainer.batch, outputs, logger=trainer.model_logger, step=step)
 
     if own_method(conventions.model, "train_log"):
-        hooks.listen("after_step", Listener(train_log, f"{type(conventions.model).__name__}.train_log", 0, False))
+        hooks.listen(
+            "after_step", Listener(train_log, f"{type(conventions.model).__name__}.train_log", 0, False, main_only=True)
+        )

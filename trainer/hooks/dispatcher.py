@@ -1,7 +1,8 @@
 """Sending each event to those who listen to it: the model, its criteria and optimizers, callbacks and hooks."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ class Listener:
     ord: float = 0
     in_evaluation: bool = True
     has_state: bool = False
+    main_only: bool = False
 
 
 def _own(hook: Any, name: str) -> Any:
@@ -36,6 +38,7 @@ class Dispatcher:
         self._waiting_states: dict[str, Any] = {}
         self.awaits_fit = True
         self.depth = 0
+        self.alone = False  # inside user code that only the main process runs
         self.torn = False  # an error kept an event from a hook with state, so the states no longer fit together
 
     def listen(self, name: str, listener: Listener) -> None:
@@ -59,16 +62,19 @@ class Dispatcher:
             if name.startswith(("before_", "after_")) and name not in EVENTS and callable(getattr(hook, name)):
                 raise SettingError(f"{label}: {unknown('event', name, EVENTS)}")
         self.hooks.append(hook)
-        if isinstance(hook, MainProcessHook) and not self._is_main:
+        if (main_only := isinstance(hook, MainProcessHook)) and not self._is_main:
             return
         alike = sum(type(each).__name__ == label for each in self.hooks)
         self._active[label if alike == 1 else f"{label}#{alike}"] = hook
         for name in (*EVENTS, *CALLBACKS):
             if method := _own(hook, name):
-                self.listen(name, Listener(method, label, hook.ord, has_state=bool(_own(hook, "state_dict"))))
+                self.listen(name, Listener(method, label, hook.ord, True, bool(_own(hook, "state_dict")), main_only))
 
     def listens(self, *events: str) -> bool:
         return any(event in self._listeners for event in events)
+
+    def listens_on_all_processes(self, *events: str) -> bool:
+        return any(not each.main_only for event in events for each in self._listeners.get(event, ()))
 
     def fire(self, event: str) -> bool:
         """Returns whether anyone listened."""
@@ -82,16 +88,26 @@ class Dispatcher:
             self._call([each for each in self._listeners[event] if each.in_evaluation])
 
     def _call(self, listeners: list[Listener]) -> None:
-        waiting = iter(listeners)
+        waiting, alone = iter(listeners), self.alone
         self.depth += 1
         try:
             for listener in waiting:
+                self.alone = alone or listener.main_only
                 listener.call(self._trainer)
         except BaseException:
             self.torn = self.torn or any(each.has_state for each in waiting)
             raise
         finally:
-            self.depth -= 1
+            self.depth, self.alone = self.depth - 1, alone
+
+    @contextlib.contextmanager
+    def on_main_only(self) -> Iterator[None]:
+        """Around user code that the other processes do not run."""
+        alone, self.alone = self.alone, True
+        try:
+            yield
+        finally:
+            self.alone = alone
 
     def ends_run(self) -> bool:
         return any([hook.ends_run(self._trainer) for hook in self._active.values()])  # noqa: C419 - ask them all

@@ -9,6 +9,7 @@ from trainer.checkpoints.storage import without_credentials
 from trainer.engine.averages import Averages, read_numbers
 from trainer.engine.state import crossed
 from trainer.engine.update import Workbench
+from trainer.engine.weights import count_parameters
 from trainer.logging.console_logger import ConsoleLogger, step_line
 from trainer.logging.files import Journal
 from trainer.logging.messages import Messages, is_interactive, log
@@ -62,10 +63,11 @@ class Reporter:
     def _record(self, scope: str, values: Mapping[str, Any]) -> None:
         if self._is_main:
             numbers = {f"{scope}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
-            self._log_record(numbers, self._bench.state.steps_done)
+            with self._bench.hooks.on_main_only():
+                self._log_record(numbers, self._bench.state.steps_done)
 
-    def epoch_started(self, output_path: Any, steps_per_epoch: int | None) -> None:
-        self.steps_per_epoch, self._epoch_began = steps_per_epoch, time.perf_counter()
+    def epoch_started(self, output_path: Any) -> None:
+        self._epoch_began = time.perf_counter()
         self._speed_since = (self._training_seconds(), self._bench.state.samples_seen)
         if self._is_main:
             self.console.print_epoch_start(self._bench.state.epoch, self._bench.config.epochs, output_path)
@@ -155,8 +157,7 @@ class Reporter:
 def describe_run(bench: Workbench, facts: Mapping[str, Any], accumulation: int) -> str:
     """The start-up summary. `facts` holds the lines that the workbench cannot tell."""
     config, model, optimization = bench.config, bench.modules[0], bench.optimization
-    total = sum(each.numel() for each in model.parameters())
-    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    total, trainable = count_parameters(model), count_parameters(model, trainable_only=True)
     rates = zip(optimization.optimizers, optimization.rates(), strict=True)
     precision = config.precision if config.mixed_precision else "full precision"
     lines = {

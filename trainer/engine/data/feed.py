@@ -48,6 +48,11 @@ class Window:
     samples: int
     # Where all processes must run each step: a borrowed batch for the steps in which this one has nothing to add.
     filler: Any = None
+    # Where a process sits out a step instead: one that does not.
+    busiest: int | None = None
+
+    def has_events(self, step: int) -> bool:
+        return step < len(self.batches) or self.filler is not None
 
 
 def next_window(
@@ -69,6 +74,8 @@ def next_window(
     if with_filler and min(useful) < window.steps:
         lender = useful.index(max(useful)) if total else all_counts.index(window.steps)
         window.filler = processes.share(taken[weights.index(max(weights))] if taken else None, lender)
+    elif min(all_counts[: processes.count]) < window.steps:
+        window.busiest = all_counts.index(window.steps)
     return window if window.steps else None
 
 

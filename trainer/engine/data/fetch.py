@@ -86,11 +86,11 @@ class Fetcher:
     def __init__(self, loader: DataLoader[Any], seed: int, pin: bool) -> None:
         self._loader = loader
         self._seed = seed
-        self._pin = pin
+        # Only torch's own collation is sure to give tensors that can be pinned.
+        self._pin = pin and (loader.pin_memory or loader.collate_fn in (default_collate, batches.collate))
         self._orders = _Orders()
         self._workers: DataLoader[Any] | None = None
         whole = _whole_tensors(loader)
-        self._load = whole or _Load(loader)
         self.uses_workers = loader.num_workers > 0 and whole is None
         self.uses_training_rng = loader.num_workers == 0 and whole is None
 
@@ -98,7 +98,8 @@ class Fetcher:
         if self.uses_workers:
             self._orders.orders = orders
             return iter(self._worker_loader())
-        loaded = (self._load(indices) for _, indices in orders)
+        load = _whole_tensors(self._loader) or _Load(self._loader)  # anew, as a hook may have changed the dataset
+        loaded = (load(indices) for _, indices in orders)
         return (batches.map_tensors(batch, _pinned) for batch in loaded) if self._pin else loaded
 
     def _worker_loader(self) -> DataLoader[Any]:

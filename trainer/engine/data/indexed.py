@@ -7,10 +7,20 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
-from trainer.engine import rng
+from trainer.engine import batches, rng
 from trainer.engine.data.fetch import Fetcher, Order
 from trainer.engine.data.source import Item, Source, has_state, length_of
 from trainer.engine.processes import Processes
@@ -31,12 +41,26 @@ def is_indexed(loader: Any) -> bool:
     )
 
 
+def _content_of(dataset: Any, depth: int = 0) -> int:
+    """A checksum of what a dataset holds, from the attributes that have an entry per sample. It loads no sample."""
+    size = length_of(dataset) or 0
+    parts: list[Any] = [size, getattr(dataset, "_fingerprint", None)]  # a Hugging Face dataset keeps one
+    attributes = [dataset] if isinstance(dataset, list | tuple) else list(getattr(dataset, "__dict__", {}).values())
+    for value in [*attributes, *(dataset.tensors if isinstance(dataset, TensorDataset) else ())]:
+        if isinstance(value, list | tuple | range | torch.Tensor | np.ndarray) and length_of(value) == size > 0:
+            parts.append([value[place] for place in range(size - 1, -1, -max(1, size // 16))])
+        elif depth < 4 and (isinstance(value, Dataset) or hasattr(value, "_fingerprint")):
+            parts.append(_content_of(value, depth + 1))
+    return batches.fingerprint(parts)
+
+
 class IndexedSource(Source):
     """`purpose` is "train", "eval" (no sample is repeated as padding) or "predict" (also in dataset order)."""
 
     def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, pin: bool):
         super().__init__(loader, seed, processes, limit)
         self._purpose = purpose
+        self._items_are_batches = loader.batch_sampler is None
         self._fetcher = Fetcher(loader, rng.derive_seed(seed, "workers", processes.rank), pin)
         self._generators = rng.own_generators([loader, *self._samplers])
         self._stateful_samplers = [each for each in self._samplers if has_state(each)]
@@ -44,6 +68,8 @@ class IndexedSource(Source):
         self.uses_training_rng = self._fetcher.uses_training_rng
         self.can_retake = not self._stateful_data
         self._epochs_drawn = 0
+        self._content: int | None = None
+        self._length = 0
         self._at_start: dict[str, Any] = {}
         self._indices: list[Any] = []
         self._edges: Sequence[int] = (0,)  # where each remaining batch starts, then where the last one ends
@@ -74,8 +100,8 @@ class IndexedSource(Source):
         self._at_start = self._capture(self._generators, self._stateful_samplers)
         self._indices, self._all_edges = self._draw(epoch)
         if self._processes.several:
-            orders = self._processes.gather((self._checksum(), length_of(self.loader.dataset)))
-            self.shared = not self._shards_itself() and len(set(orders)) == 1
+            self._compare_with_others()
+        self._length = self._steps_for(len(self._all_edges) - 1)
         self._epoch, self._samples_used = epoch, self._position_in(saved, epoch) if saved else 0
         if saved and saved["epoch"] == epoch:
             self._restore([], self._stateful_data, saved["data"])  # `set_epoch` may have reset it
@@ -86,6 +112,14 @@ class IndexedSource(Source):
                     epoch,
                     self._samples_used,
                 )
+
+    def _compare_with_others(self) -> None:
+        """The processes take turns, unless each has been given its own share already."""
+        self._content = _content_of(self.loader.dataset) if self._content is None else self._content
+        differs = len(set(self._processes.gather((self._checksum(), self._content)))) > 1
+        if differs and self.shared and not self._shards_itself():
+            log.info("The processes have different %s data or orders, so each reads all of its own.", self._purpose)
+        self.shared = not (differs or self._shards_itself())
 
     def _catch_up(self, epoch: int) -> None:
         """Draw the epochs that a new sampler has missed, unless it is known to keep nothing from one to the next."""
@@ -119,7 +153,9 @@ class IndexedSource(Source):
     def _draw_samples(self, sampler: Any) -> list[Any]:
         if self._purpose == "predict" and type(sampler) in (RandomSampler, DistributedSampler):
             return list(range(len(self.loader.dataset)))
-        indices = list(sampler)
+        indices = list(
+            sampler.indices if self._purpose == "predict" and type(sampler) is SubsetRandomSampler else sampler
+        )
         if self._purpose == "eval" and isinstance(sampler, DistributedSampler):
             del indices[len(range(sampler.rank, length_of(sampler.dataset) or 0, sampler.num_replicas)) :]
         if self._limit is not None and len(indices) > self._limit:
@@ -152,7 +188,8 @@ class IndexedSource(Source):
         for batch in range(self._batches_used + first + len(loaded) * stride, end, stride):
             if source is None:
                 source = self._fetcher.fetch(self._orders())
-            loaded.append((next(source), edges[batch + 1] - edges[batch]))
+            content, size = next(source), edges[batch + 1] - edges[batch]
+            loaded.append((content, batches.size_of(content) or 1 if self._items_are_batches else size))
         self._batches = source
         self._taken = (end, edges[end])
         return list(loaded)
@@ -173,12 +210,18 @@ class IndexedSource(Source):
         return self._batches_used >= len(self._edges) - 1
 
     def length(self) -> int | None:
-        batches, size = len(self.loader), self.loader.batch_size
+        count, size = len(self.loader), self.loader.batch_size
         if self._epoch is not None:
-            batches = len(self._all_edges) - 1
-        elif self._limit is not None and size:
-            batches = min(batches, self._limit // size if self.loader.drop_last else -(-self._limit // size))
-        return batches if self._shards_itself() or not self.shared else -(-batches // self._processes.count)
+            return self._length
+        if self._limit is not None and size:
+            count = min(count, self._limit // size if self.loader.drop_last else -(-self._limit // size))
+        if self._processes.several and self._content is None:
+            self._compare_with_others()
+        return self._steps_for(count)
+
+    def _steps_for(self, own_batches: int) -> int:
+        """The same on every process, since a schedule may be sized by it."""
+        return -(-own_batches // self._processes.count) if self.shared else max(self._processes.gather(own_batches))
 
     def close(self) -> None:
         self._batches = None

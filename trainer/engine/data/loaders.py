@@ -111,13 +111,14 @@ class LoaderSlot:
     @loader.setter
     def loader(self, loader: Any) -> None:
         """Replace the loader. None has it built anew."""
-        self._saved = self.state_dict()
+        self._saved = self.state_dict() if self.name == "train_loader" else {}  # an evaluation always starts over
         self.close()
         self._loader, self._built_from, self._source = loader, None, None
 
     def refresh(self) -> None:
         if self._built_from is not None and self._built_from != self._settings():
             self.loader = None
+        self.loader  # noqa: B018 - builds it, at the point where Coqui's models expect that
 
     @property
     def source(self) -> Source:

@@ -22,6 +22,7 @@ class StreamSource(Source):
         self._generators = rng.own_generators([loader, *self._samplers, dataset])
         self._iterator: Iterator[Any] | None = None
         self._ended = False
+        self._lengths: list[Any] = []
         self._samples_read = 0
         # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
         self._rng: dict[str, Any] = {}
@@ -39,6 +40,7 @@ class StreamSource(Source):
         self._loaded.clear()
         self._epoch, self._ended, self._at_position = epoch, False, None
         self._samples_used = self._samples_read = 0
+        self._lengths = []
         with rng.isolated(rng.derive_seed(self._seed, "stream", epoch)):
             if saved and not midway and saved["at_position"]:
                 self._restore(self._generators, self._stateful, saved["at_position"])
@@ -144,10 +146,12 @@ class StreamSource(Source):
         return {**self._capture(self._generators, self._stateful), "rng": self._rng}
 
     def length(self) -> int | None:
-        length = length_of(self.loader)
-        if length is None or self._limit is not None:
+        if not self._lengths:  # the answer is the same on every process, since a schedule may be sized by it
+            self._lengths = self._processes.gather(length_of(self.loader))
+        if None in self._lengths or self._limit is not None:
             return None
-        return -(-length // self._processes.count) if self.shared else length
+        longest: int = max(self._lengths)
+        return -(-longest // self._processes.count) if self.shared and len(set(self._lengths)) == 1 else longest
 
     def close(self) -> None:
         # Any other iterator stays open: it may be the only pass that there is.

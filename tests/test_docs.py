@@ -1,0 +1,44 @@
+import re
+from dataclasses import fields
+
+import pytest
+
+from tests.kit import ROOT
+from trainer import TrainerArgs, TrainerConfig
+from trainer.hooks.base import CALLBACKS, EVENTS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+def test_the_python_blocks_run(page):
+    names = {"__name__": "page"}
+    for number, block in enumerate(python_blocks(page)):
+        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_settings_page_agrees_with_the_dataclasses():
+    rows = re.findall(
+        r"^\| `([a-z_0-9]+)` \| `(.*?)` \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
+    )
+    expected = [
+        (each.name, repr(cls()[each.name]), each.metadata["help"])
+        for cls in (TrainerArgs, TrainerConfig)
+        for each in fields(cls)
+    ]
+    assert [(name, default, text.partition(" One of ")[0]) for name, default, text in rows] == expected
+
+
+def test_the_hooks_page_has_every_event():
+    text = (ROOT / "docs/hooks.md").read_text()
+    assert [name for name in (*EVENTS, *CALLBACKS) if f"`{name}`" not in text] == []

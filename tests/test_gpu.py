@@ -1,0 +1,65 @@
+"""The promises on a CUDA device. These are skipped without one."""
+
+import pytest
+import torch
+
+from tests.kit import Noisy, by_hand, chunks, data, fit, loss_of, net, same
+from trainer import Classifier
+from trainer.hooks import EMAHook, LambdaHook
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpu(batches):
+    return [[each.cuda() for each in batch] for batch in batches]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_plain_with_pinned_batches(workers):
+    pinned = []
+    hook = LambdaHook(before_step=lambda trainer: pinned.append(trainer.batch[0].is_pinned()))
+    job = {"train_dataset": list(data()), "shuffle": False, "num_loader_workers": workers, "hooks": [hook]}
+    same(fit(net(), task=Classifier(), **job).model, by_hand(net().cuda(), on_gpu(chunks(data(), 4))))
+    assert all(pinned)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_resume_with_dropout_and_mixed_precision(precision):
+    def job(**more):
+        settings = {"optimizer": "adam", "epochs": 2, "mixed_precision": True, "precision": precision, "grad_clip": 1.0}
+        return fit(
+            net(0.2),
+            task=Classifier(),
+            train_dataset=Noisy(),
+            eval_dataset=data(),
+            hooks=[EMAHook(0.5)],
+            **settings,
+            **more,
+        )
+
+    continued, unbroken = job(continue_path=job(max_updates=3).output_path), job()
+    same(continued.model, unbroken.model)
+    assert continued.history == unbroken.history
+
+
+def test_really_running_out_of_memory():
+    third = torch.cuda.mem_get_info()[0] // 3
+
+    def step(batch, trainer):
+        torch.empty(len(batch[0]), third, dtype=torch.uint8, device="cuda")
+        return {"loss": loss_of(trainer.model, batch)}
+
+    trainer = fit(net(), train_step=step, train_loader=chunks(data(16), 8))
+    same(trainer.model, by_hand(net().cuda(), on_gpu(chunks(data(16), 8))), exact=False)
+    assert trainer.history[0]["train"]["split_updates"] == 2
+
+
+def test_nothing_waits_for_the_device_with_the_guard_off():
+    def watch(trainer):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.total_steps_done < 5 else "default")
+
+    try:
+        job = {"train_dataset": data(), "optimizer": "adam", "on_nonfinite": "off", "grad_clip": 1.0}
+        assert fit(net(), task=Classifier(), **job, hooks=[LambdaHook(after_step=watch)]).total_steps_done == 6
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
