@@ -7,7 +7,7 @@ import pytest
 
 from tests.kit import ROOT, run
 
-TOP = ("trainer.trainer", "trainer.assembly", "trainer.launch", "trainer.exporting", "trainer.tuning.methods")
+TOP = tuple(f"trainer.{name}" for name in ("trainer", "assembly", "launch", "measuring", "exporting", "tuning.methods"))
 FRONTS = tuple(f"trainer.{name}" for name in ("io", "torch", "generic_utils", "trainer_utils", "callbacks", "utils"))
 
 

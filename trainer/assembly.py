@@ -231,6 +231,7 @@ class Assembly(abc.ABC):
         environment.set_backend_flags(config)
         if self.args.use_accelerate and self._accelerator is None:
             self._accelerator = environment.make_accelerator(self.device)
+        rng.import_those_that_draw()
         rng.seed_all(config.training_seed, self.device)
         self._conventions.prepare_for_training()
         self.criterion = wiring.make_criteria(criterion, self._conventions, self.device)

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 __all__ = ["MeanMetric", "accuracy", "perplexity", "rmse"]
 
 IGNORED_LABEL = -100
+_FEW = 1024  # on so few values, the cost of a call decides, and NumPy's is lower
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,11 @@ def _hits(logits: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
         return ((logits.reshape(labels.shape) > 0) == (labels > 0.5)).sum(), labels.numel()
     if labels.shape == logits.shape:  # class probabilities
         labels = labels.argmax(1)
-    hits = logits.argmax(class_axis(logits, labels)) == labels
-    return hits.sum(), (labels != IGNORED_LABEL).sum()
+    if logits.is_cpu and logits.dtype is torch.float32 and labels.dtype is torch.int64 and labels.numel() <= _FEW:
+        classes = np.from_dlpack(labels)
+        hits = np.from_dlpack(logits).argmax(class_axis(logits, labels)) == classes
+        return int(np.count_nonzero(hits)), int(np.count_nonzero(classes != IGNORED_LABEL))
+    return (logits.argmax(class_axis(logits, labels)) == labels).sum(), (labels != IGNORED_LABEL).sum()
 
 
 def is_binary(logits: torch.Tensor, labels: torch.Tensor) -> bool:

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from trainer.config import TrainerConfig
-from trainer.logging import BaseDashboardLogger
-from trainer.logging import relay as relay_module
+from trainer.logging import BaseDashboardLogger, channel
 from trainer.logging.relay import Relay
 
 
@@ -132,7 +131,7 @@ def test_nothing_waits_for_a_dashboard_that_is_down(warned):
 
 
 def test_a_hung_dashboard_costs_one_wait_and_a_bounded_queue(warned, monkeypatch):
-    monkeypatch.setattr(relay_module, "MOST_RECORDS", 10)
+    monkeypatch.setattr(channel, "MOST_RECORDS", 10)
     relay = Relay([hung := Scalars()])
     hung.gate.clear()
     expected = send(relay, range(100))
@@ -148,7 +147,7 @@ def test_a_hung_dashboard_costs_one_wait_and_a_bounded_queue(warned, monkeypatch
 
 
 def test_large_records_are_bounded_by_size_and_spare_the_numbers(monkeypatch):
-    monkeypatch.setattr(relay_module, "MOST_BYTES", 2000)
+    monkeypatch.setattr(channel, "MOST_BYTES", 2000)
     relay = Relay([logger := Everything()])
     logger.gate.clear()
     for step in range(20):

@@ -101,10 +101,8 @@ def _upload(new: Path, target: str) -> None:
         for name in names:
             storage.copy(new / name, storage.join(waiting, name))
     except BaseException:
-        for name in names:
-            with contextlib.suppress(Exception):
-                storage.remove(storage.join(waiting, name))
-        _remove_empty(waiting)
+        with contextlib.suppress(Exception):
+            storage.remove(waiting)  # it was new or empty, so it holds only our files
         raise
     if waiting == target:
         return

@@ -35,6 +35,10 @@ class Optimization:
         if isinstance(config.grad_clip, list) and len(config.grad_clip) not in (0, 1, self.count):
             raise SettingError(f"grad_clip has {len(config.grad_clip)} values, for {self.count} optimizer(s).")
         self.norms: dict[int, Any] = {}  # of each optimizer's last measured gradient, before clipping
+        on_cpu = device.type == "cpu" and config.sharding == "none"
+        self._quick_check = (
+            (torch.zeros(1, dtype=torch.float32), torch.ones(1, dtype=torch.float32)) if on_cpu else None
+        )
         self.wants_norms = False  # measure them even if no check or clipping does
         self._shared: tuple[list[int], list[list[torch.Tensor]]] = ([], [])
         self.stepped_in_epoch = [False] * self.count
@@ -62,8 +66,9 @@ class Optimization:
     def gradients(self, index: int) -> list[torch.Tensor]:
         return [gradient for each in self.parameters(index) if (gradient := each.grad) is not None]
 
-    def rates(self) -> list[float]:
-        return [float(each.param_groups[0].get("lr") or 0.0) for each in self._each]
+    def rates(self, unscheduled: bool = False) -> list[float]:
+        groups = [each.param_groups[0] for each in self._each]
+        return [float((unscheduled and group.get("initial_lr")) or group.get("lr") or 0.0) for group in groups]
 
     def autocast(self, cache: bool = True) -> contextlib.AbstractContextManager[Any]:
         if self.dtype is None:
@@ -107,6 +112,12 @@ class Optimization:
     def check(self, index: int, losses: list[torch.Tensor]) -> tuple[bool, bool]:
         """Whether the losses, and the gradients, are finite. It takes one read from the device."""
         gradients = self.gradients(index)
+        if (
+            self._quick_check
+            and not (self.wants_norms or self.clip_limit(index))
+            and self._all_finite(gradients + [each.data for each in losses], *self._quick_check)
+        ):
+            return True, True
         if not gradients:
             parts = []
         elif self.clip_limit(index) or type(gradients[0]) is not torch.Tensor:
@@ -128,6 +139,18 @@ class Optimization:
         # The norm can overflow although every element is finite.
         finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, gradients)))
         return math.isfinite(sum(numbers[len(parts) :])), finite
+
+    def _all_finite(self, tensors: list[torch.Tensor], found: torch.Tensor, one: torch.Tensor) -> bool:
+        """The scaler's kernel, at scale 1: one call for all tensors, where norms take one for each on the CPU."""
+        try:
+            torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
+        except (RuntimeError, NotImplementedError):  # a layout or type that it does not know
+            self._quick_check = None
+            return False
+        if not found.item():
+            return True
+        found.zero_()
+        return False
 
     def clip(self, index: int, norm_is_fresh: bool) -> None:
         if limit := self.clip_limit(index):

@@ -59,3 +59,9 @@ def merged(results: list[dict[str, Any]], merge_outputs: Callable[[list[Any]], A
                     result[name] = value
     result["outputs"] = merge_outputs([each.get("outputs") for each in results])
     return result
+
+
+def as_numbers(means: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(means, dict):
+        raise TypeError(f"inner_training_loop must return a dict of means, not {type(means).__name__}.")
+    return {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in means.items()}

@@ -27,6 +27,13 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def import_those_that_draw() -> None:
+    """Call before seeding. A library that draws a number as it is imported would otherwise shift the generator at
+    another step in a continued run. librosa imports this one when it loads its first clip."""
+    with contextlib.suppress(ImportError):
+        __import__("rich.style")
+
+
 def capture(device: torch.device = CPU) -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(legacy=False), "python": random.getstate()}
     if device.type != "cpu":

@@ -158,7 +158,7 @@ def describe_run(bench: Workbench, facts: Mapping[str, Any], accumulation: int) 
     """The start-up summary. `facts` holds the lines that the workbench cannot tell."""
     config, model, optimization = bench.config, bench.modules[0], bench.optimization
     total, trainable = count_parameters(model), count_parameters(model, trainable_only=True)
-    rates = zip(optimization.optimizers, optimization.rates(), strict=True)
+    rates = zip(optimization.optimizers, optimization.rates(unscheduled=True), strict=True)
     precision = config.precision if config.mixed_precision else "full precision"
     lines = {
         "Run": facts["Run"],

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
@@ -71,7 +72,7 @@ def _whole_tensors(loader: DataLoader[Any]) -> Callable[[list[Any]], Any] | None
         return None
 
     def load(indices: list[Any]) -> Any:
-        index = torch.tensor(indices)
+        index = torch.from_numpy(np.array(indices))  # a third of the time of `torch.tensor`
         for subset in subsets:
             index = subset[index]
         try:
