@@ -284,6 +284,17 @@ def test_args_can_be_extended_and_parsed_as_train_tts_does(monkeypatch):
     assert job(Voice(), parse_command_line_args=False).config.lr == 0.1
 
 
+def test_a_config_may_have_been_through_coqpits_own_flag_parser():
+    config = settings()
+    config.parse_known_args(["--coqpit.epochs", "2"], relaxed_parser=True)
+    assert config.grad_clip is None and config.lr_scheduler_params is None
+    config.save_json("as_coqui_writes_it.json")
+    run = fitted(Voice(), config).output_path
+    Path("as_coqui_writes_it.json").replace(run / "config.json")
+    trainer = fitted(Voice(), settings(epochs=3), {"continue_path": str(run)})
+    same(trainer.model, by_hand(Voice(), batches() * 3))
+
+
 @pytest.mark.slow
 def test_importing_has_no_side_effects(tmp_path):
     program = """

@@ -50,6 +50,7 @@ def execute(tts_python):
     def run(*arguments, using="ours", status=0):
         if using not in servers:
             environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, PATHS[using]))}
+            environment["PYTORCH_JIT"] = "0"  # TTS 0.27 has TorchScript, which rounds differently once it has warmed up
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             servers[using] = stack.enter_context(
                 subprocess.Popen([tts_python, RECIPE, "--serve"], env=environment, **pipes)

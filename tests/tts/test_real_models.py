@@ -141,7 +141,7 @@ def test_gan_continues_exactly_across_the_start_of_its_discriminator(train):
 
 def test_wavegrad_asks_for_a_loader_in_its_test_run(train):
     killed_and_continued(train, "wavegrad", 4, {"test_delay_epochs": 0})
-    assert "test" in logged("audio")
+    assert "eval" in logged("audio")  # where its test_log puts it; it has no eval_log
 
 
 @pytest.mark.parametrize(("kind", "script"), [("glow", "train_tts"), ("gan", "train_vocoder")])
