@@ -29,7 +29,11 @@ def make(model, cls=Trainer, **given):
     def take(settings):
         return {name: given.pop(name) for name in list(given) if name in {each.name for each in fields(settings)}}
 
-    objects = {k: given.pop(k) for k in ("optimizer", "lr_scheduler") if not isinstance(given.get(k, ""), str)}
+    objects = {
+        k: given.pop(k)
+        for k in ("optimizer", "lr_scheduler", "dashboard_logger")
+        if not isinstance(given.get(k, ""), str)
+    }
     args = TrainerArgs(**take(TrainerArgs))
     defaults = {"epochs": 1, "batch_size": 4, "optimizer": "sgd", "lr": 0.1, "dashboard_logger": "none"}
     return cls(args, TrainerConfig(**{**defaults, **take(TrainerConfig)}), model=model, **objects, **given)

@@ -32,7 +32,7 @@ from trainer.engine.update import Overrides, Updater, Workbench
 from trainer.engine.weights import unwrap
 from trainer.errors import SettingError
 from trainer.hooks import BaseHook, ProgressBarHook
-from trainer.hooks.callbacks import listen_to_methods, listen_to_train_log
+from trainer.hooks.callbacks import listen_to_methods, listen_to_saves, listen_to_train_log
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.installation import check_installation
 from trainer.launch import Launch
@@ -348,6 +348,8 @@ class Assembly(abc.ABC):
     def _set_up_hooks(self, hooks: Iterable[BaseHook], callbacks: Mapping[str, Any] | None) -> None:
         if self.is_main:
             listen_to_train_log(self._hooks, self._conventions)
+            if self.config.log_model_step:
+                listen_to_saves(self._hooks)
         listen_to_methods(self._hooks, [self.model, *self.criterion, *self.optimizer])
         self._hooks.add_callbacks(callbacks)
         for hook in [hooks] if isinstance(hooks, BaseHook) else hooks:

@@ -65,6 +65,8 @@ class Launch:
             self._merge(stored, earlier)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
         self._check()
+        if self.config.precision != TrainerConfig.precision and not self.config.mixed_precision:
+            log.warning("precision=%r has no effect until mixed_precision is set.", self.config.precision)
 
     def _search(self) -> tuple[str | None, str | None, Any, Any]:
         """The run folder, the checkpoint, the stored config and the record of the last launch."""

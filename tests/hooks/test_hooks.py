@@ -1,5 +1,6 @@
 import io
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tests.kit import Stepping, by_hand, chunks, data, fit, loss_of, make, net, 
 from trainer import Classifier
 from trainer.hooks import BaseHook, EarlyStoppingHook, EMAHook, LambdaHook, ProgressBarHook
 from trainer.hooks.base import EVENTS
+from trainer.logging import BaseDashboardLogger
 
 TASK = {"task": Classifier(), "train_dataset": data(8)}
 
@@ -107,3 +109,16 @@ def test_a_terminal_gets_a_bar_and_no_step_lines(monkeypatch, progress):
     fit(net(), **TASK, print_step=1, progress=progress, hooks=hooks)
     assert all((part in screen.getvalue()) == progress for part in ("\r", "1/2 [00:00<", "loss=", "lr=0.1", "step/s"))
     assert "  step 1" not in screen.getvalue()
+
+
+@pytest.mark.parametrize(("log_model_step", "sent"), [(None, []), (3, ["checkpoint_4.pth", "checkpoint_6.pth"])])
+def test_checkpoints_go_to_dashboards_only_if_asked(log_model_step, sent):
+    names = []
+
+    class Artifacts(BaseDashboardLogger):
+        def add_artifact(self, file_or_dir, name, artifact_type, aliases=None):
+            names.append(Path(file_or_dir).name)
+
+    trainer = make(net(), **TASK, epochs=4, save_step=2, log_model_step=log_model_step, dashboard_logger=Artifacts())
+    trainer.fit()
+    assert names == sent

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import numbers
 import os
 import zlib
@@ -70,10 +71,24 @@ def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu" and type(batch) is list and all(type(x) is torch.Tensor and x.is_cpu for x in batch):
         return batch
-    overlap = device.type == "cuda"  # a non-blocking copy to any other device may be read before it is done
-    return map_tensors(
-        batch, lambda leaf: leaf.to(device, non_blocking=overlap) if isinstance(leaf, torch.Tensor) else leaf.to(device)
-    )
+    return map_tensors(batch, lambda leaf: _upload(leaf, device) if device.type == "cuda" else leaf.to(device))
+
+
+def _upload(leaf: Any, device: torch.device) -> Any:
+    """Copy a pinned tensor on a stream of its own, so that it overlaps with the work that is already queued."""
+    if not (isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.is_pinned()):
+        return leaf.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        uploaded = leaf.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    uploaded.record_stream(computing)  # or its memory could go to the next copy while it is still in use
+    return uploaded
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
 
 
 def to_cpu(batch: Any) -> Any:

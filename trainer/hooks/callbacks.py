@@ -5,6 +5,7 @@ from typing import Any
 
 from trainer.engine import rng
 from trainer.engine.conventions import Conventions, own_method
+from trainer.engine.state import crossed
 from trainer.engine.weights import modes_kept
 from trainer.hooks.base import CALLBACKS
 from trainer.hooks.dispatcher import Dispatcher, Listener
@@ -15,6 +16,20 @@ def listen_to_methods(hooks: Dispatcher, owners: Iterable[Any]) -> None:
         for name in CALLBACKS:
             if method := own_method(owner, name):
                 hooks.listen(name, Listener(method, f"{type(owner).__name__}.{name}"))
+
+
+def listen_to_saves(hooks: Dispatcher) -> None:
+    """With `log_model_step` set, the first checkpoint at or past each multiple goes to the dashboards."""
+    last_step = 0
+
+    def send(trainer: Any) -> None:
+        nonlocal last_step
+        step = int(trainer.last_checkpoint.removesuffix(".pth").rpartition("_")[2])
+        if crossed(trainer.config.log_model_step, last_step, step):
+            trainer.model_logger.add_artifact(trainer.last_checkpoint, "checkpoint", "model", [f"step-{step}"])
+        last_step = step
+
+    hooks.listen("after_save", Listener(send, "checkpoints to dashboards", main_only=True))
 
 
 def listen_to_train_log(hooks: Dispatcher, conventions: Conventions) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import json
 import math
 import numbers
@@ -177,10 +178,10 @@ def check_values(settings: Any, base: type) -> None:
     cls = type(settings)
     if not isinstance(settings, base):
         raise SettingError(f"Expected a {base.__name__}, not {cls.__name__}. The order is Trainer(args, config).")
-    declared = field_types(cls)
-    if "__dataclass_fields__" not in vars(cls) and (vars(cls).get("__annotations__") or vars(cls).keys() & declared):
+    declared, annotated = field_types(cls), inspect.get_annotations(cls)
+    if "__dataclass_fields__" not in vars(cls) and (annotated or vars(cls).keys() & declared):
         raise SettingError(f"{cls.__name__} needs the @dataclass decorator, or its fields have no effect.")
-    for name in vars(cls).keys() & declared.keys() - vars(cls).get("__annotations__", {}).keys():
+    for name in vars(cls).keys() & declared.keys() - annotated.keys():
         raise SettingError(f"{cls.__name__}.{name} needs a type annotation, or its new default has no effect.")
     for name in vars(settings).keys() - declared.keys():
         if not name.startswith("_") and nearest(name, field_types(base), cutoff=0.85):
