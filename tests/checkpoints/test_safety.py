@@ -176,6 +176,9 @@ def test_a_checkpoint_of_format_1_continues():
     continued = make(net(0.2, norm=True), **job, continue_path="run")
     assert continued.total_steps_done == 7
     continued.fit()
+    assert (continued.total_steps_done, continued.state.samples_seen, continued.learning_rates) == (18, 66, [0.00125])
+    if not torch.__version__.startswith("2.13."):  # another release may draw other numbers from the same seed
+        return
     unbroken = fit(net(0.2, norm=True), **job)
     # Not bit for bit: the first steps were taken on another processor. The first bias gets only rounding noise.
     same(continued.model[3:], unbroken.model[3:], exact=False)

@@ -152,8 +152,13 @@ def _get(holder: Any, key: Any) -> Any:
     return vars(holder).get(key) if dataclasses.is_dataclass(holder) else holder[key]
 
 
+# Coqpit's own flag parser, which TTS's training scripts use, turns these into None when they are empty or 0.
+_EMPTIED: dict[str, type] = {"grad_clip": float, "optimizer_params": dict, "lr_scheduler_params": dict}
+
+
 def assign(settings: Any, path: Any, value: Any, *, strict: bool = True) -> None:
     """Set a field from a file or flag. Nested settings change in place, since a model may hold on to them."""
+    value = _EMPTIED[path]() if value is None and path in _EMPTIED else value
     holder, key, hint = resolve(settings, str(path))
     if not dataclasses.is_dataclass(holder):
         holder[key] = value
@@ -189,6 +194,9 @@ def check_values(settings: Any, base: type) -> None:
     for field in dataclasses.fields(base):
         name, value = field.name, getattr(settings, field.name)
         if value is None and (field.default == "" or cls.__dataclass_fields__[name].default is None):
+            continue
+        if value is None and name in _EMPTIED:
+            setattr(settings, name, _EMPTIED[name]())
             continue
         try:
             value = _fit(value, field_types(base)[name] | declared[name], parse=False)
