@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import random
 from collections.abc import Iterator
@@ -61,11 +62,28 @@ def isolated(seed: int | None = None, device: torch.device = CPU) -> Iterator[No
         restore(outside, device)
 
 
+@functools.lru_cache(maxsize=1)
+def _memory_of(twister: np.random.MT19937) -> Any:
+    return (ctypes.c_char * _MT19937_BYTES).from_address(twister.ctypes.state_address)
+
+
+_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_FIELD_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_PYTHONS_MEMORY = (ctypes.c_char * _FIELD_BYTES).from_address(id(_PYTHONS) + object.__basicsize__)  # only ever read
+
+
+@functools.lru_cache(maxsize=1)
+def _python_state(memory: bytes, spare_deviate: float | None) -> tuple[Any, ...]:
+    """The arguments tell whether it has changed."""
+    return random.getstate()
+
+
 class Mark:
     """A place in the generators to go back to, cheap enough to take before every update.
 
     `np.random.get_state` alone costs a tenth of a small model's step, so the twister's bytes are copied instead.
-    That leaves out the one normal deviate which NumPy may hold in reserve.
+    That leaves out the one normal deviate which NumPy may hold in reserve. `random.getstate` costs a third as much,
+    and is called only once that generator has moved.
     """
 
     __slots__ = ("_device", "_numpy", "_on_device", "_python", "_torch", "_twister")
@@ -73,17 +91,16 @@ class Mark:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._torch = torch.default_generator.get_state()
-        self._python = random.getstate()
+        self._python = _python_state(_PYTHONS_MEMORY.raw, _PYTHONS.gauss_next)
         self._twister = twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        plain = type(twister) is np.random.MT19937
-        self._numpy = ctypes.string_at(twister.ctypes.state_address, _MT19937_BYTES) if plain else twister.state
+        self._numpy = _memory_of(twister).raw if type(twister) is np.random.MT19937 else twister.state
         self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def go_back(self) -> None:
         torch.default_generator.set_state(self._torch)
         random.setstate(self._python)
         if isinstance(self._numpy, bytes):
-            ctypes.memmove(self._twister.ctypes.state_address, self._numpy, _MT19937_BYTES)
+            _memory_of(self._twister).raw = self._numpy
         else:
             self._twister.state = self._numpy
         if self._on_device is not None:

@@ -1,0 +1,25 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from trainer.engine import rng
+
+
+def draw():
+    return random.gauss(), random.random(), np.random.rand(), torch.rand(()).item()
+
+
+@pytest.mark.parametrize(
+    "move", [lambda: None, draw, random.gauss, lambda: random.getrandbits(32 * 624), lambda: rng.seed_all(5)]
+)
+def test_a_mark_leads_back_to_where_it_was_taken(move):
+    for _ in range(3):  # `gauss` moves only its spare value at every other call
+        rng.Mark(rng.CPU)
+        move()
+        mark = rng.Mark(rng.CPU)
+        expected = [draw(), draw()]
+        mark.go_back()
+        assert [draw(), draw()] == expected
+        mark.go_back()
