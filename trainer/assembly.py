@@ -373,6 +373,8 @@ class Assembly(abc.ABC):
         owners = Owners(self._updater, self._train_data, self._reporter.averages, journal, self._launch, unshared)
         self._saver = Saver(self._bench, owners, keeper, folder, self.target, self._mesh)
         self._supervisor = Supervisor(self._bench, self._saver, folder.lock)
+        if self.is_distributed:
+            self._updater.may_wish = lambda: self._supervisor.may_wish() or self._reporter.is_due
         if record := record_of(self.model):
             record.earlier_history = record.earlier_history + record.history
             record.history = self.state.history

@@ -158,7 +158,8 @@ class Trainer(Measuring, Tuning, Exporting):
     def _at_boundary(self, source: Source, steps_before: int) -> bool:
         """Between updates: evaluate, save and answer signals. Returns whether to stop."""
         state, config = self.state, self.config
-        save = self._supervisor.agree()
+        settled = steps_before != state.steps_done and not self._updater.guard.anyone_may_wish
+        save = not settled and self._supervisor.agree()
         ended = False
         if state.evaluation_due:
             # The end of the epoch brings an evaluation of its own.

@@ -32,7 +32,7 @@ from tests.kit import (
     send,
     written_as,
 )
-from trainer import Classifier, LanguageModel
+from trainer import Classifier, LanguageModel, Trainer
 from trainer.hooks import EarlyStoppingHook, EMAHook, LambdaHook, MainProcessHook
 
 RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -263,6 +263,34 @@ def check_decisions_are_shared():
         net(), **TASK, train_dataset=data(), eval_dataset=data(), lr=0.0, epochs=9, hooks=[EarlyStoppingHook(2)]
     )
     assert len(trainer.history) == 3
+
+
+def check_a_stop_is_heard_at_once_from_anywhere():
+    def stop(trainer, step):
+        if RANK == 0 and trainer.total_steps_done == step:
+            trainer.request_stop()
+
+    def stopping_step(batch, trainer):
+        stop(trainer, 2)
+        return {"loss": loss_of(trainer.model, batch)}
+
+    class FromLog(Trainer):
+        def log(self, logs, step):
+            stop(self, 3)
+
+    class AfterOptimizer(Trainer):
+        def optimization_step(self):
+            super().optimization_step()
+            stop(self, 2)
+
+    after_update = LambdaHook(after_update=lambda trainer: stop(trainer, 3))
+    for way in (
+        {"train_step": stopping_step},
+        {"cls": FromLog, "plot_step": 3, **TASK},
+        {"cls": AfterOptimizer, **TASK},
+        {"hooks": [after_update], **TASK},
+    ):
+        assert fit(net(), train_dataset=data(99), **way).total_steps_done == 3, way
 
 
 def check_resume_is_exact():

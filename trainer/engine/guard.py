@@ -28,7 +28,9 @@ class Guard:
         self._config = config
         self._processes = processes
         self._in_a_row = [0] * optimization.count
-        self.anyone_split = False  # rides on the same message as the verdict
+        # These two ride on the same message as the verdict.
+        self.anyone_split = False
+        self.anyone_may_wish = True  # to stop or to save at the coming boundary
 
     @property
     def is_on(self) -> bool:
@@ -46,6 +48,7 @@ class Guard:
         no_loss: bool = False,
         dropped: bool = False,
         split: bool = False,
+        may_wish: bool = True,
     ) -> Verdict:
         """All processes come to the same verdict."""
         optimization, is_on = self._optimization, self.is_on
@@ -54,8 +57,8 @@ class Guard:
             loss_ok, gradient_ok = optimization.check(index, losses if is_on else [])
         elif optimization.wants_norms and not optimization.clip_limit(index):
             optimization.measure(index)
-        problems: Any = (dropped, no_loss, not loss_ok, not gradient_ok, split)
-        dropped, no_loss, bad_loss, bad_gradient, self.anyone_split = map(bool, self._processes.sum(problems))
+        flags = self._processes.sum((dropped, no_loss, not loss_ok, not gradient_ok, split, may_wish))
+        dropped, no_loss, bad_loss, bad_gradient, self.anyone_split, self.anyone_may_wish = map(bool, flags)
         if dropped:
             return Verdict.OUT_OF_MEMORY
         if not (bad_loss or bad_gradient):

@@ -34,12 +34,20 @@ class Supervisor:
         if self._bench.processes.any(self._signals.received != 0):
             raise Interrupted(max(self._bench.processes.gather(self._signals.received)))
 
-    def agree(self) -> bool:
-        """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
+    def _wishes(self) -> tuple[int, bool, bool, bool]:
         keeper = self._saver.keeper
         by_clock = keeper.clock_says_save() and self._bench.config.save_checkpoints
-        wishes = (self._signals.received, self.stop_requested, self.save_requested or by_clock, keeper.has_news)
-        signalled, stop, save, news = self._bench.processes.sum(wishes)
+        return self._signals.received, self.stop_requested, self.save_requested or by_clock, keeper.has_news
+
+    def may_wish(self) -> bool:
+        """Asked just before an optimizer steps: whether there is a wish, or user code to come that could make one."""
+        bench = self._bench
+        user_code = "optimization_step" in bench.overrides.replaced or bench.hooks.listens("after_update", "after_step")
+        return user_code or any(self._wishes())
+
+    def agree(self) -> bool:
+        """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
+        signalled, stop, save, news = self._bench.processes.sum(self._wishes())
         if signalled:
             self.check_signals()
         self.stopping, self.save_requested = stop > 0, False

@@ -92,6 +92,7 @@ class Updater:
         self._before_clipping = own_method(bench.modules[0], "before_gradient_clipping")
         self._own_optimization = "optimization_step" in bench.overrides.replaced
         self.guard = Guard(bench.optimization, bench.config, bench.processes)
+        self.may_wish: Callable[[], bool] | None = None  # whether the coming boundary needs a message of its own
         self.pieces = PieceSize()
         self.buffers = Buffers(bench.modules)
         self.needs_filler = reducer.needs_filler or any(
@@ -364,8 +365,8 @@ class Updater:
             if self._before_clipping is not None:
                 self._before_clipping()
         no_loss = weightless or self._no_loss[index]
-        step = self._state.steps_done
-        verdict = self.guard.judge(index, self._losses[index], step, no_loss, self._dropped, self._was_split)
+        flags = (no_loss, self._dropped, self._was_split, self.may_wish is None or self.may_wish())
+        verdict = self.guard.judge(index, self._losses[index], self._state.steps_done, *flags)
         self._was_split = self.guard.anyone_split
         return verdict
 

@@ -39,7 +39,8 @@ class Reporter:
         self.seconds = dict.fromkeys(("waiting for data", "computing", "evaluating", "saving"), 0.0)
         self.steps_per_epoch: int | None = None
         self._rates: list[float] = []
-        self._due = self._print_due = False
+        self._plot_due = self._print_due = False
+        self.is_due = False  # the current update ends with a record or a line
         self._speed_since = (0.0, 0)
         self._epoch_began = time.perf_counter()
 
@@ -78,15 +79,15 @@ class Reporter:
 
     def before_update(self, steps_before: int, steps_after: int) -> None:
         config, optimization = self._bench.config, self._bench.optimization
-        self._due = crossed(config.plot_step, steps_before, steps_after)
+        self._plot_due = crossed(config.plot_step, steps_before, steps_after)
         self._print_due = crossed(config.print_step, steps_before, steps_after)
-        optimization.wants_norms = self._due or self._print_due
-        if optimization.wants_norms:
+        self.is_due = optimization.wants_norms = self._plot_due or self._print_due
+        if self.is_due:
             self._rates = optimization.rates()  # those that this update uses, before its schedule moves on
             optimization.norms.clear()
 
     def after_update(self) -> None:
-        if not (self._due or self._print_due):
+        if not self.is_due:
             return
         bench, state = self._bench, self._bench.state
         values = self.train_means("recent")
@@ -104,7 +105,7 @@ class Reporter:
                 self.console.print_train_step(*line, means)
             else:
                 self._messages.note(step_line(*line))
-        if self._due:
+        if self._plot_due:
             self._record("train", values)
             self.averages.reset("recent")
             self._speed_since = (seconds, samples)
