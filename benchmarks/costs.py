@@ -1,11 +1,13 @@
 """What saving, continuing, importing and growing cost."""
 
+import compileall
 import logging
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -71,7 +73,8 @@ def importing():
     def once(name):
         return seconds(lambda: subprocess.run([sys.executable, "-c", f"import {name}"], check=True))
 
-    return f"{statistics.median(once('trainer') / once('torch') for _ in range(7)):.2f} of import torch"
+    compileall.compile_dir(Path(sys.modules["trainer"].__file__).parent, quiet=1)  # as pip does, and did for torch
+    return f"{statistics.median(once('trainer') / once('torch') for _ in range(15)):.2f} of import torch"
 
 
 def growing(folder):

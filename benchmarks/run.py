@@ -35,7 +35,9 @@ class Contestant:
 
 
 def summary(ratios):
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    """The median, and the range of the middle half."""
+    low, median, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def compare(workload, contestants, options):
@@ -57,7 +59,7 @@ def main():
     parts = [*WORKLOADS, "processes", "costs"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--scale", type=float, default=1.0, help="Multiplies the size of each dataset.")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--no-peers", action="store_true")
