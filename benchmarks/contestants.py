@@ -1,14 +1,14 @@
-"""Each contestant, with its defaults. Run as a script, it times one job for each line that it is sent."""
+"""Each contestant, with its defaults. Run as a script, it does the jobs that `run.py` sends."""
 
 import gc
 import os
 import sys
 import tempfile
-import time
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", TRAINER_TELEMETRY="0", DO_NOT_TRACK="true")
 
 import torch
+from torch.utils.data import DistributedSampler, TensorDataset
 from workloads import make_job
 
 
@@ -20,11 +20,19 @@ def step_by_hand(job, optimizers, batch):
         optimizer.step()
 
 
-def plain(job, folder):
-    optimizers, loader = job.optimizers(), job.loader()
+def plain(job, folder, **loader_options):
+    optimizers, loader = job.optimizers(), job.loader(**loader_options)
     for _ in range(job.epochs):
         for batch in loader:
             step_by_hand(job, optimizers, batch)
+
+
+plain_again = plain  # its ratio shows the noise
+
+
+def plain_ddp(job, folder):
+    job.model = torch.nn.parallel.DistributedDataParallel(job.model)
+    plain(job, folder, sampler=DistributedSampler(job.data))
 
 
 def steady_trainer(job, folder, own_parts=False, hooks=(), **settings):
@@ -51,6 +59,16 @@ def steady_own_parts(job, folder):
 
 def steady_channels_last(job, folder):
     steady_trainer(job, folder, channels_last=True).fit()
+
+
+def steady_ten_times_the_epochs(job, folder):
+    job.epochs *= 10
+    steady(job, folder)
+
+
+def steady_ten_times_the_data(job, folder):
+    job.data = TensorDataset(*(torch.cat([each] * 10) for each in job.data.tensors))
+    steady(job, folder)
 
 
 def ignite(job, folder):
@@ -133,21 +151,23 @@ def transformers(job, folder):
     Own(job.model, args, train_dataset=job.data, data_collator=collate).train()
 
 
-def timed(contestant, job):
-    """Seconds for the whole job, from building the trainer to its last file."""
-    with tempfile.TemporaryDirectory() as folder:
-        gc.collect()
-        began = time.perf_counter()
-        contestant(job, folder)
-        if job.device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
-
-
-if __name__ == "__main__":
+def serve(contestant, device, folder):
     torch.set_num_threads(1)
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what the contestants print goes to the log
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
     for line in sys.stdin:
-        contestant, workload, device, scale = line.split()
-        print(timed(globals()[contestant], make_job(workload, device, float(scale))), file=answers)
+        workload, scale = line.split()
+        job, output_path = make_job(workload, device, float(scale)), tempfile.mkdtemp(dir=folder)
+        gc.collect()
+        print("ready", file=answers)
+        sys.stdin.readline()
+        globals()[contestant](job, output_path)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        print("done", file=answers)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -70,11 +70,10 @@ def continuing(folder):
 
 
 def importing():
-    def once(name):
-        return seconds(lambda: subprocess.run([sys.executable, "-c", f"import {name}"], check=True))
-
+    code = "from time import perf_counter as now; a = now(); import torch; b = now(); import trainer; "
+    command = [sys.executable, "-c", code + "print((now() - a) / (b - a))"]
     compileall.compile_dir(Path(sys.modules["trainer"].__file__).parent, quiet=1)  # as pip does, and did for torch
-    return f"{statistics.median(once('trainer') / once('torch') for _ in range(15)):.2f} of import torch"
+    return f"{statistics.median(float(subprocess.check_output(command)) for _ in range(15)):.2f} of import torch"
 
 
 def growing(folder):
@@ -83,7 +82,8 @@ def growing(folder):
         job.epochs, memory = epochs, []
         trainer = steady_trainer(job, folder, hooks=[LambdaHook(after_epoch=lambda _: memory.append(resident_mb()))])
         before = resident_mb()
-        return f"{seconds(trainer.fit) / trainer.total_steps_done * 1e6:.0f} us, +{max(memory) - before:.0f} MB"
+        trainer.fit()
+        return f"+{max(memory) - before:.0f} MB"
 
     measure(2, 1)
     return f"2,000 steps {measure(2, 1)}; ten times the steps {measure(2, 10)}; ten times the data {measure(20, 1)}"
@@ -93,7 +93,7 @@ def report(device):
     torch.set_num_threads(1)
     logging.getLogger("trainer").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        print("Time per step and memory:", growing(folder), flush=True)
+        print("Memory while training:", growing(folder), flush=True)
         print("Continuing an epoch of 1,000,000 samples:", continuing(folder), flush=True)
         print("import trainer:", importing(), flush=True)
         print("Pause for a 500 MB checkpoint:", checkpoint_pause(folder, device), flush=True)
