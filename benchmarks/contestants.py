@@ -35,7 +35,7 @@ def plain_ddp(job, folder):
     plain(job, folder, sampler=DistributedSampler(job.data))
 
 
-def steady_trainer(job, folder, own_parts=False, hooks=(), **settings):
+def steady_trainer(job, folder, own_parts=False, task=False, hooks=(), **settings):
     from trainer import Classifier, Trainer, TrainerConfig
 
     config = TrainerConfig(epochs=job.epochs, batch_size=job.batch_size, device=job.device, **settings)
@@ -45,7 +45,7 @@ def steady_trainer(job, folder, own_parts=False, hooks=(), **settings):
     if job.is_gan:
         given["train_step"] = lambda batch, trainer: {"loss": job.loss(batch, trainer.optimizer_idx)}
     else:
-        given["task"] = Classifier()
+        given |= {"task": Classifier()} if task else {"criterion": torch.nn.functional.cross_entropy}
     return Trainer(None, config, folder, model=job.model, hooks=hooks, parse_command_line_args=False, **given)
 
 
@@ -55,6 +55,10 @@ def steady(job, folder):
 
 def steady_own_parts(job, folder):
     steady_trainer(job, folder, own_parts=True).fit()
+
+
+def steady_with_accuracy(job, folder):
+    steady_trainer(job, folder, task=True).fit()
 
 
 def steady_channels_last(job, folder):

@@ -17,7 +17,7 @@ HERE = Path(__file__).resolve().parent
 TURN_SECONDS = 0.05
 PEERS = ["ignite", "coqui", "transformers", "lightning"]
 RACES = {  # the workload, the number of processes, and the contestants
-    "mlp": ("mlp", 1, ["plain", "plain_again", "steady", "steady_own_parts", *PEERS]),
+    "mlp": ("mlp", 1, ["plain", "plain_again", "steady", "steady_own_parts", "steady_with_accuracy", *PEERS]),
     "convnet": ("convnet", 1, ["plain", "steady", "steady_channels_last", *PEERS]),
     "transformer": ("transformer", 1, ["plain", "steady", *PEERS]),
     "gan": ("gan", 1, ["plain", "steady", "ignite", "coqui", "lightning"]),  # Transformers' trainer has one optimizer
@@ -101,7 +101,7 @@ def run_round(contestants, workload, scale, device):
 def race(title, options):
     workload, count, names = RACES[title]
     names = [name for name in names if not (options.no_peers and name in PEERS)]
-    scale = options.scale * count
+    scale = options.scale * count**2
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         started = (Contestant(name, count, options.device, folder) for name in names)
         contestants = [stack.enter_context(contextlib.closing(each)) for each in started]

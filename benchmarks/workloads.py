@@ -73,5 +73,5 @@ def make_job(name, device="cpu", scale=1.0):
         model, inputs, batch_size, epochs = Gan(), torch.randn(int(32 * 400 * scale), 64), 32, 2
     else:
         model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
-        inputs, batch_size, epochs = torch.randn(int(32 * 1000 * scale), 64), 32, 2
+        inputs, batch_size, epochs = torch.randn(int(32 * 2500 * scale), 64), 32, 2
     return Job(model.to(device), TensorDataset(inputs, torch.randint(10, (len(inputs),))), batch_size, epochs, device)
