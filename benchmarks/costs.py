@@ -85,8 +85,8 @@ def growing(folder):
         trainer.fit()
         return f"+{max(memory) - before:.0f} MB"
 
-    measure(2, 1)
-    return f"2,000 steps {measure(2, 1)}; ten times the steps {measure(2, 10)}; ten times the data {measure(20, 1)}"
+    measure(1, 1)
+    return f"2,500 steps {measure(1, 1)}; ten times the steps {measure(1, 10)}; ten times the data {measure(10, 1)}"
 
 
 def report(device):
