@@ -394,9 +394,8 @@ class Assembly(abc.ABC):
             log.info("Continuing from %s.", storage.without_credentials(launch.checkpoint_path))
             launch.report_changes(saved)
             launch.write_settings()
-            if storage.split(launch.checkpoint_path)[1].startswith(
-                "best_model_"
-            ):  # a kill may have come before its copy
+            _, name = storage.split(launch.checkpoint_path)
+            if name.startswith("best_model_"):  # a kill may have come before its copy
                 self._processes.on_main(self._saver.keeper.point_at_best)
         elif args.restore_path:
             reinit = getattr(self.config, "reinit_layers", None) or ()
