@@ -38,7 +38,7 @@ from trainer.installation import check_installation
 from trainer.launch import Launch
 from trainer.logging.console_logger import ConsoleLogger
 from trainer.logging.dashboards import RUN_IDS, check_dashboards, open_dashboards
-from trainer.logging.files import JSONL_FILE, Journal
+from trainer.logging.files import CSV_FILE, JSONL_FILE, Journal
 from trainer.logging.messages import LOG_FILE, Messages
 from trainer.logging.relay import Relay
 from trainer.logging.reporter import Reporter
@@ -74,7 +74,7 @@ class _Part(Generic[T]):
 class Assembly(abc.ABC):
     default_optimizer: str = "adam"
     default_lr_scheduler: str | None = None
-    trainer_csv_log_file = "training_logs.csv"
+    trainer_csv_log_file = CSV_FILE
 
     batch: _Part[Any] = _Part("_current", "batch")
     result: _Part[dict[str, Any]] = _Part("_current", "result")
@@ -193,6 +193,8 @@ class Assembly(abc.ABC):
     def _loader_slot(self, kind: str, dataset: Any, loader: Any) -> LoaderSlot:
         if isinstance(dataset, DataLoader):
             dataset, loader = None, dataset
+        if loader is not None:
+            self._launch.warn_of_idle_flags(f"{kind}_loader", _DATASET_SETTINGS[kind])
 
         def from_dataset() -> Any:
             return getattr(self, f"create_{kind}_dataloader")(getattr(self, f"{kind}_dataset"))
@@ -269,6 +271,10 @@ class Assembly(abc.ABC):
             raise SettingError(f"task must be a Task object, such as Classifier(), not {task!r:.80}.")
         own_task = getattr(self.model, "task", None)
         self.task: Task | None = task or (own_task if isinstance(own_task, Task) else None)
+        if not isinstance(optimizer, str | None):
+            self._launch.warn_of_idle_flags("optimizer", ("lr", "optimizer", "optimizer_params"))
+        if not isinstance(lr_scheduler, str | None):
+            self._launch.warn_of_idle_flags("lr_scheduler", ("lr_scheduler", "lr_scheduler_params"))
         optimizers = wiring.make_optimizers(optimizer, self._conventions, config, self.default_optimizer)
         sharding.refuse({"several optimizers": config.sharding == "fsdp" and len(optimizers) > 1})
         self._measures = Measures(self.task and self.task.metrics(), metrics, self.device, len(optimizers))

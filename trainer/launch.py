@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from trainer.checkpoints import format as checkpoint_format
@@ -30,7 +30,10 @@ class Launch:
             config = TrainerConfig.load(config)
         self.config: TrainerConfig = TrainerConfig() if config is None else config
         self._check()
-        self._from_script = {"config": as_data(self.config), "grad_accum_steps": self.args.grad_accum_steps}
+        self._from_script: dict[str, Any] = {
+            "config": as_data(self.config),
+            "grad_accum_steps": self.args.grad_accum_steps,
+        }
         argv = sys.argv[1:] if read_command_line else []
         if "--help" in argv:
             print(flags.help_text(self.args, self.config))
@@ -118,6 +121,13 @@ class Launch:
                 self.args.grad_accum_steps = earlier["grad_accum_steps"]
             if not self._has_config:
                 self._from_script["config"] = earlier["script"]["config"]
+
+    def warn_of_idle_flags(self, argument: str, names: Collection[str]) -> None:
+        """The script has passed a finished object as `argument`, so these settings do not reach it."""
+        changed = {name.partition(".")[0] for name in differences(self._from_script["config"], as_data(self.config))}
+        for flag in self._config_flags:
+            if (name := flag.partition(".")[0].replace("-", "_")) in names and name in changed:
+                log.warning("--config.%s has no effect on the %s that the script has built.", flag, argument)
 
     def record(self) -> dict[str, Any]:
         record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}

@@ -12,7 +12,7 @@ from coqpit import Coqpit
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.kit import data, fit, make, net
+from tests.kit import by_hand, chunks, data, fit, make, net, same
 from trainer import Classifier, SettingError, Trainer, TrainerArgs, TrainerConfig
 from trainer.settings.flags import apply_flags, read_flags
 
@@ -124,6 +124,7 @@ def test_flags_that_are_not_ours_are_left_alone(monkeypatch):
         ("--config.batch 3", "Did you mean 'batch_size'"),
         ("--config.epochs many", "epochs must be int"),
         ("--config.shuffle maybe", "shuffle must be bool"),
+        ("--auto_resume flase", "true or false"),
         ("--continue_path", "a value must follow"),
         ("--config.audio.rat 1", "Did you mean 'rate'"),
     ],
@@ -131,6 +132,40 @@ def test_flags_that_are_not_ours_are_left_alone(monkeypatch):
 def test_a_bad_flag_names_the_cause(line, message):
     with pytest.raises(SettingError, match=message):
         parsed(*line.split())
+
+
+@pytest.mark.parametrize("name", ["007", "1.10", "2026_01_15", "12e3456"])
+def test_text_that_looks_like_a_number_keeps_its_spelling(name):
+    Path("c.yaml").write_text(f"run_name: {name}\nproject_name: {name}\nlr_scheduler_params: {{a: [{{1: 010}}]}}")
+    config = TrainerConfig.load("c.yaml")
+    assert (config.run_name, config.project_name, type(config.run_name)) == (name, name, str)
+    assert config.lr_scheduler_params == {"a": [{1: 10}]}
+
+
+def test_words_for_an_optimizer_mean_what_they_say(monkeypatch):
+    flags = "betas 0.8 0.9", "weight-decay 0.5", "amsgrad yes", "maximize no", "foreach none"
+    monkeypatch.setattr("sys.argv", ["x", *" ".join(f"--config.optimizer_params.{each}" for each in flags).split()])
+    trainer = fit(net(), **TASK, optimizer="adam", optimizer_params={"eps": "1e-3"}, shuffle=False)
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters(), 0.1, (0.8, 0.9), eps=1e-3, weight_decay=0.5, amsgrad=True)
+    same(trainer.model, by_hand(model, chunks(data(), 4), optimizer=optimizer))
+
+    monkeypatch.setattr("sys.argv", ["x"])
+    with pytest.raises(SettingError, match="maximize must be true or false"):
+        make(net(), **TASK, optimizer_params={"maximize": "never"})
+
+
+def test_a_flag_that_cannot_reach_a_finished_object_is_pointed_out(monkeypatch, caplog):
+    monkeypatch.setattr(
+        "sys.argv", ["x", "--config.lr", "0.5", "--config.batch-size", "8", "--config.optimizer", "sgd"]
+    )
+    make(net(), **TASK)
+    assert "no effect" not in caplog.text
+    model = net()
+    make(model, task=Classifier(), train_loader=chunks(data(), 4), optimizer=torch.optim.SGD(model.parameters()))
+    assert "--config.lr has no effect on the optimizer" in caplog.text
+    assert "--config.batch-size has no effect on the train_loader" in caplog.text
+    assert "--config.optimizer" not in caplog.text, "the script had that value already"
 
 
 def test_help_lists_every_setting(monkeypatch, capsys):

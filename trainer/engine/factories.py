@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 from trainer import schedulers
 from trainer.errors import SettingError, unknown
+from trainer.settings.values import BOOLEANS, parse_number
 
 # Where a scheduler's constructor takes the length of the run.
 LENGTH_ARGUMENTS = {
@@ -48,10 +49,25 @@ def scheduler_class(name: str) -> type:
     return _find("lr_scheduler", name, _subclasses_in(lr_scheduler, base) | _subclasses_in(schedulers, base))
 
 
+def _read(value: Any, parameter: inspect.Parameter, setting: str) -> Any:
+    """Text from a file or flag, as the constructor expects it. To Python, "no" would be true."""
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if parameter.default is None and word in ("none", "null"):
+        return None
+    if isinstance(parameter.default, bool) or "bool" in str(parameter.annotation):
+        if word not in BOOLEANS:
+            raise SettingError(f"{setting}: {parameter.name} must be true or false, not {value!r:.80}.")
+        return BOOLEANS[word]
+    return value if isinstance(parameter.default, str) else parse_number(value)
+
+
 def _construct(cls: type, first: Any, arguments: Mapping[str, Any], setting: str) -> Any:
-    accepted = list(inspect.signature(cls).parameters)[1:]
+    accepted = dict(list(inspect.signature(cls).parameters.items())[1:])
     for name in arguments.keys() - accepted:
         raise SettingError(f"{setting}: " + unknown(f"{cls.__name__} argument", name, accepted))
+    arguments = {name: _read(value, accepted[name], setting) for name, value in arguments.items()}
     try:
         return cls(first, **arguments)
     except (TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer.checkpoints import storage
 from trainer.errors import SettingError
-from trainer.settings.values import NUMBER, parse_number
+from trainer.settings.values import NUMBER, Numeral
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -91,7 +91,7 @@ def _check_yaml_size(text: str) -> None:
 
 @functools.cache
 def _yaml_loader() -> Any:
-    """A safe loader in which `1e-3` is a number, `010` is ten, and `off` or a date stay text."""
+    """A safe loader in which `1e-3` and `010` are numerals, and `off` or a date stay text."""
     import yaml
 
     loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {"yaml_implicit_resolvers": {}})
@@ -108,7 +108,7 @@ def _yaml_loader() -> Any:
         _unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
         return self.construct_mapping(node, deep=True)
 
-    loader.add_constructor("tag:yaml.org,2002:number", lambda _, node: parse_number(node.value))
+    loader.add_constructor("tag:yaml.org,2002:number", lambda _, node: Numeral(node.value))
     loader.add_constructor("tag:yaml.org,2002:map", mapping)
     return loader
 

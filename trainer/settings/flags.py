@@ -4,7 +4,7 @@ import dataclasses
 import typing
 from typing import Any
 
-from trainer.errors import SettingError
+from trainer.errors import SettingError, nearest
 from trainer.settings.files import parse_yaml
 from trainer.settings.values import BOOLEANS, NUMBER, assign, field_types, options, resolve, type_name
 
@@ -55,13 +55,17 @@ def _words_after(argv: list[str], position: int) -> list[str]:
 def _value(words: list[str], hint: Any, optional: bool) -> Any:
     kinds = {typing.get_origin(each) or each for each in options(hint)}
     if bool in kinds and (not words or (optional and words[0].lower() not in BOOLEANS)):
+        # A word after a switch may be the script's own argument.
+        if words and nearest(words[0].lower(), ("true", "false"), cutoff=0.75):
+            raise ValueError(f"write true or false, not {words[0]!r}.")
         return True
     if not words:
         raise ValueError("a value must follow.")
     structured = kinds - {str, int, float, bool, type(None)}
     if words[0].lstrip().startswith(("[", "{")) and structured:
         return parse_yaml(" ".join(words))
-    if kinds & {list, tuple} and (len(words) > 1 or kinds <= {list, tuple, type(None)}):
+    several_numbers = hint is Any and len(words) > 1 and all(map(NUMBER.fullmatch, words))
+    if several_numbers or (kinds & {list, tuple} and (len(words) > 1 or kinds <= {list, tuple, type(None)})):
         return [parse_yaml(word) for word in words]
     return parse_yaml(words[0]) if hint is Any and words[0] else words[0]
 

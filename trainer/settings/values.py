@@ -25,6 +25,18 @@ class _Misfit(Exception):
     pass
 
 
+class Numeral(str):
+    """A number in YAML, as it is spelt. A setting that is text keeps the spelling: `007`, `1.10`, `12e3456`."""
+
+
+def _with_numbers(value: Any) -> Any:
+    if type(value) is dict:
+        return {_with_numbers(key): _with_numbers(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_numbers, value))
+    return parse_number(value) if isinstance(value, Numeral) else value
+
+
 def field_types(cls: Any) -> dict[str, Any]:
     return _field_types(cls)
 
@@ -82,6 +94,8 @@ def _fit(value: Any, hint: Any, parse: bool) -> Any:
 
 
 def _fit_scalar(value: Any, kind: Any, parse: bool) -> Any:
+    if isinstance(value, Numeral) and not (parse and kind in (str, pathlib.Path)):
+        value = parse_number(value)
     if kind is type(None):
         if value is None:
             return None
@@ -140,7 +154,8 @@ def resolve(settings: Any, path: str) -> tuple[Any, Any, Any]:
         elif isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
             key, hint = int(part), Any
         elif isinstance(holder, dict):
-            hint = Any
+            are_arguments = parts[0].replace("-", "_") in ("optimizer_params", "lr_scheduler_params")
+            key, hint = part.replace("-", "_") if are_arguments else part, Any
         else:
             raise SettingError(f"Unknown setting {path!r}: {'.'.join(parts[:depth])!r} has no part {part!r}.")
         if depth < len(parents):
@@ -161,7 +176,7 @@ def assign(settings: Any, path: Any, value: Any, *, strict: bool = True) -> None
     value = _EMPTIED[path]() if value is None and path in _EMPTIED else value
     holder, key, hint = resolve(settings, str(path))
     if not dataclasses.is_dataclass(holder):
-        holder[key] = value
+        holder[key] = _with_numbers(value)
         return
     if dataclasses.is_dataclass(_get(holder, key)) and isinstance(value, Mapping):
         for name, item in value.items():
@@ -174,8 +189,8 @@ def assign(settings: Any, path: Any, value: Any, *, strict: bool = True) -> None
         value = _fit(value, hint, parse=True)
     except _Misfit:
         if strict and not (value is None and field.default is None):
-            raise SettingError(f"{path} must be {type_name(hint)}, not {value!r:.80}.") from None
-    setattr(holder, key, value)
+            raise SettingError(f"{path} must be {type_name(hint)}, not {_with_numbers(value)!r:.80}.") from None
+    setattr(holder, key, _with_numbers(value))
 
 
 def check_values(settings: Any, base: type) -> None:
