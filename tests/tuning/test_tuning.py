@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kit import Noisy, Recorder, Stepping, chunks, data, fit, make, net, outcome, same
-from trainer import Classifier
+from tests.kit import Noisy, Recorder, Stepping, chunks, data, files, fit, make, net, outcome, same
+from trainer import Classifier, Regressor
 from trainer.hooks import EMAHook
 
 
@@ -56,6 +56,70 @@ def test_find_lr_suggests_a_stable_rate_for_a_known_bowl():
     assert len(result.lrs) == len(result.losses) < 100
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_find_lr_is_not_misled_by_noisy_batches(trained):
+    for seed in range(8):
+        torch.manual_seed(seed)
+        inputs, model = torch.randn(256, 4), torch.nn.Linear(4, 1)
+        if trained:
+            model.load_state_dict({"weight": torch.ones(1, 4), "bias": torch.zeros(1)})
+        samples = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True) + torch.randn(256, 1))
+        result = make(model, task=Regressor(), train_dataset=samples, batch_size=2).find_lr()
+        assert 0.001 < result.suggestion < 0.25  # SGD on these batches diverges from about 0.3 on
+
+
+class Counting(Stepping):
+    """Keeps state outside its `state_dict`, and saves by itself."""
+
+    def __init__(self):
+        super().__init__(net())
+        self.register_buffer("seen", torch.zeros(()), persistent=False)
+        self.total, self.losses = torch.zeros(()), []
+
+    def train_step(self, batch, criterion):
+        outputs, losses = super().train_step(batch, criterion)
+        self.first = getattr(self, "first", float(batch[0].sum()))
+        self.seen += 1
+        self.total += 1
+        self.losses.append(losses["loss"].item())
+        return outputs, {"loss": losses["loss"] / (self.seen + self.total + len(self.losses))}
+
+    def on_train_step_start(self, trainer):
+        if trainer.total_steps_done == 20:
+            trainer.save_checkpoint()
+            trainer.request_stop()
+
+
+def test_a_trial_leaves_nothing_in_the_model_or_the_folder():
+    expected, trainer = fit(Counting(), train_dataset=data()), make(Counting(), train_dataset=data())
+    assert len(trainer.find_lr().lrs) > 20
+    assert not hasattr(trainer.model, "first")
+    trainer.fit()
+    assert (outcome(trainer), files(trainer)) == (outcome(expected), [6])
+
+
+def test_a_trial_that_cannot_run_says_what_to_do():
+    job = {"task": Classifier(), "train_dataset": data()}
+    with pytest.raises(ValueError, match="one batch first"):
+        make(torch.nn.LazyLinear(3), **job).find_lr()
+    trainer = make(net(), **job, epochs=2, continue_path=f"{fit(net(), **job).output_path}/best_model.pth")
+    with pytest.raises(ValueError, match="end_epoch"):
+        trainer.find_lr()
+    trainer.train_epoch()
+    trainer.end_epoch()
+    assert trainer.find_lr().lrs
+
+
+def test_profiling_part_of_a_run_leaves_the_same_run():
+    job = {"task": Classifier(), "train_dataset": Noisy(), "epochs": 4, "lr_scheduler": "WarmupCosine"}
+    expected = outcome(fit(net(0.2), **job))
+    for steps in (6, 12):
+        trainer = make(net(0.2), **job, run_name="long", auto_resume=True)
+        trainer.profile_fit(torch.profiler.profile(), epochs=1)
+        assert trainer.total_steps_done == steps
+    assert outcome(fit(net(0.2), **job, run_name="long", auto_resume=True)) == expected
+
+
 def test_profile_fit_steps_the_profiler_and_gives_traces():
     profiler = torch.profiler.profile(
         schedule=torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1),
@@ -65,6 +129,8 @@ def test_profile_fit_steps_the_profiler_and_gives_traces():
     assert trainer.profile_fit(profiler, epochs=2, small_run=8) is profiler
     assert profiler.step_num == trainer.total_steps_done == 4
     assert "aten::addmm" in next(Path("traces").iterdir()).read_text()
+    trainer.fit()
+    assert (profiler.step_num, trainer.total_steps_done) == (4, 4 + 7 * 6)
 
 
 def test_slow_data_is_pointed_out(monkeypatch, caplog):

@@ -30,6 +30,16 @@ class Supervisor:
         """Inside an update or an evaluation, where the state is not the one that a checkpoint needs."""
         return self.running and (self.half_changed or not self._bench.current.training)
 
+    @contextlib.contextmanager
+    def requests_dropped(self) -> Iterator[None]:
+        """For trial updates: a request to save or stop is put off as inside an update, and then forgotten."""
+        before = self.running, self.half_changed, self.save_requested, self.stop_requested
+        self.running = self.half_changed = True
+        try:
+            yield
+        finally:
+            self.running, self.half_changed, self.save_requested, self.stop_requested = before
+
     def check_signals(self) -> None:
         if self._bench.processes.any(self._signals.received != 0):
             raise Interrupted(max(self._bench.processes.gather(self._signals.received)))

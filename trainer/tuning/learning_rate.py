@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,7 @@ class RangeTest:
 
 
 def range_test(trial: Trial, start_lr: float, end_lr: float, num_updates: int) -> RangeTest:
-    """Suggests a tenth of the rate at which the loss was lowest."""
+    """Suggests a tenth of the highest rate at which the loss was, within its noise, at its lowest."""
     if not 0 < start_lr < end_lr or num_updates < 5:
         raise SettingError("find_lr needs 0 < start_lr < end_lr, and at least 5 updates.")
     # Groups keep the ratios between their rates.
@@ -45,7 +46,8 @@ def range_test(trial: Trial, start_lr: float, end_lr: float, num_updates: int) -
     ratios = [rate / max(rates) if max(rates) else 1.0 for rate in rates]
     lrs: list[float] = []
     losses: list[float] = []
-    updates, average = trial.updates(num_updates), 0.0
+    early: list[float] = []  # unsmoothed, at rates so low that only the batches make them differ
+    updates, average, settled = trial.updates(num_updates), 0.0, max(2, num_updates // 7)
     for place in range(num_updates):
         lr = start_lr * (end_lr / start_lr) ** (place / (num_updates - 1))
         for group, ratio in zip(groups, ratios, strict=True):
@@ -58,8 +60,20 @@ def range_test(trial: Trial, start_lr: float, end_lr: float, num_updates: int) -
         average = _SMOOTHING * average + (1 - _SMOOTHING) * loss
         lrs.append(lr)
         losses.append(average / (1 - _SMOOTHING ** len(lrs)))
-        if losses[-1] > losses[0] + 3 * abs(losses[0]):
+        if len(early) < settled:
+            early.append(loss)
+        elif losses[-1] > (start := statistics.fmean(early)) + 3 * (abs(start) + statistics.stdev(early)):
             break
-    if len(lrs) < 3:
-        raise ValueError(f"The loss was missing or non-finite from the start, at lr {start_lr:g}.")
-    return RangeTest(max(start_lr, lrs[losses.index(min(losses))] / 10), lrs, losses)
+    if len(lrs) <= settled:
+        raise ValueError(f"The loss was missing or non-finite in the first updates, from lr {start_lr:g} on.")
+    low = _low_level(early, min(losses[settled - 1 :]))
+    rate = max(lr for lr, loss in zip(lrs, losses, strict=True) if loss <= low)
+    return RangeTest(max(start_lr, rate / 10), lrs, losses)
+
+
+def _low_level(early: list[float], lowest: float) -> float:
+    """The smoothed loss up to which a rate counts as one of the best."""
+    start = statistics.fmean(early)
+    noise = statistics.stdev(early) * math.sqrt((1 - _SMOOTHING) / (1 + _SMOOTHING))
+    # On a flat curve, as a trained model has, the lowest point is chance. Noise shrinks as the loss falls.
+    return lowest + 3 * noise * (lowest / start if 0 <= lowest < start else 1)

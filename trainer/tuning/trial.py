@@ -1,16 +1,22 @@
 """Real updates that leave no trace."""
 
 import contextlib
+import copy
 import itertools
 import math
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import nn
 
 from trainer.engine.averages import Averages
 from trainer.engine.data.feed import Window, checked_weight
 from trainer.engine.data.loaders import LoaderSlot
 from trainer.engine.update import Updater, Workbench
+
+_CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)
 
 
 class Trial:
@@ -26,6 +32,11 @@ class Trial:
         bench, source = self._bench, self._data.source
         source.start(bench.state.epoch)
         batches = [batch for batch, _ in source.peek(distinct * self._steps)]
+        if not batches:
+            raise ValueError(
+                f"Epoch {bench.state.epoch + 1} has no batch left to try. If the run stands at its end, call "
+                "train_epoch() and end_epoch() first, or start from its weights with restore_path."
+            )
         bench.hooks.fire("before_epoch")
         for module in bench.modules:
             module.train()
@@ -42,16 +53,24 @@ class Trial:
 
 @contextlib.contextmanager
 def attributes_kept(modules: list[nn.Module]) -> Iterator[None]:
-    """Put back the flags and counters that modules keep as plain attributes, and which parameters are frozen."""
-    kinds = (bool, int, float, str, type(None))
-    every = [each for module in modules for each in module.modules()]
-    saved = [{name: value for name, value in vars(each).items() if isinstance(value, kinds)} for each in every]
+    """Put back what modules keep outside their `state_dict`, one container deep, and which parameters are frozen."""
+    containers: list[Any] = []
+    tensors: list[Any] = []
+    for each in (each for module in modules for each in module.modules()):
+        containers += [vars(each), *(value for value in vars(each).values() if type(value) in _CONTAINERS)]
+        tensors += [*vars(each).values(), *map(each._buffers.get, each._non_persistent_buffers_set)]
+    contents = [(each, copy.copy(each)) for each in containers]
+    dense = [each for each in tensors if type(each) is torch.Tensor and each.layout == torch.strided]
+    values = [(each, each.detach().to("cpu", copy=True)) for each in dense if not each.is_meta]
     trainable = [(each, each.requires_grad) for module in modules for each in module.parameters()]
     try:
         yield
     finally:
-        for module, attributes in zip(every, saved, strict=True):
-            vars(module).update(attributes)
+        for container, content in contents:
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(content)
+        for tensor, value in values:
+            if not torch.equal(tensor.cpu(), value):
+                tensor.data = value.to(tensor.device)
         for parameter, flag in trainable:
             parameter.requires_grad_(flag)
-            parameter.grad = parameter.grad if flag else None
