@@ -54,6 +54,12 @@ def test_an_argument_that_is_not_plain_data_must_be_given_again():
         make(Net(0.1), train_dataset=data(), continue_path="untrained.pth")
 
 
+def test_the_device_reaches_a_constructor_that_takes_one():
+    Net(0.1, device=torch.device("cuda:7")).save("far.pth")
+    assert Net.resume("far.pth").given[-1] == {"device": torch.device("cuda:7")}
+    assert Net.resume("far.pth", device="cpu").given[-1] == {"device": "cpu"}
+
+
 def test_a_second_run_extends_the_history_and_copies_leave_the_trainer_behind():
     model = Net(0.0)
     fit(model, train_dataset=data())

@@ -60,8 +60,7 @@ class Exporting(Assembly):
         )
 
         def write(contents: Contents) -> None:
-            with export_install.staged(path) as folder:
-                export.write(folder, contents, names)
+            export.save(path, contents, names)
             log.info("Exported to %s.", storage.without_credentials(os.fspath(path)))
 
         self._export(write)

@@ -72,7 +72,7 @@ def fetch_weights(address: str) -> str:
     try:
         if match["file"]:
             return str(api.hf_hub_download(repo, match["file"], revision=revision))
-        for patterns in (safetensors, ["*.pt", "*.bin"]):
+        for patterns in (safetensors, [f"*{suffix}" for suffix in export_weights.TORCH_SUFFIXES]):
             folder = api.snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
             if found := export_weights.find(str(folder)):
                 return found

@@ -206,6 +206,8 @@ class TrainerModel(nn.Module, abc.ABC):
         """Rebuild a model from `save` or a checkpoint. Keywords supply or replace constructor arguments."""
         saved = checkpoint_format.read(checkpoint_format.locate(path))
         about = saved.get("about_model", {})
+        if device is not None and "device" in (*about.get("arguments", ()), *about.get("unrecorded", ())):
+            other_arguments["device"] = device
         if missing := [name for name in about.get("unrecorded", ()) if name not in other_arguments]:
             raise CheckpointError(
                 f"The argument {missing[0]!r} of {cls.__name__} was not plain data, so {path} does not hold it. "

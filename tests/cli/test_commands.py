@@ -18,6 +18,7 @@ from trainer.cli import main
 from trainer.cli.plot import collect
 from trainer.cli.runs import open_runs
 from trainer.hooks import EMAHook
+from trainer.io import save_checkpoint
 
 DATA = {"train_dataset": data(), "eval_dataset": data(8, seed=2), "epochs": 3}
 
@@ -105,6 +106,17 @@ def test_a_coqui_checkpoint_is_read(command):
     assert "no metrics" in command("plot", "checkpoint_40.pth", fails=True)
 
 
+def test_a_file_from_coquis_functions_is_said_to_resume(command):
+    model = net()
+    save_checkpoint({}, model, ".", current_step=8, epoch=1, optimizer=torch.optim.Adam(model.parameters()))
+    assert "at the start of epoch 2 (step 8)" in command("report", ".")
+
+
+def test_the_epochs_of_an_earlier_run_are_told_apart(command):
+    model = trained(Stepping(net()), task=None).model
+    assert "5 epochs (3 of them in earlier runs" in command("report", trained(model, task=None, epochs=2).output_path)
+
+
 def test_another_programs_keys_are_not_taken_for_ours(command):
     torch.save({"model": net().state_dict(), "state": {"history": 3}, "provenance": "theirs", "epoch": 5}, "other.pt")
     facts = command("report", "other.pt", "--json")
@@ -125,6 +137,7 @@ def test_a_saved_model_is_read_without_its_run(command):
     for source in ("model.pth", trainer.output_path):
         command("export", source, "out", "--best")
         same(load_file("out/model.safetensors"), dict(trainer.model.state_dict()))
+        assert f"steps_done: {trainer.best['step']}\n" in Path("out/train/trainer_state.yaml").read_text()
     assert "no best model" in command("export", "new.pth", "out", "--best", fails=True)
 
 

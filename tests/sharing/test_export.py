@@ -95,6 +95,22 @@ def test_a_name_that_leaves_the_folder_or_is_taken_is_refused(names):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize("name", ["model.pth", "model.ckpt", "weights.pt", "pytorch_model.bin"])
+def test_weights_under_another_name_are_found_and_older_ones_pointed_out(name, caplog):
+    trainer = trained(lr_scheduler="WarmupCosine")
+    trainer.save("out", model_filename=name, subfolder="")
+    same(restored(net(), "out"), trainer.model)
+    assert "Older files" not in caplog.text
+    trained().save("out", subfolder="")
+    assert f"may take them instead: {name}, lr_scheduler.pt" in caplog.text
+
+
+def test_a_vocabulary_is_one_preprocessor():
+    words = {"the": 0, "!": 1, "?": 2, ".": 3}
+    trained(preprocessor=words).save("out")
+    assert json.loads(Path("out/preprocessor.json").read_text()) == words
+
+
 def test_the_averaged_weights_are_exported_with_their_ties():
     ema = EMAHook(0.5)
     trainer = trained(tied(), train_dataset=TOKENS, eval_dataset=None, hooks=[ema])

@@ -17,9 +17,9 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoints import export_weights, storage
-from trainer.checkpoints.export_install import files_in
+from trainer.checkpoints.export_install import files_in, staged
 from trainer.checkpoints.export_privacy import for_own_use
-from trainer.checkpoints.export_weights import INFERENCE_FILE, MODEL_FILE
+from trainer.checkpoints.export_weights import INFERENCE_FILE, MODEL_FILE, OPTIMIZER_FILE, SCHEDULER_FILE
 from trainer.engine.weights import is_sharded, swapped_in
 from trainer.errors import SettingError
 from trainer.logging.files import CSV_FILE
@@ -39,8 +39,8 @@ class Names:
     subfolder: str = "train"
     config: str = "train_config.yaml"
     dataset_config: str = "dataset_config.yaml"
-    optimizer: str = "optimizer.pt"
-    lr_scheduler: str = "lr_scheduler.pt"
+    optimizer: str = OPTIMIZER_FILE
+    lr_scheduler: str = SCHEDULER_FILE
     state: str = "trainer_state.yaml"
     logs: str = CSV_FILE
 
@@ -78,6 +78,18 @@ def summary_of(state: Mapping[str, Any], best: Mapping[str, Any] | None) -> dict
     kept = {name: state[name] for name in ("epoch", "steps_done", "updates_done", "samples_seen") if name in state}
     best = best and {name: value for name, value in best.items() if name != "file"}
     return {**kept, "best": best, "history": state.get("history", [])}
+
+
+def save(target: storage.Location, contents: Contents, names: Names) -> None:
+    """Put an export at `target`. An earlier one's files that it does not replace stay, and are pointed out."""
+    with staged(target) as folder:
+        write(folder, contents, names)
+        new = files_in(folder)
+    training_files = (PurePosixPath(names.subfolder, name).as_posix() for name in (names.optimizer, names.lr_scheduler))
+    suspects = [*export_weights.files_of_weights(storage.names(target)), *training_files]
+    earlier = [name for name in dict.fromkeys(suspects) if name not in new]
+    if earlier := [name for name in earlier if storage.is_file(storage.join(target, name))]:
+        log.warning("Older files lie beside this export, and a loader may take them instead: %s", ", ".join(earlier))
 
 
 def write(folder: Path, contents: Contents, names: Names, redact: Cleaner | None = None) -> None:
@@ -152,7 +164,9 @@ def _save_pretrained(folder: Path, model: nn.Module, weights: dict[str, Any]) ->
 
 
 def _write_preprocessors(folder: Path, given: Any, clean: Cleaner) -> None:
-    for key, each in given.items() if isinstance(given, Mapping) else [("preprocessor", given)]:
+    # A mapping with numbers or words as its values is one preprocessor, such as a vocabulary.
+    several = isinstance(given, Mapping) and not any(isinstance(each, str | int | float) for each in given.values())
+    for key, each in given.items() if several else [("preprocessor", given)]:
         name = re.sub(r"[^\w-]", "_", str(key))
         with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
             own = Path(scratch)

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ MODEL_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 EXTRA_FILE = "extra_state.pt"  # what safetensors cannot hold, such as a module's `get_extra_state`
 INFERENCE_FILE = "inference_state.pt"
+OPTIMIZER_FILE = "optimizer.pt"
+SCHEDULER_FILE = "lr_scheduler.pt"
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -74,18 +77,25 @@ def _fits_safetensors(value: Any) -> bool:
     return dense and not (value.is_quantized or value.is_complex())
 
 
+def files_of_weights(names: Iterable[str]) -> list[str]:
+    others = (EXTRA_FILE, INFERENCE_FILE, OPTIMIZER_FILE, SCHEDULER_FILE)
+    return [
+        name for name in names if name.endswith((".safetensors", INDEX_FILE, *TORCH_SUFFIXES)) and name not in others
+    ]
+
+
 def find(path: storage.Location) -> str | None:
     """The file of weights in an exported folder, or a safetensors file itself. None for a checkpoint or a run."""
     if storage.is_file(path):
         return storage.normalise(path) if os.fspath(path).endswith((".safetensors", INDEX_FILE)) else None
-    names = [name for name in storage.names(path) if name not in (EXTRA_FILE, INFERENCE_FILE)]
+    names = files_of_weights(storage.names(path))
     if checkpoint_format.BEST_FILE in names or any(map(checkpoint_format.NUMBERED.fullmatch, names)):
         return None
     for candidates in (
         [name for name in names if name == MODEL_FILE],
         [name for name in names if name == INDEX_FILE],
         [name for name in names if name.endswith(".safetensors")],
-        [name for name in names if name.endswith((".pt", ".bin"))],
+        names,
     ):
         if len(candidates) > 1:
             raise CheckpointError(f"{_shown(path)} holds several files of weights. Name one of {candidates}.")

@@ -99,4 +99,4 @@ def is_plain_data(value: Any) -> bool:
         return all(map(is_plain_data, value))
     if type(value) is dict:
         return all(is_plain_data(key) and is_plain_data(item) for key, item in value.items())
-    return type(value) in _SIMPLE or isinstance(value, pathlib.PurePath | torch.dtype | np.number)
+    return type(value) in _SIMPLE or isinstance(value, pathlib.PurePath | torch.dtype | torch.device | np.number)

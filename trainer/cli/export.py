@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import export, export_install, storage
+from trainer.checkpoints import export, storage
 from trainer.checkpoints.export_curves import printable
 from trainer.checkpoints.format import BEST_FILE
 from trainer.cli.runs import Run
@@ -27,6 +27,10 @@ def run(options: argparse.Namespace) -> str:
     if options.best and not (best_weights or storage.split(source.file)[1].startswith(BEST_FILE.removesuffix(".pth"))):
         raise CheckpointError(f"{source.path} holds no best model. Give the run's folder, or leave out --best.")
     state = source.part("state") or {"epoch": saved.get("epoch"), "steps_done": saved.get("step")}
+    best = source.part("keeper").get("best")
+    if best_weights and best:
+        history = [entry for entry in state.get("history", ()) if entry["epoch"] <= best["epoch"]]
+        state = {"epoch": best["epoch"], "steps_done": best["step"], "history": history}
     has_logs = source.folder is not None and storage.is_file(storage.join(source.folder, CSV_FILE))
     with_optimizer = not (options.no_optimizer or best_weights)  # a saved model's optimizer goes with its last weights
     contents = export.Contents(
@@ -36,11 +40,10 @@ def run(options: argparse.Namespace) -> str:
         config=source.part("config") or None,
         optimizers=_as_list(saved.get("optimizer")) if with_optimizer else [],
         schedulers=_as_list(saved.get("scheduler")) if with_optimizer else [],
-        state=export.summary_of(state, source.part("keeper").get("best")) if "step" in saved else {},
+        state=export.summary_of(state, best) if "step" in saved else {},
         log_file=storage.join(source.folder, CSV_FILE) if source.folder and has_logs and "step" in saved else None,
     )
-    with export_install.staged(options.output) as folder:
-        export.write(folder, contents, export.Names())
+    export.save(options.output, contents, export.Names())
     return printable(storage.without_credentials(f"Exported {source.file} to {options.output}"))
 
 

@@ -32,6 +32,7 @@ def describe(run: Run) -> dict[str, Any]:
         "stored_values": sum({export_weights.identity(each): each.numel() for each in tensors.values()}.values()),
         **inferred_sizes(tensors),
         "epochs": sum(not entry.get("partial") for entry in run.history) if state else saved.get("epoch"),
+        "earlier_epochs": sum(not entry.get("partial") for entry in about.get("earlier_history", ())),
         "steps": saved.get("step"),
         "updates": state.get("updates_done"),
         "best": best and {name: value for name, value in best.items() if name != "file"},
@@ -44,6 +45,8 @@ def describe(run: Run) -> dict[str, Any]:
 def _kind(run: Run) -> str:
     if "format_version" not in run.saved:
         return "Coqui checkpoint" if "step" in run.saved and "config" in run.saved else "weights"
+    if "step" in run.saved and not run.part("state"):  # from `trainer.io`
+        return "Coqui checkpoint"
     if "best_weights" in run.saved or not run.part("state"):
         return "saved model"
     return "sharded checkpoint" if "shards" in run.saved else "checkpoint"
