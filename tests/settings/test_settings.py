@@ -151,6 +151,8 @@ def test_words_for_an_optimizer_mean_what_they_say(monkeypatch):
     same(trainer.model, by_hand(model, chunks(data(), 4), optimizer=optimizer))
 
     monkeypatch.setattr("sys.argv", ["x"])
+    stepped = fit(net(), **TASK, lr_scheduler="MultiStepLR", lr_scheduler_params={"milestones": ["1"], "gamma": "0.5"})
+    assert stepped.learning_rates == [0.05]
     with pytest.raises(SettingError, match="maximize must be true or false"):
         make(net(), **TASK, optimizer_params={"maximize": "never"})
 

@@ -51,6 +51,8 @@ def scheduler_class(name: str) -> type:
 
 def _read(value: Any, parameter: inspect.Parameter, setting: str) -> Any:
     """Text from a file or flag, as the constructor expects it. To Python, "no" would be true."""
+    if type(value) in (list, tuple):
+        return type(value)(parse_number(each) if isinstance(each, str) else each for each in value)
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
