@@ -83,6 +83,24 @@ def test_two_nodes_equal_one_process_and_flags_reach_the_script():
     assert_equals_one_process(6)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+@pytest.mark.parametrize("start", ["", "torch.distributed.init_process_group('gloo')"], ids=["our group", "own group"])
+def test_a_finished_job_exits_cleanly_when_gloo_lags_behind(start):
+    script(f"""
+        {start}
+        trainer = fit(net(), task=Classifier(), train_dataset=data(), eval_dataset=data())
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in Path("/proc/self/task").iterdir():  # gloo's threads get the core only when nothing else wants it
+            os.sched_setaffinity(int(thread.name), [cores[int(os.environ["RANK"]) % len(cores)]])
+            if "gloo_runloop" in (thread / "comm").read_text():
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+                Path("slowed").touch()
+        trainer.evaluate()
+        """)
+    run([*LAUNCH, "--nproc", 2])
+    assert Path("slowed").exists()
+
+
 def test_accelerate_launch(monkeypatch):
     script(SIMPLE)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")

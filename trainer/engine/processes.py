@@ -5,13 +5,18 @@ import contextlib
 import functools
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+_EXIT_PAUSE_SECONDS = 0.05
+_EXIT_PAUSES = 100
 
 
 def launched_count() -> int:
@@ -41,6 +46,8 @@ class Processes:
             backend = gpu_backend if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=count)
             atexit.register(_leave, backend)
+        atexit.unregister(_wait_for_gloo)  # once for any number of trainers, and whoever made the group
+        atexit.register(_wait_for_gloo)
         return cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
 
     @contextlib.contextmanager
@@ -120,6 +127,27 @@ class Processes:
 def _message_group(world: object) -> Any:
     """Messages go over gloo, so that reading one never waits for a GPU."""
     return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def _wait_for_gloo() -> None:
+    """Let gloo's threads free their last messages while Python still runs.
+
+    They do so after the caller has its answer, and need the GIL for it. Asking for it during Python's shutdown aborts
+    the process. `destroy_process_group` does not join them while DDP, a mesh or a script still holds the group.
+    """
+    for _ in range(_EXIT_PAUSES):
+        time.sleep(_EXIT_PAUSE_SECONDS)
+        if not _is_gloo_running():
+            return
+
+
+def _is_gloo_running() -> bool:
+    """Only Linux tells. Elsewhere the first pause has to do."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # it has just ended
+            if b"(pt_gloo_runloop) R" in (thread / "stat").read_bytes():
+                return True
+    return False
 
 
 def _leave(backend: str) -> None:
