@@ -87,14 +87,17 @@ def test_two_nodes_equal_one_process_and_flags_reach_the_script():
 @pytest.mark.parametrize("start", ["", "torch.distributed.init_process_group('gloo')"], ids=["our group", "own group"])
 def test_a_finished_job_exits_cleanly_when_gloo_lags_behind(start):
     script(f"""
+        import contextlib
+
         {start}
         trainer = fit(net(), task=Classifier(), train_dataset=data(), eval_dataset=data())
         cores = sorted(os.sched_getaffinity(0))
         for thread in Path("/proc/self/task").iterdir():  # gloo's threads get the core only when nothing else wants it
-            os.sched_setaffinity(int(thread.name), [cores[int(os.environ["RANK"]) % len(cores)]])
-            if "gloo_runloop" in (thread / "comm").read_text():
-                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
-                Path("slowed").touch()
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):  # a thread of the run has just ended
+                os.sched_setaffinity(int(thread.name), [cores[int(os.environ["RANK"]) % len(cores)]])
+                if "gloo_runloop" in (thread / "comm").read_text():
+                    os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+                    Path("slowed").touch()
         trainer.evaluate()
         """)
     run([*LAUNCH, "--nproc", 2])
