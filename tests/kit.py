@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -238,6 +239,17 @@ def run(command, status=0, **options):
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=400, **options)
     assert status is None or done.returncode == status, (done.returncode, done.stdout[-3000:], done.stderr[-6000:])
     return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(count):
+    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", count, *address]
 
 
 def files(trainer, pattern="checkpoint_*"):

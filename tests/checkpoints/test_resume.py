@@ -1,6 +1,8 @@
 """A run that is stopped and continued is the same run."""
 
+import collections
 import contextlib
+import functools
 import json
 import random
 import shutil
@@ -125,6 +127,50 @@ class Meddler(BaseHook):
         self.epochs = state["epochs"]
 
 
+# At `after_update` the run is stopped by `max_updates`, and at the others by a hook.
+STOP_EVENTS = ["before_step", "after_backward", "after_update", "after_step", "after_valid", "after_epoch"]
+Moment = collections.namedtuple("Moment", "event epoch step updates training")
+
+
+def at_each_moment(action):
+    def listener(event):
+        def listen(trainer):
+            state = trainer.state
+            action(trainer, Moment(event, state.epoch, state.steps_done, state.updates_done, trainer.training))
+
+        return listen
+
+    return LambdaHook(**{event: listener(event) for event in STOP_EVENTS})
+
+
+def interrupt(job, moment, action):
+    """Launch the job, stop it at this moment of the unbroken run, and check that it was stopped there."""
+    if moment.event == "after_update":
+        trainer = job(max_updates=moment.updates)
+        trainer.fit()
+        assert trainer.total_steps_done == moment.step
+        return
+    fired = []
+
+    def act(trainer, now):
+        if now == moment and not fired:
+            fired.append(now)
+            ACTIONS[action][0](trainer)
+
+    trainer = job([at_each_moment(act)])
+    with pytest.raises(ACTIONS[action][1]) if ACTIONS[action][1] else contextlib.nullcontext():
+        trainer.fit()
+    assert fired == [moment]
+    assert trainer.total_steps_done <= moment.step + trainer.grad_accum_steps
+
+
+ACTIONS = {
+    "crash": (crash, Crash),
+    "signal": (send(signal.SIGINT), KeyboardInterrupt),
+    "request": (lambda trainer: trainer.request_stop(), None),
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*worker processes")
 @pytest.mark.parametrize("seed", range(44))
 def test_random_interruptions_change_nothing(seed):
@@ -152,14 +198,16 @@ def test_random_interruptions_change_nothing(seed):
         given = {**DATA[source](), "eval_dataset": Noisy(7), "run_name": name, "hooks": hooks, **settings, **more}
         return make(Gan(), **given) if way == "gan" else written_as(way, net(dropout=0.2, norm=True), **given)
 
-    unbroken = job("unbroken")
+    moments = []
+    unbroken = job("unbroken", [at_each_moment(lambda _, moment: moments.append(moment))])
     unbroken.fit()
-    for step in sorted(choose.sample(range(1, 16), 3)):
-        action = choose.choice([crash, send(signal.SIGINT), lambda trainer: trainer.request_stop()])
-        event = choose.choice(["before_step", "after_backward", "after_step", "after_valid", "after_epoch"])
-        limit = {"max_updates": step // 4 + 1} if choose.random() < 0.2 and way != "own loop" else {}
-        with contextlib.suppress(Crash, KeyboardInterrupt):
-            job("broken", [at_step(step, action, event)], **limit).fit()
+    # A loop of the user's own goes on to its next epoch, whatever was asked for.
+    actions = [name for name in ACTIONS if (name, way) != ("request", "own loop")]
+    for epoch in range(3):
+        in_epoch = [each for each in moments if each.epoch == epoch]
+        event = choose.choice(sorted({each.event for each in in_epoch}))
+        moment = choose.choice([each for each in in_epoch if each.event == event])
+        interrupt(functools.partial(job, "broken"), moment, choose.choice(actions))
     continued = job("broken")
     continued.fit()
     assert outcome(continued) == outcome(unbroken)

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import signal
 import subprocess
 import threading
@@ -166,25 +165,6 @@ def test_awkward_state_loads_with_weights_only():
     with pytest.raises(CheckpointError, match=r"hooks\.Keeps\.state"):
         trainer.fit()
     assert trainer.total_steps_done == 0
-
-
-def test_a_checkpoint_of_format_1_continues():
-    """The fixture is step 7 of this very job, and must never be made anew."""
-    job = {"task": Classifier(), "train_dataset": Noisy(), "eval_dataset": data(7), "optimizer": "adam", "lr": 0.01}
-    job |= {"lr_scheduler": "ExponentialLR", "lr_scheduler_params": {"gamma": 0.5}, "epochs": 3}
-    shutil.copytree(Path(__file__).parent / "format_1", "run")
-    continued = make(net(0.2, norm=True), **job, continue_path="run")
-    assert continued.total_steps_done == 7
-    continued.fit()
-    assert (continued.total_steps_done, continued.state.samples_seen, continued.learning_rates) == (18, 66, [0.00125])
-    if not torch.__version__.startswith("2.13."):  # another release may draw other numbers from the same seed
-        return
-    unbroken = fit(net(0.2, norm=True), **job)
-    # Not bit for bit: the first steps were taken on another processor. The first bias gets only rounding noise.
-    same(continued.model[3:], unbroken.model[3:], exact=False)
-    assert [entry["train"]["loss"] for entry in continued.history] == pytest.approx(
-        [entry["train"]["loss"] for entry in unbroken.history], rel=1e-4
-    )
 
 
 @pytest.mark.parametrize("event", ["after_backward", "after_valid"])

@@ -1,7 +1,6 @@
 """Real processes over gloo. A launch takes long, so `checks.py` puts many checks into one."""
 
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from tests.kit import by_hand, chunks, data, fit, make, net, run, same, script
+from tests.kit import by_hand, chunks, data, fit, free_port, make, net, run, same, script, torchrun
 from trainer import Classifier, distribute
 
 pytestmark = pytest.mark.slow
@@ -20,17 +19,6 @@ CHECKS = re.findall(r"^def (check_\w+)", CHECKS_FILE.read_text(), re.MULTILINE)
 ON_THREE = ["check_every_way_equals_the_large_batch", "check_streams", "check_two_optimizers", "check_token_weights"]
 LAUNCH = [sys.executable, "-m", "trainer.distribute", "--script", "train.py"]
 RESIZED = {"task": Classifier(), "train_dataset": data(61), "optimizer_params": {"momentum": 0.9}, "batch_size": 6}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(count):
-    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", count, *address]
 
 
 @pytest.fixture(scope="module")
