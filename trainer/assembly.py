@@ -10,39 +10,42 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from trainer.checkpoints import coqui, restore, storage
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints.keeper import Keeper
-from trainer.checkpoints.saver import Owners, Saver
+from trainer.checkpoints.store import CheckpointStore
 from trainer.config import TrainerArgs, TrainerConfig
-from trainer.engine import environment, gradients, rng, sharding, wiring
-from trainer.engine.conventions import conventions_for, own_method
-from trainer.engine.custom_update import CustomUpdater
-from trainer.engine.data.feed import Repeated, make_source
-from trainer.engine.data.loaders import LoaderSlot, check_data
-from trainer.engine.data.source import Source
+from trainer.coqui import checkpoints as coqui_checkpoints
+from trainer.coqui.adapters import adapter_for, own_method
+from trainer.coqui.callbacks import listen_to_methods, listen_to_saves, listen_to_train_log
+from trainer.core import rng, storage
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.state import RunState, StepContext
+from trainer.core.weights import unwrap
+from trainer.data.loaders import LoaderSlot, check_data
+from trainer.data.source import Source
+from trainer.data.window import Repeated, make_source
+from trainer.engine import wiring
 from trainer.engine.evaluation import Evaluator
-from trainer.engine.items import Items
-from trainer.engine.measures import Measures, Target
-from trainer.engine.optimization import Optimization
-from trainer.engine.state import Current, RunState
+from trainer.engine.manual_update import ManualUpdater
 from trainer.engine.steps import Defaults, StepResolver, forward_step
-from trainer.engine.supervisor import Supervisor
 from trainer.engine.update import Overrides, Updater, Workbench
-from trainer.engine.weights import unwrap
 from trainer.errors import SettingError
 from trainer.hooks import BaseHook, ProgressBarHook
-from trainer.hooks.callbacks import listen_to_methods, listen_to_saves, listen_to_train_log
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.installation import check_installation
-from trainer.launch import Launch
+from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.console_logger import ConsoleLogger
 from trainer.logging.dashboards import RUN_IDS, check_dashboards, open_dashboards
-from trainer.logging.files import CSV_FILE, JSONL_FILE, Journal
+from trainer.logging.files import CSV_FILE, JSONL_FILE, MetricFiles
 from trainer.logging.messages import LOG_FILE, Messages
-from trainer.logging.relay import Relay
-from trainer.logging.reporter import Reporter
 from trainer.model import record_of
+from trainer.optim.optimization import Optimization
+from trainer.parallel import environment, fsdp, reducers
+from trainer.run import restore
+from trainer.run.checkpointer import Checkpointer, Owners
+from trainer.run.launch import Launch
+from trainer.run.reporter import Reporter
+from trainer.run.session import Supervisor
+from trainer.scoring.metric_set import MetricSet, Target
 from trainer.settings.values import as_data
 from trainer.tasks import Task
 
@@ -86,10 +89,10 @@ class Assembly(abc.ABC):
     grad_accum_steps: _Part[int] = _Part("args", "grad_accum_steps")
     train_loader: _Part[Any] = _Part("_train_data", "loader")
     eval_loader: _Part[Any] = _Part("_eval_data", "loader")
-    optimizer: _Part[Items] = _Part("_optimization", "optimizers", writable=False)
+    optimizer: _Part[OneOrMany] = _Part("_optimization", "optimizers", writable=False)
     scaler: _Part[Any] = _Part("_optimization", "scaler", writable=False)
     is_main: _Part[bool] = _Part("_processes", "is_main", writable=False)
-    is_distributed: _Part[bool] = _Part("_processes", "several", writable=False)
+    is_distributed: _Part[bool] = _Part("_processes", "is_distributed", writable=False)
     last_checkpoint: _Part[str | None] = _Part("_saver", "last_checkpoint", writable=False)
     steps_per_epoch: _Part[int | None] = _Part("_reporter", "steps_per_epoch", writable=False)
     c_logger: _Part[Any] = _Part("_reporter", "console")
@@ -140,7 +143,7 @@ class Assembly(abc.ABC):
         self.train_samples, self.eval_samples, self.test_samples = train_samples, eval_samples, test_samples
         self.training_assets, self.preprocessor = training_assets or {}, preprocessor
         self.model: Any = unwrap(model)
-        self.state, self._current = RunState(), Current()
+        self.state, self._current = RunState(), StepContext()
         self._accelerator, self._processes = accelerator, launch.processes
         self._messages = Messages(self.is_main)
         self._log_files = [LOG_FILE, JSONL_FILE, self.trainer_csv_log_file, RUN_IDS]
@@ -180,7 +183,7 @@ class Assembly(abc.ABC):
     # Wiring, in the order of the constructor
 
     def _set_up_data(self, data: dict[str, Any]) -> None:
-        self._conventions = conventions_for(self.model, self.training_assets, self._processes)
+        self._conventions = adapter_for(self.model, self.training_assets, self._processes)
         for name, given in data.items():
             if given is not None:
                 check_data(name, given)
@@ -245,7 +248,7 @@ class Assembly(abc.ABC):
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
         self._share_weights()
         if config.sharding == "fsdp":
-            sharding.refuse(
+            fsdp.refuse(
                 {
                     "an optimizer built before sharding (name it, or use get_optimizer)": own_optimizer,
                     "a custom optimize": own_method(self.model, "optimize"),
@@ -257,13 +260,13 @@ class Assembly(abc.ABC):
                 }
             )
             if self.is_distributed:
-                self._mesh = sharding.shard(self.model, self.device, self._processes.count)
+                self._mesh = fsdp.shard(self.model, self.device, self._processes.world_size)
             else:
                 log.info("With one process there is nothing to shard.")
 
     def _share_weights(self) -> None:
         tensors = (tensor for module in self._modules for tensor in (*module.parameters(), *module.buffers()))
-        self._processes.share_tensors(each for each in tensors if not hasattr(each, "placements"))
+        self._processes.broadcast_tensors(each for each in tensors if not hasattr(each, "placements"))
 
     def _set_up_optimization(self, task: Any, metrics: Any, optimizer: Any, lr_scheduler: Any) -> None:
         config = self.config
@@ -276,8 +279,8 @@ class Assembly(abc.ABC):
         if not isinstance(lr_scheduler, str | None):
             self._launch.warn_of_idle_flags("lr_scheduler", ("lr_scheduler", "lr_scheduler_params"))
         optimizers = wiring.make_optimizers(optimizer, self._conventions, config, self.default_optimizer)
-        sharding.refuse({"several optimizers": config.sharding == "fsdp" and len(optimizers) > 1})
-        self._measures = Measures(self.task and self.task.metrics(), metrics, self.device, len(optimizers))
+        fsdp.refuse({"several optimizers": config.sharding == "fsdp" and len(optimizers) > 1})
+        self._measures = MetricSet(self.task and self.task.metrics(), metrics, self.device, len(optimizers))
         name = config.target_loss or "loss"
         self.target = Target(name, config.target_mode or self._measures.mode_of(name))
         self._owns_update = own_method(self.model, "optimize") is not None
@@ -303,8 +306,8 @@ class Assembly(abc.ABC):
             if step.evaluate is plain and not self._measures.has_objects:
                 self.target.check(["loss", *self._measures.names])
         if self._mesh is not None and not step.calls_forward:
-            step.train = sharding.gathered(self.model, step.train)
-            step.evaluate = step.evaluate and sharding.gathered(self.model, step.evaluate)
+            step.train = fsdp.gathered(self.model, step.train)
+            step.evaluate = step.evaluate and fsdp.gathered(self.model, step.evaluate)
         if self.config.compile:
             self._compile(overrides)
         self._hooks = Dispatcher(self, self.is_main)
@@ -339,15 +342,15 @@ class Assembly(abc.ABC):
         sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
         simple = self._optimization.count == 1 and not own_method(self.model, "before_backward_pass")
         simple = simple and all(isinstance(each, nn.Parameter) for each in self._optimization.all_parameters())
-        reducer = gradients.Reducer()
+        reducer = reducers.Reducer()
         if self._mesh is not None:
-            reducer = sharding.Sharded()
-        elif bench.processes.several and simple and not (sparse or self._owns_update):
-            reducer = gradients.DuringBackward(self._optimization.all_parameters)
-        elif bench.processes.several:
-            reducer = gradients.AfterBackward(bench.processes)
+            reducer = fsdp.Sharded()
+        elif bench.processes.is_distributed and simple and not (sparse or self._owns_update):
+            reducer = reducers.DuringBackward(self._optimization.all_parameters)
+        elif bench.processes.is_distributed:
+            reducer = reducers.AfterBackward(bench.processes)
         if self._owns_update:
-            return CustomUpdater(bench, reducer)
+            return ManualUpdater(bench, reducer)
         ours_alone = self._step.calls_forward and not bench.overrides.replaced & {"training_step", "compute_loss"}
         return Updater(bench, reducer, user_written=not ours_alone)
 
@@ -370,17 +373,19 @@ class Assembly(abc.ABC):
         self._messages.write_to(folder.local)
         if self._launch.checkpoint_path is None:
             self._launch.write_settings()
-        self._dashboards = open_dashboards(self.config, folder.local, dashboard_logger) if self.is_main else Relay()
-        journal = Journal(folder.local if self.is_main else None, self.trainer_csv_log_file)
+        self._dashboards = (
+            open_dashboards(self.config, folder.local, dashboard_logger) if self.is_main else AsyncDashboards()
+        )
+        journal = MetricFiles(folder.local if self.is_main else None, self.trainer_csv_log_file)
         console = c_logger or ConsoleLogger()
         self._reporter = Reporter(self._bench, console, self._messages, journal, self._dashboards, self.log)
-        keeper = Keeper(folder, self.config, self._processes, self._mesh is not None, self._flush_logs)
+        keeper = CheckpointStore(folder, self.config, self._processes, self._mesh is not None, self._flush_logs)
         unshared = self._evaluator.unshared_tensors
         owners = Owners(self._updater, self._train_data, self._reporter.averages, journal, self._launch, unshared)
-        self._saver = Saver(self._bench, owners, keeper, folder, self.target, self._mesh)
+        self._saver = Checkpointer(self._bench, owners, keeper, folder, self.target, self._mesh)
         self._supervisor = Supervisor(self._bench, self._saver, folder.lock)
         if self.is_distributed:
-            self._updater.may_wish = lambda: self._supervisor.may_wish() or self._reporter.is_due
+            self._updater.may_have_requests = lambda: self._supervisor.may_have_requests() or self._reporter.is_due
         if record := record_of(self.model):
             record.earlier_history = record.earlier_history + record.history
             record.history = self.state.history
@@ -394,7 +399,9 @@ class Assembly(abc.ABC):
             if saved is None or saved.get("shards"):
                 saved = checkpoint_format.read(launch.checkpoint_path, mesh=self._mesh)
             if "state" not in saved:
-                saved = coqui.upgrade(saved, launch.checkpoint_path, self._optimization.count, vars(self.target))
+                saved = coqui_checkpoints.upgrade(
+                    saved, launch.checkpoint_path, self._optimization.count, vars(self.target)
+                )
             self._saver.load(saved, self._continues_in_place)
             self._saver.last_checkpoint = launch.checkpoint_path
             log.info("Continuing from %s.", storage.without_credentials(launch.checkpoint_path))
@@ -413,7 +420,7 @@ class Assembly(abc.ABC):
         launch.hold_model_settings()
         if launch.checkpoint_path is None and self.is_distributed:
             self._share_weights()
-            self._processes.share_tensors(self._bench.outside_parameters())
+            self._processes.broadcast_tensors(self._bench.outside_parameters())
             if not self.is_main:  # its own dropout and augmentation
                 rng.seed_all(rng.derive_seed(self.config.training_seed, self._processes.rank), self.device)
 
@@ -452,7 +459,7 @@ class Assembly(abc.ABC):
     # Read by hooks and user code
 
     @property
-    def scheduler(self) -> Items:
+    def scheduler(self) -> OneOrMany:
         return wiring.public_schedulers(self._optimization.schedules, self.optimizer)
 
     @property

@@ -9,12 +9,14 @@ from typing import TypeVar
 
 import torch
 
-from trainer import hub, model_card
 from trainer.assembly import Assembly
-from trainer.checkpoints import export, export_curves, export_install, storage
-from trainer.checkpoints.export import Contents, Names
-from trainer.checkpoints.export_privacy import Redactor
-from trainer.checkpoints.export_weights import gathered
+from trainer.core import storage
+from trainer.export import curves as export_curves
+from trainer.export import folder as export_folder
+from trainer.export import hub, install, model_card
+from trainer.export.folder import Contents, Names
+from trainer.export.privacy import Redactor
+from trainer.export.weights import gathered
 from trainer.logging.files import JSONL_FILE, read_rows
 from trainer.model import record_of
 from trainer.settings.values import as_data
@@ -60,7 +62,7 @@ class Exporting(Assembly):
         )
 
         def write(contents: Contents) -> None:
-            export.save(path, contents, names)
+            export_folder.save(path, contents, names)
             log.info("Exported to %s.", storage.without_credentials(os.fspath(path)))
 
         self._export(write)
@@ -99,7 +101,7 @@ class Exporting(Assembly):
         def push(contents: Contents) -> str:
             redact = Redactor(self._saver.provenance.records)
             with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
-                export.write(Path(scratch), contents, names, redact)
+                export_folder.write(Path(scratch), contents, names, redact)
                 self._write_card(Path(scratch), contents, names, redact)
                 try:
                     url = hub.push(Path(scratch), repo_id, message, private, token)
@@ -145,7 +147,7 @@ class Exporting(Assembly):
             dataset_config=getattr(dataset, "config", None),
             optimizers=gathered(learning.get("optimizer", []), keep=self.is_main),
             schedulers=learning.get("scheduler", []),
-            state=export.summary_of(self.state.state_dict(), self.best),
+            state=export_folder.summary_of(self.state.state_dict(), self.best),
             log_file=storage.join(self._folder.local, self.trainer_csv_log_file) if logs else None,
         )
         with self._messages.attached():
@@ -169,7 +171,7 @@ class Exporting(Assembly):
             "Parameters": f"{sum(each.numel() for each in self.model.parameters()):,}",
             "Weights": "a moving average" if self._hooks.averaged_weights() else "as trained",
             "Optimizer": ", ".join(optimizers),
-            "Batches per update": f"{self.grad_accum_steps} on each of {self._processes.count} process(es)",
+            "Batches per update": f"{self.grad_accum_steps} on each of {self._processes.world_size} process(es)",
             "Software": f"steady-trainer {__version__}, torch {torch.__version__}",
         }
         from_transformers = any(base.__module__.startswith("transformers.") for base in type(self.model).__mro__)
@@ -181,8 +183,8 @@ class Exporting(Assembly):
         """A script often ends with the push, and its weights would end with it."""
         target = self._folder.file(_UNSENT_FOLDER)
         try:
-            with export_install.staged(target) as staged:
-                for name in export_install.files_in(folder):
+            with install.staged(target) as staged:
+                for name in install.files_in(folder):
                     storage.copy(folder / name, staged / name)
         except OSError:
             return "The run is unchanged: push again, or call save."

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.checkpoints import provenance, restore, run_folder, storage
+from trainer.checkpoints import provenance, run_folder
+from trainer.core import storage
+from trainer.run import restore
 
 __all__ = [
     "KeepAverage",

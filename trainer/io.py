@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from trainer.checkpoints import coqui, plain, storage
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.run_folder import CONFIG_FILE
-from trainer.checkpoints.storage import Location
-from trainer.engine.items import Items
-from trainer.engine.weights import load_plain_state, plain_state
+from trainer.coqui import checkpoints as coqui_checkpoints
+from trainer.core import serialization, storage
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.storage import Location
+from trainer.core.weights import load_plain_state, plain_state
 from trainer.settings.values import as_data
 
 __all__ = [
@@ -52,7 +53,7 @@ def load_fsspec(path: Location, map_location: Any = None, *, cache: bool = True,
     """`torch.load` from a path or URL, with `weights_only=True` unless told otherwise. `cache` keeps a download."""
     with storage.open_file(_downloaded(path) if cache and storage.is_remote(path) else path) as file:
         loaded = torch.load(file, map_location=map_location, **{"weights_only": True, **kwargs})
-    return plain.decode(loaded) if type(loaded) is dict and "format_version" in loaded else loaded
+    return serialization.decode(loaded) if type(loaded) is dict and "format_version" in loaded else loaded
 
 
 def _downloaded(url: Location) -> Path:
@@ -111,7 +112,7 @@ def save_model(
     """Write one checkpoint. Optimizers and schedulers may be bare, a list or a dict. Other keywords become keys."""
 
     def states(given: Any) -> list[Any] | None:
-        return [each.state_dict() for each in Items.of(given) if each is not None] or None
+        return [each.state_dict() for each in OneOrMany.of(given) if each is not None] or None
 
     state = {
         "config": as_data(config),
@@ -164,7 +165,7 @@ def save_best_model(
 
     A loss is a number, or a dict with `eval_loss` and `train_loss`, of which the first that is set counts.
     """
-    now, best = coqui.loss_value(current_loss), coqui.loss_value(best_loss)
+    now, best = coqui_checkpoints.loss_value(current_loss), coqui_checkpoints.loss_value(best_loss)
     if now is None or now >= (math.inf if best is None else best) or current_step <= keep_after:
         return best_loss
     name = f"best_model_{current_step}.pth"

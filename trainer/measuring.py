@@ -7,11 +7,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from trainer.assembly import Assembly
-from trainer.checkpoints import plain
-from trainer.engine import results, rng
-from trainer.engine.conventions import NOT_GIVEN
-from trainer.engine.data.loaders import check_data
-from trainer.engine.data.source import Source
+from trainer.coqui.adapters import NOT_GIVEN
+from trainer.core import rng, serialization
+from trainer.data.loaders import check_data
+from trainer.data.source import Source
+from trainer.engine import results
 
 
 class Measuring(Assembly):
@@ -92,7 +92,7 @@ class Measuring(Assembly):
     def _hook_states_kept(self) -> Iterator[None]:
         """For an evaluation that an unbroken run would not have had."""
         listening = self._hooks.listens("before_valid", "after_valid", "before_step", "after_loss", "after_step")
-        states = plain.copied(self._hooks.state_dict(personal_only=True)) if listening else {}
+        states = serialization.copied(self._hooks.state_dict(per_rank_only=True)) if listening else {}
         try:
             yield
         finally:

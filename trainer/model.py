@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints.plain import is_plain_data
-from trainer.engine.weights import load_plain_state
+from trainer.core.serialization import is_plain_data
+from trainer.core.weights import load_plain_state
 from trainer.errors import CheckpointError
 
 __all__ = ["TrainerModel"]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from trainer.engine import batches
+from trainer.core import batches
 from trainer.metrics import IGNORED_LABEL, accuracy, class_axis, is_binary, perplexity, rmse
 
 __all__ = ["Classifier", "LanguageModel", "Regressor", "Task"]

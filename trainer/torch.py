@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from trainer.engine.data.source import has_state
+from trainer.data.source import has_state
 from trainer.schedulers import NoamLR, StepwiseGradualLR
 
 __all__ = ["DistributedSampler", "DistributedSamplerWrapper", "NoamLR", "StepwiseGradualLR"]

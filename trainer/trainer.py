@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import plain, storage
-from trainer.engine import results, rng, schedules
-from trainer.engine.data.feed import Window, next_window
-from trainer.engine.data.loaders import dataset_loader
-from trainer.engine.data.source import Source
-from trainer.engine.state import Phase, crossed
+from trainer.core import rng, serialization, storage
+from trainer.core.state import Phase, crossed
+from trainer.core.weights import train_mode_after
+from trainer.data.loaders import dataset_loader
+from trainer.data.source import Source
+from trainer.data.window import Window, next_window
+from trainer.engine import results
 from trainer.engine.update import Overrides
-from trainer.engine.weights import train_mode_after
 from trainer.errors import NonFiniteError
 from trainer.exporting import Exporting
 from trainer.logging.files import read_csv
-from trainer.logging.reporter import describe_run
 from trainer.measuring import Measuring
+from trainer.optim import schedules
+from trainer.run.reporter import describe_run
 from trainer.tuning.methods import Tuning
 
 __all__ = ["Trainer"]
@@ -83,7 +84,7 @@ class Trainer(Measuring, Tuning, Exporting):
                 if self._cut_short:
                     return means
                 self._hooks.fire("on_train_epoch_end")
-                state.train_means, state.phase = plain.copied(results.as_numbers(means)), Phase.TRAINED
+                state.train_means, state.phase = serialization.copied(results.as_numbers(means)), Phase.TRAINED
             self._awaits_end_epoch = True
             return state.train_means
 
@@ -145,20 +146,20 @@ class Trainer(Measuring, Tuning, Exporting):
 
     def _next_window(self, source: Source) -> Window | None:
         # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
-        mark = rng.Mark(rng.CPU) if source.uses_training_rng else None
+        mark = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
         try:
-            steps, filler = self._steps_per_update, self._updater.needs_filler
-            return next_window(source, steps, self._bench.overrides.batch_weight, self._processes, filler)
+            steps, padding_batch = self._steps_per_update, self._updater.needs_padding
+            return next_window(source, steps, self._bench.overrides.batch_weight, self._processes, padding_batch)
         except BaseException:
             self._supervisor.half_changed = not source.can_retake
             if mark is not None:
-                mark.go_back()
+                mark.restore()
             raise
 
     def _at_boundary(self, source: Source, steps_before: int) -> bool:
         """Between updates: evaluate, save and answer signals. Returns whether to stop."""
         state, config = self.state, self.config
-        settled = steps_before != state.steps_done and not self._updater.guard.anyone_may_wish
+        settled = steps_before != state.steps_done and not self._updater.guard.anyone_may_have_requests
         save = not settled and self._supervisor.agree()
         ended = False
         if state.evaluation_due:
@@ -172,7 +173,7 @@ class Trainer(Measuring, Tuning, Exporting):
                 save = self._supervisor.agree() or save
         elif steps_before == state.steps_done:
             ended = self._hooks.ends_run()
-        if self._updater.guard.in_trouble:
+        if self._updater.guard.has_failing_streak:
             self._stop_if_hopeless()
         if save or (crossed(config.save_step, steps_before, state.steps_done) and config.save_checkpoints):
             self._save()
@@ -194,7 +195,7 @@ class Trainer(Measuring, Tuning, Exporting):
             if state.phase == Phase.TRAINED:
                 self._reporter.epoch_trained(state.train_means)
                 self._reporter.averages.reset("whole")
-                self._processes.share_tensors(self._evaluator.unshared_tensors())
+                self._processes.broadcast_tensors(self._evaluator.unshared_tensors())
                 self._optimization.advance_after_epoch()
                 state.phase = Phase.EVALUATING
             if state.phase == Phase.EVALUATING:
@@ -372,7 +373,7 @@ class Trainer(Measuring, Tuning, Exporting):
 
     def _stop_if_hopeless(self) -> None:
         try:
-            self._updater.guard.stop_if_hopeless(self.state.steps_done)
+            self._updater.guard.raise_if_diverged(self.state.steps_done)
         except NonFiniteError:
             self._saver.gather()  # so that the main process can save on the way out
             raise

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from trainer.engine import factories
 from trainer.errors import SettingError
+from trainer.optim import factories
 
 __all__ = ["get_optimizer", "get_scheduler"]
 

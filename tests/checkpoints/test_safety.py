@@ -183,7 +183,7 @@ def test_a_save_from_a_hook_can_be_continued(event):
 
 def test_saving_by_the_clock(monkeypatch):
     now = [0]
-    monkeypatch.setattr("trainer.checkpoints.keeper.monotonic", lambda: now[0])
+    monkeypatch.setattr("trainer.checkpoints.store.monotonic", lambda: now[0])
     tick = LambdaHook(after_step=lambda trainer: now.append(now.pop() + 450))
     assert files(fit(net(), **TASK, hooks=[tick])) == [4, 8, 10]
 

@@ -13,10 +13,10 @@ from torch.utils.data import TensorDataset
 
 from tests.kit import Stepping, at_step, data, fit, loss_of, make, net, run, same
 from trainer import Classifier
-from trainer.checkpoints import export_curves
 from trainer.cli import main
 from trainer.cli.plot import collect
 from trainer.cli.runs import open_runs
+from trainer.export import curves as export_curves
 from trainer.hooks import EMAHook
 from trainer.io import save_checkpoint
 

@@ -1,7 +1,7 @@
 import torch
 
 from tests.kit import same
-from trainer.engine import batches
+from trainer.core import batches
 
 X = torch.arange(10.0).view(5, 2)
 

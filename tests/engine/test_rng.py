@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainer.engine import rng
+from trainer.core import rng
 
 
 def draw():
@@ -16,10 +16,10 @@ def draw():
 )
 def test_a_mark_leads_back_to_where_it_was_taken(move):
     for _ in range(3):  # `gauss` moves only its spare value at every other call
-        rng.Mark(rng.CPU)
+        rng.RngSnapshot(rng.CPU)
         move()
-        mark = rng.Mark(rng.CPU)
+        mark = rng.RngSnapshot(rng.CPU)
         expected = [draw(), draw()]
-        mark.go_back()
+        mark.restore()
         assert [draw(), draw()] == expected
-        mark.go_back()
+        mark.restore()

@@ -115,7 +115,7 @@ def test_audio_of_any_usual_layout_becomes_frames_by_channels():
 
 
 def test_an_artifact_at_a_url_is_fetched_whole(tmp_path):
-    from trainer.checkpoints import storage
+    from trainer.core import storage
 
     url = f"memory://{tmp_path.name}/notes"
     storage.write_bytes(f"{url}/deep/a.txt", b"a")

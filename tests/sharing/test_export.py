@@ -14,9 +14,9 @@ from torch.utils.data import TensorDataset
 
 from tests.kit import Gan, data, fit, make, net, run, same, script
 from trainer import CheckpointError, Classifier, SettingError, Trainer, TrainerConfig, TrainerModel
-from trainer.checkpoints import storage
-from trainer.checkpoints.restore import read_weights
+from trainer.core import storage
 from trainer.hooks import EMAHook
+from trainer.run.restore import read_weights
 
 
 def trained(model=None, **given):

@@ -14,10 +14,10 @@ from markdown_it import MarkdownIt
 from tests.kit import Stepping, data, fit, loss_of, make, net, same
 from tests.sharing.local_hub import Repository
 from trainer import CheckpointError, Classifier, LanguageModel, Trainer, TrainerConfig
-from trainer.checkpoints.export_privacy import REMOVED, Redactor
-from trainer.checkpoints.restore import read_weights
+from trainer.export.privacy import REMOVED, Redactor
 from trainer.hooks import EMAHook
 from trainer.hub import HubError
+from trainer.run.restore import read_weights
 
 JOB = {"task": Classifier(), "train_dataset": data(), "eval_dataset": data(8)}
 

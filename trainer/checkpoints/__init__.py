@@ -1,1 +1,1 @@
-"""What a run stores, and how it is written safely."""
+"""The files of a run: their format, writing them, and which of them stay."""

@@ -8,8 +8,9 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from trainer.checkpoints import plain, shards, storage
-from trainer.engine.weights import count_parameters, plain_state
+from trainer.checkpoints import shards
+from trainer.core import serialization, storage
+from trainer.core.weights import count_parameters, plain_state
 from trainer.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -49,7 +50,7 @@ def missing(path: storage.Location) -> CheckpointError:
 
 
 def write(path: storage.Location, state: Mapping[str, Any]) -> None:
-    write_encoded(path, plain.encode({"format_version": FORMAT_VERSION, **state}, "checkpoint"))
+    write_encoded(path, serialization.encode({"format_version": FORMAT_VERSION, **state}, "checkpoint"))
 
 
 def write_encoded(path: storage.Location, encoded: Any) -> None:
@@ -97,7 +98,7 @@ def read(path: storage.Location, *, verify: bool = False, mesh: Any = None) -> d
             loaded = loaded if verify else shards.load(loaded, shard_folder, mesh)
         except OSError as error:
             raise DamagedError(f"{shown} is not a readable checkpoint: {error}") from error
-    saved: dict[str, Any] = plain.decode(loaded)
+    saved: dict[str, Any] = serialization.decode(loaded)
     return saved
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.checkpoints.storage import without_credentials
+from trainer.core.storage import without_credentials
 from trainer.version import __version__
 
 

@@ -12,8 +12,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoints import storage
 from trainer.checkpoints.lock import RunLock
+from trainer.core import storage
 from trainer.errors import CheckpointError
 from trainer.settings.files import decode, parse_json
 

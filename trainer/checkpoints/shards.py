@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import plain, storage
+from trainer.core import serialization, storage
 
 FOLDER = re.compile(r"shards_(\d+)_[0-9a-f]{8}")
 
@@ -28,9 +28,9 @@ def save(state: dict[str, Any], run_folder: str, name: str) -> dict[str, Any]:
         if not hasattr(tensor, "placements"):
             return tensor.detach().to("cpu", copy=True)
         sharded[where] = tensor.detach()
-        return {plain.TAG: "shard", "key": where, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
+        return {serialization.TAG: "shard", "key": where, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
 
-    encoded: dict[str, Any] = plain.encode(state, "checkpoint", refer)
+    encoded: dict[str, Any] = serialization.encode(state, "checkpoint", refer)
     try:
         dcp.save(sharded, checkpoint_id=storage.join(run_folder, name))  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
@@ -49,7 +49,7 @@ def load(encoded: dict[str, Any], folder: str, mesh: Any) -> dict[str, Any]:
             return type(value)(map(resolve, value))
         if type(value) is not dict:
             return value
-        if value.get(plain.TAG) != "shard":
+        if value.get(serialization.TAG) != "shard":
             return {key: resolve(item) for key, item in value.items()}
         if mesh is None:
             empty = torch.empty(value["shape"], dtype=value["dtype"])

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import plain
+from trainer.core import serialization
 
 
 class Writer:
@@ -36,7 +36,7 @@ class Writer:
                 devices.add(tensor.device)
             return copies[identity]
 
-        snapshot: dict[str, Any] = plain.encode(state, "checkpoint", copy)
+        snapshot: dict[str, Any] = serialization.encode(state, "checkpoint", copy)
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)

@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trainer.checkpoints.export_curves import printable
-from trainer.checkpoints.storage import without_credentials
 from trainer.cli import compare, export, plot, report
+from trainer.core.storage import without_credentials
+from trainer.export.curves import printable
 from trainer.version import __version__
 
 __all__ = ["main"]

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import export, storage
-from trainer.checkpoints.export_curves import printable
 from trainer.checkpoints.format import BEST_FILE
 from trainer.cli.runs import Run
+from trainer.core import storage
 from trainer.errors import CheckpointError
+from trainer.export import folder as export_folder
+from trainer.export.curves import printable
 from trainer.logging.files import CSV_FILE
 
 
@@ -33,17 +34,17 @@ def run(options: argparse.Namespace) -> str:
         state = {"epoch": best["epoch"], "steps_done": best["step"], "history": history}
     has_logs = source.folder is not None and storage.is_file(storage.join(source.folder, CSV_FILE))
     with_optimizer = not (options.no_optimizer or best_weights)  # a saved model's optimizer goes with its last weights
-    contents = export.Contents(
+    contents = export_folder.Contents(
         weights=best_weights or _evaluation_weights(source),
         model_config=about.get("arguments") or None,
         inference_state=about.get("inference_state"),
         config=source.part("config") or None,
         optimizers=_as_list(saved.get("optimizer")) if with_optimizer else [],
         schedulers=_as_list(saved.get("scheduler")) if with_optimizer else [],
-        state=export.summary_of(state, best) if "step" in saved else {},
+        state=export_folder.summary_of(state, best) if "step" in saved else {},
         log_file=storage.join(source.folder, CSV_FILE) if source.folder and has_logs and "step" in saved else None,
     )
-    export.save(options.output, contents, export.Names())
+    export_folder.save(options.output, contents, export_folder.Names())
     return printable(storage.without_credentials(f"Exported {source.file} to {options.output}"))
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import export_weights, storage
-from trainer.checkpoints.export_curves import is_result
 from trainer.cli.runs import Run
-from trainer.engine.state import Phase
+from trainer.core import storage
+from trainer.core.state import Phase
+from trainer.export import weights as export_weights
+from trainer.export.curves import is_result
 
 _MATRIX = re.compile(r"(.*\.)?(weight(_v|_orig|\.original1?)?|weight_[ih]h(_l\d+)?(_reverse)?|in_proj_weight)")
 _EMBEDDING = re.compile(r"(.*\.)?(\w*emb\w*|wte|shared)\.weight")

@@ -5,10 +5,11 @@ import importlib.util
 import io
 import os
 
-from trainer.checkpoints import export_curves, storage
-from trainer.checkpoints.export_curves import COLOURS, Curves, printable
 from trainer.cli.runs import Run, open_runs
+from trainer.core import storage
 from trainer.errors import CheckpointError, SettingError, unknown
+from trainer.export import curves as export_curves
+from trainer.export.curves import COLOURS, Curves, printable
 
 _MOST_PANELS = 12
 _MOST_MARKERS = 25

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.cli import text
 from trainer.cli.facts import describe
 from trainer.cli.runs import Run
-from trainer.engine.state import Phase
+from trainer.core.state import Phase
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

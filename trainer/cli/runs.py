@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from trainer import hub
-from trainer.checkpoints import export_weights, storage
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.run_folder import CONFIG_FILE
+from trainer.core import storage
+from trainer.export import hub
+from trainer.export import weights as export_weights
 from trainer.logging.files import JSONL_FILE, Row, read_rows
 
 _COMMON_KEYS: dict[str, Any] = {

@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.checkpoints.export_curves import printable
-from trainer.checkpoints.export_privacy import for_own_use
+from trainer.export.curves import printable
+from trainer.export.privacy import for_own_use
 from trainer.settings.values import as_data
 
 

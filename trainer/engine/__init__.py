@@ -1,1 +1,1 @@
-"""The parts that the loop drives. None of them imports the trainer."""
+"""Running steps: an update on a window of batches, and an evaluation."""

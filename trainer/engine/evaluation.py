@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.engine import batches, results, rng, sharding
-from trainer.engine.averages import Averages
-from trainer.engine.data.feed import Window, checked_weight, next_window
-from trainer.engine.data.source import Source
-from trainer.engine.memory import is_out_of_memory, release_memory
+from trainer.core import batches, rng
+from trainer.core.weights import BufferSnapshot, modes_kept, swapped_in, values_kept
+from trainer.data.source import Source
+from trainer.data.window import Window, checked_weight, next_window
+from trainer.engine import results
+from trainer.engine.oom import is_out_of_memory, release_memory
 from trainer.engine.update import Workbench, own_copy
-from trainer.engine.weights import Buffers, modes_kept, swapped_in, values_kept
+from trainer.parallel import fsdp
+from trainer.scoring.averages import Averages
 
 
 class Evaluator:
@@ -28,7 +30,7 @@ class Evaluator:
         optimized = {id(each) for each in self._bench.optimization.all_parameters()}
         model = self._bench.modules[0]
         others = [] if self._sharded else [p for p in model.parameters() if p.requires_grad and id(p) not in optimized]
-        return [*Buffers(self._bench.modules).tensors(), *others]
+        return [*BufferSnapshot(self._bench.modules).tensors(), *others]
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
@@ -41,11 +43,11 @@ class Evaluator:
             stack.enter_context(torch.no_grad())
             if not self._depth:
                 stack.enter_context(swapped_in(bench.modules[0], bench.hooks.averaged_weights()))
-            if processes.several:
+            if processes.is_distributed:
                 stack.enter_context(values_kept(self.unshared_tensors()))
-                processes.share_tensors(self.unshared_tensors())
+                processes.broadcast_tensors(self.unshared_tensors())
             if self._sharded:
-                stack.callback(sharding.reshard, bench.modules[0])
+                stack.callback(fsdp.reshard, bench.modules[0])
             for module in bench.modules:
                 module.eval()
             current.training, current.optimizer_idx = False, 0
@@ -63,7 +65,7 @@ class Evaluator:
             source.commit()
             if self._sharded and not window.batches:
                 with self._bench.optimization.autocast():
-                    step(self._bench.overrides.prepare_input_batch(window.filler))
+                    step(self._bench.overrides.prepare_input_batch(window.padding_batch))
             yield window
 
     def evaluate(self, source: Source, after_batch: Callable[[int, Averages], None]) -> dict[str, float]:
@@ -77,7 +79,7 @@ class Evaluator:
         ):
             inputs = [each for raw in window.batches for each in self._evaluate_batch(raw, window.weights[0], averages)]
             if measures.has_objects:
-                for part in processes.gather_on_main(batches.to_cpu(inputs) if processes.several else inputs):
+                for part in processes.gather_on_main(batches.to_cpu(inputs) if processes.is_distributed else inputs):
                     for each in part:
                         measures.update_objects(batches.to_device(each, bench.device))
             after_batch(step, averages)

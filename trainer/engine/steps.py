@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.engine import batches, results
-from trainer.engine.conventions import Conventions, own_method, parameter_names, takes_positional
-from trainer.engine.items import Items
-from trainer.engine.state import Current
+from trainer.coqui.adapters import Coqui04Adapter, own_method, parameter_names, takes_positional
+from trainer.core import batches
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.state import StepContext
+from trainer.engine import results
 from trainer.errors import SettingError
 from trainer.tasks import Task, count_labels, logits_of
 
@@ -25,7 +26,7 @@ class Defaults:
     """What the trainer's override points do unless they are overridden."""
 
     def __init__(
-        self, model: nn.Module, call: Callable[..., Any], task: Task | None, criteria: Items, device: torch.device
+        self, model: nn.Module, call: Callable[..., Any], task: Task | None, criteria: OneOrMany, device: torch.device
     ) -> None:
         self._call = call
         self._task = task
@@ -140,7 +141,9 @@ def forward_step(
 
 
 class StepResolver:
-    def __init__(self, trainer: Any, conventions: Conventions, criteria: Items, optimizers: int, current: Current):
+    def __init__(
+        self, trainer: Any, conventions: Coqui04Adapter, criteria: OneOrMany, optimizers: int, current: StepContext
+    ):
         self._trainer = trainer  # only ever handed on to the user's code
         self._conventions = conventions
         self._criteria = criteria

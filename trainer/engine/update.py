@@ -9,19 +9,20 @@ import torch
 from torch.optim import Optimizer
 
 from trainer.config import TrainerConfig
-from trainer.engine import batches, results, rng
-from trainer.engine.averages import Term
-from trainer.engine.conventions import Conventions, own_method
-from trainer.engine.data.feed import Window, checked_weight
-from trainer.engine.gradients import Reducer
-from trainer.engine.guard import Guard, Verdict
-from trainer.engine.measures import Measures
-from trainer.engine.memory import PieceSize, is_out_of_memory, release_memory
-from trainer.engine.optimization import Optimization, gradients_set_aside
-from trainer.engine.processes import Processes
-from trainer.engine.state import Current, RunState
-from trainer.engine.weights import Buffers
+from trainer.coqui.adapters import Coqui04Adapter, own_method
+from trainer.core import batches, rng
+from trainer.core.state import RunState, StepContext
+from trainer.core.weights import BufferSnapshot
+from trainer.data.window import Window, checked_weight
+from trainer.engine import results
+from trainer.engine.oom import PieceSize, is_out_of_memory, release_memory
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.optim.guard import Guard, Verdict
+from trainer.optim.optimization import Optimization, gradients_set_aside
+from trainer.parallel.processes import Processes
+from trainer.parallel.reducers import Reducer
+from trainer.scoring.averages import Term
+from trainer.scoring.metric_set import MetricSet
 
 log = logging.getLogger("trainer")
 
@@ -54,13 +55,13 @@ class Workbench:
     device: torch.device
     modules: list[torch.nn.Module]  # the model, then the criteria that are modules
     overrides: Overrides
-    conventions: Conventions
+    conventions: Coqui04Adapter
     optimization: Optimization
-    measures: Measures
+    measures: MetricSet
     hooks: Dispatcher
     processes: Processes
     state: RunState
-    current: Current
+    current: StepContext
 
     def outside_parameters(self) -> list[torch.Tensor]:
         """What is optimized but belongs to no module, such as a learnt temperature."""
@@ -92,10 +93,12 @@ class Updater:
         self._before_clipping = own_method(bench.modules[0], "before_gradient_clipping")
         self._own_optimization = "optimization_step" in bench.overrides.replaced
         self.guard = Guard(bench.optimization, bench.config, bench.processes)
-        self.may_wish: Callable[[], bool] | None = None  # whether the coming boundary needs a message of its own
+        self.may_have_requests: Callable[[], bool] | None = (
+            None  # whether the coming boundary needs a message of its own
+        )
         self.pieces = PieceSize()
-        self.buffers = Buffers(bench.modules)
-        self.needs_filler = reducer.needs_filler or any(
+        self.buffers = BufferSnapshot(bench.modules)
+        self.needs_padding = reducer.needs_padding or any(
             isinstance(each, torch.nn.SyncBatchNorm) for each in bench.modules[0].modules()
         )
         self.active = False
@@ -124,8 +127,8 @@ class Updater:
         self._dropped = self._stepping = False
         size, shortages = self.pieces.remembered, 0
         self._reducer.prepare()
-        self.buffers.keep()
-        mark = rng.Mark(bench.device) if self._can_redo() and bench.config.on_oom == "split" else None
+        self.buffers.take()
+        mark = rng.RngSnapshot(bench.device) if self._can_redo() and bench.config.on_oom == "split" else None
         self.active, batch_idx = True, self._state.batch_idx
         watched = [each for each in self._optimization.optimizers if self._watch and isinstance(each, Optimizer)]
         handles = [each.register_step_pre_hook(self._refuse_early_step) for each in watched]
@@ -137,16 +140,16 @@ class Updater:
                 except Exception as error:
                     if bench.config.on_oom == "raise" or not is_out_of_memory(error):
                         raise
-                    size = self._after_shortage(error, window, size)
+                    size = self._after_oom(error, window, size)
                 shortages += 1
                 self._recover(mark)
         except BaseException:  # the caller may catch it and call `fit` again, which takes this window again
             self._state.steps_done, self._state.batch_idx = self._first_step, batch_idx
             self._optimization.zero_all()
             self._pending_shared.clear()
-            self.buffers.put_back()
+            self.buffers.restore()
             if mark is not None:
-                mark.go_back()
+                mark.restore()
             raise
         finally:
             self.active = False
@@ -170,7 +173,7 @@ class Updater:
             return Outcome(True, False, self._was_split, self._terms)
         spoilt = Verdict.NON_FINITE in verdicts or Verdict.OUT_OF_MEMORY in verdicts
         if spoilt:
-            self.buffers.put_back()
+            self.buffers.restore()
         applied = Verdict.APPLIED in verdicts
         skipped = spoilt or Verdict.OVERFLOW in verdicts or not applied
         return Outcome(applied, skipped, self._was_split, [] if spoilt else self._terms)
@@ -182,7 +185,7 @@ class Updater:
             state.steps_done = self._first_step + step
             if window.has_events(step) and step >= self._announced:
                 self._announced = step + 1
-                current.batch, current.result = window.batches[step] if own else window.filler, {}
+                current.batch, current.result = window.batches[step] if own else window.padding_batch, {}
                 self._hooks.fire("before_step")
                 if own:
                     window.batches[step] = current.batch  # a hook may have replaced it
@@ -190,10 +193,10 @@ class Updater:
             weight = window.weights[step] if own else 0.0
             if self._dropped:
                 pass
-            elif window.filler is not None and not weight:
-                self._fill_in(window.filler, last)
+            elif window.padding_batch is not None and not weight:
+                self._fill_in(window.padding_batch, last)
             elif own:
-                factor = weight * self._bench.processes.count / window.total_weight if weight else 0.0
+                factor = weight * self._bench.processes.world_size / window.total_weight if weight else 0.0
                 self._train_batch(window.batches[step], weight, factor, size, last, window)
             if not last and step >= self._ended:
                 self._ended = step + 1
@@ -208,10 +211,10 @@ class Updater:
             self._current.optimizer_idx = len(self._verdicts)
             self._finish(len(self._verdicts), window.total_weight == 0)
 
-    def _fill_in(self, filler: Any, last: bool) -> None:
+    def _fill_in(self, padding_batch: Any, last: bool) -> None:
         """Run a borrowed batch at weight 0, so that this process takes part in the step's collectives."""
         with rng.isolated(device=self._bench.device):
-            self._train_piece(filler, 0.0, 0.0, last, None, filler=True)
+            self._train_piece(padding_batch, 0.0, 0.0, last, None, padding_batch=True)
 
     def _train_batch(
         self, raw: Any, weight: float, factor: float, size: int | None, last: bool, window: Window
@@ -233,10 +236,10 @@ class Updater:
                 self._current.result["loss"] = whole_loss
 
     def _train_piece(
-        self, raw: Any, weight: float, factor: float, last: bool, window: Window | None, filler: bool = False
+        self, raw: Any, weight: float, factor: float, last: bool, window: Window | None, padding_batch: bool = False
     ) -> None:
         bench, current = self._bench, self._current
-        self._factor, self._last_piece, self._is_filler = factor, last, filler
+        self._factor, self._last_piece, self._is_filler = factor, last, padding_batch
         current.batch = batch = bench.overrides.prepare_input_batch(own_copy(raw))
         parts = []
         for index in range(self._optimization.count):
@@ -266,7 +269,7 @@ class Updater:
             self._bench.overrides.backward(loss)
         elif "loss" not in result and (result or self._state.steps_done == 0):
             raise results.missing_loss(result)
-        elif self._reducer.needs_filler:
+        elif self._reducer.needs_padding:
             raise ValueError(
                 'With sharding="fsdp" every step must return a loss. Give the batch a weight of 0 instead.'
             )
@@ -289,7 +292,7 @@ class Updater:
             raise RuntimeError(FOREIGN_GRADIENTS.format("trainer.backward(loss), or just return the loss,"))
 
     def _is_alone(self) -> bool:
-        return self._optimization.scaler is None and not self._bench.processes.several
+        return self._optimization.scaler is None and not self._bench.processes.is_distributed
 
     def backward(self, loss: Any) -> None:
         current, optimization = self._current, self._optimization
@@ -365,7 +368,7 @@ class Updater:
             if self._before_clipping is not None:
                 self._before_clipping()
         no_loss = weightless or self._no_loss[index]
-        flags = (no_loss, self._dropped, self._was_split, self.may_wish is None or self.may_wish())
+        flags = (no_loss, self._dropped, self._was_split, self.may_have_requests is None or self.may_have_requests())
         verdict = self.guard.judge(index, self._losses[index], self._state.steps_done, *flags)
         self._was_split = self.guard.anyone_split
         return verdict
@@ -402,17 +405,17 @@ class Updater:
             return
         groups = [group for each in optimizers for group in each.param_groups]
         numbers = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
-        for group, theirs in zip(groups, processes.share(numbers, rank), strict=True):
+        for group, theirs in zip(groups, processes.broadcast(numbers, rank), strict=True):
             group.update(theirs)
         parameters = self._optimization.all_parameters()
         states = [getattr(each, "state", {}).get(p, {}) for each in optimizers for p in parameters]
         moments = [value for state in states for value in state.values() if torch.is_tensor(value) and value.ndim]
-        processes.share_tensors([*parameters, *moments, *(self._hooks.averaged_weights() or {}).values()], rank)
+        processes.broadcast_tensors([*parameters, *moments, *(self._hooks.averaged_weights() or {}).values()], rank)
 
     def _can_redo(self) -> bool:
         return self._optimization.count == 1 and self._before_backward is None
 
-    def _after_shortage(self, error: Exception, window: Window, size: int | None) -> int | None:
+    def _after_oom(self, error: Exception, window: Window, size: int | None) -> int | None:
         """The piece size for the next attempt. Raises if there can be none."""
         skip = self._bench.config.on_oom == "skip"
         largest = max((batches.size_of(batch) or 1 for batch in window.batches), default=1)
@@ -420,7 +423,7 @@ class Updater:
         advice = 'Lower batch_size, or set on_oom="skip" to drop such batches.'
         if self._stepping or len(self._verdicts) == self._optimization.count:
             reason, advice = "the optimizer was already at work", "The model and its optimizer state need less memory."
-        elif self._bench.processes.several and (self._reducer.in_flight or self.needs_filler):
+        elif self._bench.processes.is_distributed and (self._reducer.in_flight or self.needs_padding):
             reason, advice = "the processes were already exchanging gradients", "Lower batch_size."
         elif skip and not self._dropped:
             log.warning("Skipped the update at step %d: out of memory.", self._state.steps_done)
@@ -439,12 +442,12 @@ class Updater:
             f"{advice} ({str(error).partition(chr(10))[0]:.300})"
         ) from error
 
-    def _recover(self, mark: rng.Mark | None) -> None:
+    def _recover(self, mark: rng.RngSnapshot | None) -> None:
         self._current.batch, self._current.result = None, {}
         self._optimization.zero_all()
         self._pending_shared.clear()
         self._begin_attempt()
         release_memory()
-        self.buffers.put_back()
+        self.buffers.restore()
         if mark is not None:
-            mark.go_back()
+            mark.restore()

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from trainer.config import TrainerConfig
-from trainer.engine import factories, schedules
-from trainer.engine.conventions import NOT_GIVEN, Conventions
-from trainer.engine.items import Items
-from trainer.engine.schedules import Schedule
+from trainer.coqui.adapters import NOT_GIVEN, Coqui04Adapter
+from trainer.core.one_or_many import OneOrMany
 from trainer.errors import SettingError
+from trainer.optim import factories, schedules
+from trainer.optim.schedules import Schedule
 
 log = logging.getLogger("trainer")
 
@@ -24,9 +24,9 @@ def refuse_conflicts(**given: Any) -> None:
             raise SettingError(f"{' and '.join(present)} conflict. Pass only one of them.")
 
 
-def make_criteria(given: Any, conventions: Conventions, device: torch.device) -> Items:
+def make_criteria(given: Any, conventions: Coqui04Adapter, device: torch.device) -> OneOrMany:
     given = conventions.ask("get_criterion") if given is None else given
-    criteria = Items.of(None if given is NOT_GIVEN else given)
+    criteria = OneOrMany.of(None if given is NOT_GIVEN else given)
     for criterion in criteria:
         if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
             raise SettingError(f"A criterion must be a loss object or a function, not {criterion!r:.80}.")
@@ -46,7 +46,7 @@ def _single(setting: str, value: Any) -> Any:
     return value[0] if value else None
 
 
-def make_optimizers(given: Any, conventions: Conventions, config: TrainerConfig, default: str) -> Items:
+def make_optimizers(given: Any, conventions: Coqui04Adapter, config: TrainerConfig, default: str) -> OneOrMany:
     given = conventions.ask("get_optimizer") if given is None else given
     if isinstance(given, str) or given is NOT_GIVEN or given is None:
         name = given if isinstance(given, str) else _single("optimizer", config.optimizer) or default
@@ -58,7 +58,7 @@ def make_optimizers(given: Any, conventions: Conventions, config: TrainerConfig,
         if config.sharding == "none":
             arguments = factories.fused_if_possible(name, arguments, conventions.model)
         given = factories.make_optimizer(name, arguments, rate, parameters)
-    optimizers = Items.of(given)
+    optimizers = OneOrMany.of(given)
     for each in optimizers or [given]:
         if isinstance(each, type) or not all(hasattr(each, name) for name in ("param_groups", "step", "state_dict")):
             raise SettingError(f"optimizer must be a name, an optimizer or a list of optimizers, not {each!r:.80}.")
@@ -67,8 +67,8 @@ def make_optimizers(given: Any, conventions: Conventions, config: TrainerConfig,
 
 def make_schedules(
     given: Any,
-    optimizers: Items,
-    conventions: Conventions,
+    optimizers: OneOrMany,
+    conventions: Coqui04Adapter,
     config: TrainerConfig,
     default: str | None,
     target_mode: str,
@@ -89,16 +89,16 @@ def make_schedules(
     def is_maker(each: Any) -> bool:
         return callable(each) and not hasattr(each, "step")
 
-    made = Items.of([given] * len(optimizers) if is_maker(given) else given)
+    made = OneOrMany.of([given] * len(optimizers) if is_maker(given) else given)
     made[:] = [each(optimizers[min(i, len(optimizers) - 1)]) if is_maker(each) else each for i, each in enumerate(made)]
     return schedules.from_objects(made, optimizers, config.scheduler_after_epoch)
 
 
-def public_schedulers(made: list[Schedule], optimizers: Items) -> Items:
+def public_schedulers(made: list[Schedule], optimizers: OneOrMany) -> OneOrMany:
     """An entry per optimizer, None where it has no schedule, so that the indices agree."""
     by_index = {schedule.optimizer_idx: schedule.scheduler for schedule in made}
     if not made or len(by_index) < len(made):
-        return Items(schedule.scheduler for schedule in made)
-    schedulers = Items(by_index.get(index) for index in range(len(optimizers)))
+        return OneOrMany(schedule.scheduler for schedule in made)
+    schedulers = OneOrMany(by_index.get(index) for index in range(len(optimizers)))
     schedulers.names = optimizers.names
     return schedulers

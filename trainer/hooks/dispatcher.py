@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.checkpoints.plain import encode
+from trainer.core.serialization import encode
 from trainer.errors import SettingError, unknown
 from trainer.hooks.base import CALLBACKS, EVENTS, BaseHook, MainProcessHook, check_callback
 
@@ -125,11 +125,11 @@ class Dispatcher:
         ]
         return "\n".join(lines) or "No hooks."
 
-    def state_dict(self, personal_only: bool = False) -> dict[str, Any]:
+    def state_dict(self, per_rank_only: bool = False) -> dict[str, Any]:
         return {
             name: self._waiting_states[name] if name in self._waiting_states else hook.state_dict()
             for name, hook in self._active.items()
-            if _own(hook, "state_dict") and not (personal_only and hook.same_on_all_processes)
+            if _own(hook, "state_dict") and not (per_rank_only and hook.same_on_all_processes)
         }
 
     def check_states(self) -> None:

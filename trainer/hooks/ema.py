@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.engine.weights import laid_out_like, local_part, plain_parameters
+from trainer.core.weights import laid_out_like, local_part, plain_parameters
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
 

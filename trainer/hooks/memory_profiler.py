@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoints import storage
-from trainer.engine.state import crossed
+from trainer.core import storage
+from trainer.core.state import crossed
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
 

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainer.checkpoints import storage
 from trainer.config import TrainerConfig
+from trainer.core import storage
 from trainer.errors import SettingError, unknown
 from trainer.logging.aim_logger import AimLogger
+from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.base_dash_logger import BaseDashboardLogger, VendorLogger, require
 from trainer.logging.clearml_logger import ClearMLLogger
 from trainer.logging.dummy_logger import DummyLogger
 from trainer.logging.mlflow_logger import MLFlowLogger
-from trainer.logging.relay import Relay
 from trainer.logging.tensorboard_logger import TensorboardLogger
 from trainer.logging.trackio_logger import TrackioLogger
 from trainer.logging.wandb_logger import WandbLogger
@@ -39,7 +39,7 @@ def check_dashboards(names: str | None) -> list[str]:
     return chosen
 
 
-def open_dashboards(config: TrainerConfig, folder: Path, given: Given = None) -> Relay:
+def open_dashboards(config: TrainerConfig, folder: Path, given: Given = None) -> AsyncDashboards:
     """The dashboards of the run in the local `folder`. Nothing starts until the first record."""
     items = config.dashboard_logger if given is None else given
     loggers: list[BaseDashboardLogger] = []
@@ -54,7 +54,7 @@ def open_dashboards(config: TrainerConfig, folder: Path, given: Given = None) ->
             raise SettingError(f"dashboard_logger takes names or BaseDashboardLogger objects, not {item!r:.80}.")
     _tie_to_run(loggers, folder)
     public = objects[0] if len(loggers) == len(objects) == 1 else None
-    return Relay([logger for logger in loggers if type(logger) is not DummyLogger], public)
+    return AsyncDashboards([logger for logger in loggers if type(logger) is not DummyLogger], public)
 
 
 def logger_factory(config: TrainerConfig, output_path: str | os.PathLike[str]) -> BaseDashboardLogger:
@@ -62,7 +62,7 @@ def logger_factory(config: TrainerConfig, output_path: str | os.PathLike[str]) -
     loggers = [_build(name, config, output_path) for name in check_dashboards(config.dashboard_logger)]
     _tie_to_run(loggers, output_path)
     if len(loggers) > 1:
-        return Relay(loggers)
+        return AsyncDashboards(loggers)
     return loggers[0] if loggers else DummyLogger()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoints import storage
+from trainer.core import storage
 
 log = logging.getLogger("trainer")
 
@@ -68,7 +68,7 @@ def read_csv(path: storage.Location) -> dict[str, list[Any]]:
     }
 
 
-class Journal:
+class MetricFiles:
     """The last row stays open: more values for its step rewrite it in place."""
 
     def __init__(self, folder: Path | None, csv_name: str = CSV_FILE) -> None:

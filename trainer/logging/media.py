@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainer.checkpoints import storage
+from trainer.core import storage
 from trainer.settings.values import as_data
 
 MOST_CHANNELS = 8

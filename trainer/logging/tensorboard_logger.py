@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trainer.checkpoints import storage
+from trainer.core import storage
 from trainer.logging import media
 from trainer.logging.base_dash_logger import VendorLogger, in_background
 

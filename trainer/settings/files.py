@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.checkpoints import storage
+from trainer.core import storage
 from trainer.errors import SettingError
 from trainer.settings.values import NUMBER, Numeral
 

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 import torch
 
 from trainer.config import TrainerConfig
-from trainer.engine.data.loaders import LoaderSlot
-from trainer.engine.data.source import length_of
-from trainer.engine.memory import is_out_of_memory, release_memory
-from trainer.engine.processes import Processes
+from trainer.data.loaders import LoaderSlot
+from trainer.data.source import length_of
+from trainer.engine.oom import is_out_of_memory, release_memory
 from trainer.errors import SettingError
+from trainer.parallel.processes import Processes
 from trainer.tuning.trial import Trial
 
 log = logging.getLogger("trainer")

@@ -11,10 +11,10 @@ from typing import Any
 from torch import nn
 
 from trainer.assembly import Assembly
-from trainer.engine.processes import Processes
+from trainer.coqui.callbacks import listen_to_methods
 from trainer.hooks import LambdaHook
-from trainer.hooks.callbacks import listen_to_methods
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.parallel.processes import Processes
 from trainer.tuning.batch_size import largest_batch_size
 from trainer.tuning.learning_rate import RangeTest, range_test
 from trainer.tuning.trial import Trial, attributes_kept
@@ -41,7 +41,7 @@ class Tuning(Assembly):
         """Raise the rate from update to update, and suggest one from the loss. The run is left untouched."""
         with self._messages.attached(), self._trial() as trial:
             result = range_test(trial, start_lr, end_lr, num_updates)
-        return self._processes.share(result)
+        return self._processes.broadcast(result)
 
     @contextlib.contextmanager
     def _trial(self) -> Iterator[Trial]:

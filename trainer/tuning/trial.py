@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.engine.averages import Averages
-from trainer.engine.data.feed import Window, checked_weight
-from trainer.engine.data.loaders import LoaderSlot
+from trainer.data.loaders import LoaderSlot
+from trainer.data.window import Window, checked_weight
 from trainer.engine.update import Updater, Workbench
+from trainer.scoring.averages import Averages
 
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)
 

@@ -1,0 +1,45 @@
+"""The `on_*` and `train_log` methods of a model, its criteria and its optimizers, as listeners."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from trainer.coqui.adapters import Coqui04Adapter, own_method
+from trainer.core import rng
+from trainer.core.state import crossed
+from trainer.core.weights import modes_kept
+from trainer.hooks.base import CALLBACKS
+from trainer.hooks.dispatcher import Dispatcher, Listener
+
+
+def listen_to_methods(hooks: Dispatcher, owners: Iterable[Any]) -> None:
+    for owner in {id(each): each for each in owners}.values():
+        for name in CALLBACKS:
+            if method := own_method(owner, name):
+                hooks.listen(name, Listener(method, f"{type(owner).__name__}.{name}"))
+
+
+def listen_to_saves(hooks: Dispatcher) -> None:
+    """With `log_model_step` set, the first checkpoint at or past each multiple goes to the dashboards."""
+    last_step = 0
+
+    def send(trainer: Any) -> None:
+        nonlocal last_step
+        step = int(trainer.last_checkpoint.removesuffix(".pth").rpartition("_")[2])
+        if crossed(trainer.config.log_model_step, last_step, step):
+            trainer.model_logger.add_artifact(trainer.last_checkpoint, "checkpoint", "model", [f"step-{step}"])
+        last_step = step
+
+    hooks.listen("after_save", Listener(send, "checkpoints to dashboards", main_only=True))
+
+
+def listen_to_train_log(hooks: Dispatcher, conventions: Coqui04Adapter) -> None:
+    def train_log(trainer: Any) -> None:
+        step, outputs = trainer.total_steps_done - 1, trainer.result.get("outputs")
+        if step % (trainer.config.log_model_step or trainer.config.save_step) == 0 and outputs is not None:
+            with rng.isolated(device=trainer.device), modes_kept(conventions.model):
+                conventions.log("train_log", trainer.batch, outputs, logger=trainer.model_logger, step=step)
+
+    if own_method(conventions.model, "train_log"):
+        hooks.listen(
+            "after_step", Listener(train_log, f"{type(conventions.model).__name__}.train_log", 0, False, main_only=True)
+        )

@@ -1,0 +1,1 @@
+"""What every layer builds on: state, files, generators, batches and weights."""

@@ -1,0 +1,141 @@
+"""Loading given index batches the way a user's DataLoader would, in this process or in its workers."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
+
+from trainer.core import batches, rng
+from trainer.core.signals import shield_worker
+
+Order = tuple[int, list[Any]]  # a batch's seed and its indices
+
+
+class _Load:
+    """Loads and collates one index batch. As a dataset, it is what a worker runs."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+
+    def __call__(self, indices: list[Any]) -> Any:
+        if not self._batched:
+            return self._collate(self.dataset[indices[0]])
+        many = getattr(self.dataset, "__getitems__", None)
+        return self._collate(many(indices) if many else [self.dataset[index] for index in indices])
+
+    def __getitem__(self, order: Order) -> Any:
+        rng.seed_all(order[0])  # per batch, so that its random draws depend neither on the worker nor on its past
+        return self(order[1])
+
+
+class _StartWorker:
+    def __init__(self, users_own: Callable[[int], None] | None) -> None:
+        self._users_own = users_own
+
+    def __call__(self, worker_id: int) -> None:
+        shield_worker()
+        info = get_worker_info()
+        if info is not None and isinstance(info.dataset, _Load):
+            object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own dataset here
+        if self._users_own is not None:
+            self._users_own(worker_id)
+
+
+class _Orders:
+    """A sampler whose content is replaced for each pass, so that persistent workers can stay."""
+
+    def __init__(self) -> None:
+        self.orders: Iterator[Order] = iter(())
+
+    def __iter__(self) -> Iterator[Order]:
+        return self.orders
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _whole_tensors(loader: DataLoader[Any]) -> Callable[[list[Any]], Any] | None:
+    """One indexing operation per tensor, where that gives just what collating the samples would."""
+    dataset: Any = loader.dataset
+    subsets = []
+    while type(dataset) is Subset:
+        subsets.append(torch.as_tensor(dataset.indices))
+        dataset = dataset.dataset
+    plain = loader.batch_sampler is not None and loader.collate_fn in (default_collate, batches.collate)
+    if not plain or type(dataset) is not TensorDataset or any(x.layout != torch.strided for x in dataset.tensors):
+        return None
+
+    def load(indices: list[Any]) -> Any:
+        index = torch.from_numpy(np.array(indices))  # a third of the time of `torch.tensor`
+        for subset in subsets:
+            index = subset[index]
+        try:
+            return [tensor.index_select(0, index) for tensor in dataset.tensors]
+        except (IndexError, RuntimeError):  # a negative index, or a tensor on another device
+            return [tensor[index] for tensor in dataset.tensors]
+
+    return load
+
+
+class Fetcher:
+    def __init__(self, loader: DataLoader[Any], seed: int, pin: bool) -> None:
+        self._loader = loader
+        self._seed = seed
+        # Only torch's own collation is sure to give tensors that can be pinned.
+        self._pin = pin and (loader.pin_memory or loader.collate_fn in (default_collate, batches.collate))
+        self._orders = _Orders()
+        self._workers: DataLoader[Any] | None = None
+        whole = _whole_tensors(loader)
+        self.uses_workers = loader.num_workers > 0 and whole is None
+        self.uses_training_rng = loader.num_workers == 0 and whole is None
+
+    def fetch(self, orders: Iterator[Order]) -> Iterator[Any]:
+        if self.uses_workers:
+            self._orders.orders = orders
+            return iter(self._worker_loader())
+        load = _whole_tensors(self._loader) or _Load(self._loader)  # anew, as a hook may have changed the dataset
+        loaded = (load(indices) for _, indices in orders)
+        return (batches.map_tensors(batch, _pinned) for batch in loaded) if self._pin else loaded
+
+    def _worker_loader(self) -> DataLoader[Any]:
+        if self._workers is None:
+            loader = self._loader
+            self._workers = DataLoader(
+                _Load(loader),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._orders,
+                collate_fn=_unchanged,
+                num_workers=loader.num_workers,
+                worker_init_fn=_StartWorker(loader.worker_init_fn),
+                persistent_workers=loader.persistent_workers,
+                prefetch_factor=loader.prefetch_factor,
+                multiprocessing_context=loader.multiprocessing_context,
+                timeout=loader.timeout,
+                pin_memory=self._pin,
+                generator=torch.Generator(),  # or making an iterator would draw from the training RNG
+            )
+        self._workers.generator.manual_seed(self._seed)
+        return self._workers
+
+    def close(self) -> None:
+        """Let the workers end."""
+        self._workers = None
+
+
+def _pinned(leaf: Any) -> Any:
+    return leaf.pin_memory() if isinstance(leaf, torch.Tensor) and leaf.is_cpu else leaf
+
+
+def with_fresh_workers(loader: Any) -> Any:
+    """A stream's loader whose workers start anew for each pass: a continued run cannot have the old ones."""
+    if type(loader) is not DataLoader or loader.num_workers == 0:
+        return loader
+    twin = copy.copy(loader)
+    vars(twin).update(persistent_workers=False, worker_init_fn=_StartWorker(loader.worker_init_fn))
+    return twin

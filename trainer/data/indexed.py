@@ -1,0 +1,237 @@
+"""Map-style data. Its order is drawn at the start of each epoch, so any position is reached without loading."""
+
+import bisect
+import itertools
+import logging
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
+
+from trainer.core import batches, rng
+from trainer.data.fetch import Fetcher, Order
+from trainer.data.source import Item, Source, has_state, length_of
+from trainer.parallel.processes import Processes
+
+log = logging.getLogger("trainer")
+
+_MOST_BATCHES = 10**8  # a longer sampler is as good as endless
+
+
+def is_indexed(loader: Any) -> bool:
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and not isinstance(loader.dataset, IterableDataset)
+        and not has_state(loader)
+        and (length_of(loader) or 0) < _MOST_BATCHES
+        and length_of(loader) is not None
+    )
+
+
+def _content_of(dataset: Any, depth: int = 0) -> int:
+    """A checksum of what a dataset holds, from the attributes that have an entry per sample. It loads no sample."""
+    size = length_of(dataset) or 0
+    parts: list[Any] = [size, getattr(dataset, "_fingerprint", None)]  # a Hugging Face dataset keeps one
+    attributes = [dataset] if isinstance(dataset, list | tuple) else list(getattr(dataset, "__dict__", {}).values())
+    for value in [*attributes, *(dataset.tensors if isinstance(dataset, TensorDataset) else ())]:
+        if isinstance(value, list | tuple | range | torch.Tensor | np.ndarray) and length_of(value) == size > 0:
+            parts.append([value[place] for place in range(size - 1, -1, -max(1, size // 16))])
+        elif depth < 4 and (isinstance(value, Dataset) or hasattr(value, "_fingerprint")):
+            parts.append(_content_of(value, depth + 1))
+    return batches.fingerprint(parts)
+
+
+class IndexedSource(Source):
+    """`purpose` is "train", "eval" (no sample is repeated as padding) or "predict" (also in dataset order)."""
+
+    def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, pin: bool):
+        super().__init__(loader, seed, processes, limit)
+        self._purpose = purpose
+        self._items_are_batches = loader.batch_sampler is None
+        self._fetcher = Fetcher(loader, rng.derive_seed(seed, "workers", processes.rank), pin)
+        self._generators = rng.own_generators([loader, *self._samplers])
+        self._stateful_samplers = [each for each in self._samplers if has_state(each)]
+        self._stateful_data = [loader.dataset] if has_state(loader.dataset) and loader.num_workers == 0 else []
+        self.uses_training_rng = self._fetcher.uses_training_rng
+        self.can_retake = not self._stateful_data
+        self._epochs_drawn = 0
+        self._content: int | None = None
+        self._length = 0
+        self._at_start: dict[str, Any] = {}
+        self._indices: list[Any] = []
+        self._edges: Sequence[int] = (0,)  # where each remaining batch starts, then where the last one ends
+        self._all_edges: Sequence[int] = (0,)
+        self._batches_used = 0
+        self._batches: Iterator[Any] | None = None
+
+    def start(self, epoch: int) -> None:
+        if self._epoch != epoch or self._purpose != "train":
+            saved, self._saved = self._saved, None
+            self._begin(epoch, saved if saved and saved["kind"] == type(self).__name__ else None)
+        # A changed batch size can put the position inside a batch, whose rest then comes first.
+        later = self._all_edges[bisect.bisect_right(self._all_edges, self._samples_used) :]
+        self._edges = [self._samples_used, *later]
+        self._batches_used = 0
+        self._loaded.clear()
+        self._batches = None
+
+    def _begin(self, epoch: int, saved: dict[str, Any] | None) -> None:
+        self._catch_up(saved["epoch"] if saved else epoch)
+        if saved:
+            self._restore(self._generators, self._stateful_samplers, saved["at_start"])
+            if saved["epoch"] != epoch:
+                self._draw(saved["epoch"])
+            self._restore([], self._stateful_data, saved["data"])
+        if self._generators and self._processes.is_distributed:
+            self._restore(self._generators, [], self._processes.broadcast(self._capture(self._generators, [])))
+        self._at_start = self._capture(self._generators, self._stateful_samplers)
+        self._indices, self._all_edges = self._draw(epoch)
+        if self._processes.is_distributed:
+            self._compare_with_others()
+        self._length = self._steps_for(len(self._all_edges) - 1)
+        self._epoch, self._samples_used = epoch, self._position_in(saved, epoch) if saved else 0
+        if saved and saved["epoch"] == epoch:
+            self._restore([], self._stateful_data, saved["data"])  # `set_epoch` may have reset it
+            if self._samples_used and saved["order"] != self._checksum():
+                log.warning(
+                    "The data or its order has changed since the checkpoint. Epoch %d goes on from sample %d of the "
+                    "new order, so this one epoch may repeat or miss samples.",
+                    epoch,
+                    self._samples_used,
+                )
+
+    def _compare_with_others(self) -> None:
+        """The processes take turns, unless each has been given its own share already."""
+        self._content = _content_of(self.loader.dataset) if self._content is None else self._content
+        differs = len(set(self._processes.gather((self._checksum(), self._content)))) > 1
+        if differs and self.shared and not self._shards_itself():
+            log.info("The processes have different %s data or orders, so each reads all of its own.", self._purpose)
+        self.shared = not (differs or self._shards_itself())
+
+    def _catch_up(self, epoch: int) -> None:
+        """Draw the epochs that a new sampler has missed, unless it is known to keep nothing from one to the next."""
+        if any(not (type(each).__module__.startswith("torch.") or has_state(each)) for each in self._samplers):
+            while self._epochs_drawn < epoch and self._purpose == "train":
+                self._draw(self._epochs_drawn)
+
+    def _shards_itself(self) -> bool:
+        return self._purpose != "predict" and any(isinstance(each, DistributedSampler) for each in self._samplers)
+
+    def _draw(self, epoch: int) -> tuple[list[Any], Sequence[int]]:
+        """An epoch's indices, and the edges of its batches."""
+        self._epochs_drawn = epoch + 1
+        batcher = self.loader.batch_sampler
+        with rng.isolated(rng.derive_seed(self._seed, "order", epoch)):
+            self._set_epoch(epoch)
+            if self.loader.generator is not None:  # iter(loader) draws the workers' seed from it first
+                torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
+            if batcher is not None and type(batcher) is not BatchSampler:
+                drawn = [list(batch) for batch in batcher]
+                edges = [0, *itertools.accumulate(len(batch) for batch in drawn if batch)]
+                if self._limit is not None:
+                    edges = edges[: bisect.bisect_left(edges, self._limit) + 1]
+                return list(itertools.chain.from_iterable(drawn)), edges
+            indices = self._draw_samples(self.loader.sampler if batcher is None else batcher.sampler)
+        size = 1 if batcher is None else batcher.batch_size
+        drop = batcher is not None and batcher.drop_last and self._purpose != "predict"
+        end = len(indices) - (len(indices) % size if drop else 0)
+        return indices, [*range(0, end, size), end]
+
+    def _draw_samples(self, sampler: Any) -> list[Any]:
+        if self._purpose == "predict" and type(sampler) in (RandomSampler, DistributedSampler):
+            return list(range(len(self.loader.dataset)))
+        indices = list(
+            sampler.indices if self._purpose == "predict" and type(sampler) is SubsetRandomSampler else sampler
+        )
+        if self._purpose == "eval" and isinstance(sampler, DistributedSampler):
+            del indices[len(range(sampler.rank, length_of(sampler.dataset) or 0, sampler.num_replicas)) :]
+        if self._limit is not None and len(indices) > self._limit:
+            if isinstance(indices[0], int):  # the same samples in every epoch, however they are shuffled
+                largest = sorted(indices)[self._limit - 1]
+                indices = [index for index in indices if index <= largest]
+            del indices[self._limit :]
+        return indices
+
+    def _checksum(self) -> int:
+        return zlib.crc32(repr((len(self._indices), self._indices[:256], self._indices[-256:])).encode())
+
+    def _turns(self) -> tuple[int, int]:
+        """This process's first batch, and the distance to its next."""
+        return (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
+
+    def _orders(self) -> Iterator[Order]:
+        first, stride = self._turns()
+        indices, edges, seeded = self._indices, self._edges, self._fetcher.uses_workers
+        owner = None if self.shared else self._processes.rank
+        for batch in range(first + self._batches_used + len(self._loaded) * stride, len(edges) - 1, stride):
+            seed = rng.derive_seed(self._seed, self._epoch, edges[batch], owner) if seeded else 0
+            yield seed, indices[edges[batch] : edges[batch + 1]]
+
+    def take(self, count: int) -> list[Item]:
+        first, stride = self._turns()
+        edges, loaded = self._edges, self._loaded
+        end = min(self._batches_used + count * stride, len(edges) - 1)
+        source, self._batches = self._batches, None  # stays None if loading fails, and is made anew for a retry
+        for batch in range(self._batches_used + first + len(loaded) * stride, end, stride):
+            if source is None:
+                source = self._fetcher.fetch(self._orders())
+            content, size = next(source), edges[batch + 1] - edges[batch]
+            loaded.append((content, batches.size_of(content) or 1 if self._items_are_batches else size))
+        self._batches = source
+        self._taken = (end, edges[end])
+        return list(loaded)
+
+    def peek(self, count: int) -> list[Item]:
+        before = self._capture([], self._stateful_data)
+        try:
+            return self.take(count)
+        finally:
+            self._restore([], self._stateful_data, before)
+            self.close()
+
+    def commit(self) -> None:
+        self._batches_used, self._samples_used = self._taken
+        self._loaded.clear()
+
+    def exhausted(self) -> bool:
+        return self._batches_used >= len(self._edges) - 1
+
+    def length(self) -> int | None:
+        count, size = len(self.loader), self.loader.batch_size
+        if self._epoch is not None:
+            return self._length
+        if self._limit is not None and size:
+            count = min(count, self._limit // size if self.loader.drop_last else -(-self._limit // size))
+        if self._processes.is_distributed and self._content is None:
+            self._compare_with_others()
+        return self._steps_for(count)
+
+    def _steps_for(self, own_batches: int) -> int:
+        """The same on every process, since a schedule may be sized by it."""
+        return (
+            -(-own_batches // self._processes.world_size) if self.shared else max(self._processes.gather(own_batches))
+        )
+
+    def close(self) -> None:
+        self._batches = None
+        self._loaded.clear()
+        self._fetcher.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._epoch is None:
+            return self._saved or {}
+        data = self._capture([], self._stateful_data)
+        return {**self._position(), "order": self._checksum(), "at_start": self._at_start, "data": data}

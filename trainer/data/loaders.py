@@ -1,0 +1,145 @@
+"""Where the training and evaluation loaders come from, and when they are built anew."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from trainer.core import batches, rng
+from trainer.data.source import Source, length_of
+
+
+class _AsStream(IterableDataset[Any]):
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self.samples = samples
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.samples)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("set_epoch", "state_dict", "load_state_dict"):
+            return getattr(self.samples, name)
+        raise AttributeError(name)
+
+
+def dataset_loader(
+    dataset: Any, collator: Any, *, batch_size: int, workers: int, shuffle: bool = False, drop_last: bool = False
+) -> DataLoader[Any]:
+    collator = collator or getattr(dataset, "data_collator", None)
+    if collator is None and _is_unformatted_hugging_face(dataset):
+        dataset = dataset.with_format("torch")  # or a column of lists would be collated sample-last
+    if not isinstance(dataset, IterableDataset) and not (
+        hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    ):
+        dataset = _AsStream(dataset)
+    return DataLoader(
+        dataset,
+        batch_size=batch_size,
+        shuffle=shuffle and not isinstance(dataset, IterableDataset),
+        drop_last=drop_last,
+        num_workers=workers,
+        collate_fn=collator or batches.collate,
+    )
+
+
+def _is_unformatted_hugging_face(dataset: Any) -> bool:
+    library = sys.modules.get("datasets")
+    if not hasattr(library, "Dataset") or library is None:
+        return False
+    if isinstance(dataset, library.IterableDataset):
+        return getattr(dataset, "_formatting", None) is None
+    return (
+        isinstance(dataset, library.Dataset) and dataset.format["type"] is None and not dataset.format["format_kwargs"]
+    )
+
+
+def check_data(name: str, data: Any) -> None:
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise TypeError(f"{name} must be a dataset or an iterable, not {type(data).__name__}.")
+    if isinstance(data, dict) and 0 not in data:
+        raise TypeError(f"{name} is a dict with the keys {list(data)[:5]}. Pass one dataset, such as data['train'].")
+    if length_of(data) == 0:
+        raise ValueError(f"{name} is empty. With drop_last, a loader needs at least one full batch.")
+
+
+class LoaderSlot:
+    """Holds a loader and its source. A loader that we can build is built when first needed, and again whenever the
+    settings that it was built from have changed."""
+
+    def __init__(
+        self,
+        name: str,
+        given: Any,
+        build: Callable[[], Any] | None,
+        settings: Callable[[], Any],
+        make_source: Callable[[Any], Source],
+        seed: int,
+        samples: Any,
+    ) -> None:
+        self.samples = samples  # the dataset or sample list that a loader is built from
+        self.name = name
+        self.build = build
+        self._loader = given
+        self._settings = settings
+        self._built_from: Any = None
+        self._make_source = make_source
+        self._seed = seed
+        self._source: Source | None = None
+        self._saved: dict[str, Any] = {}
+
+    @property
+    def exists(self) -> bool:
+        return self._loader is not None or self.build is not None
+
+    def describe(self) -> str:
+        """For the start-up summary. It builds nothing: a model's loader has to wait for `on_epoch_start`."""
+        samples = length_of(getattr(self._loader, "dataset", self.samples))
+        batches = length_of(self._loader)
+        parts = [f"{count:,} {unit}" for count, unit in ((samples, "samples"), (batches, "batches")) if count]
+        return f"{self.name.partition('_')[0]}: {' in '.join(parts) or 'length unknown'}"
+
+    @property
+    def loader(self) -> Any:
+        if self._loader is None and self.build is not None:
+            with rng.isolated(self._seed):  # a continued run builds it at another moment
+                loader = self.build()
+            check_data(self.name, loader)
+            self._loader, self._built_from = loader, self._settings()
+        return self._loader
+
+    @loader.setter
+    def loader(self, loader: Any) -> None:
+        """Replace the loader. None has it built anew."""
+        self._saved = self.state_dict() if self.name == "train_loader" else {}  # an evaluation always starts over
+        self.close()
+        self._loader, self._built_from, self._source = loader, None, None
+
+    def refresh(self) -> None:
+        if self._built_from is not None and self._built_from != self._settings():
+            self.loader = None
+        self.loader  # noqa: B018 - builds it, at the point where Coqui's models expect that
+
+    @property
+    def source(self) -> Source:
+        if self._source is None:
+            if not self.exists:
+                kind = self.name.partition("_")[0]
+                raise ValueError(
+                    f"There is no data to {kind} on. Pass {kind}_dataset, {kind}_loader or {kind}_samples."
+                )
+            self._source = self._make_source(self.loader)
+            if self._saved:
+                self._source.load_state_dict(self._saved)
+        return self._source
+
+    def close(self) -> None:
+        if self._source is not None:
+            self._source.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved if self._source is None else self._source.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.close()
+        self._saved, self._source = state, None

@@ -1,0 +1,177 @@
+"""Any other iterable of batches. It is asked for its state if it has one, and replayed otherwise."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.core import batches, rng
+from trainer.data.fetch import with_fresh_workers
+from trainer.data.source import Item, Source, has_state, length_of
+from trainer.errors import CheckpointError
+from trainer.parallel.processes import Processes
+
+
+class StreamSource(Source):
+    def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str) -> None:
+        super().__init__(loader, seed, processes, limit)
+        self._restarts = purpose != "train"
+        self._has_workers = getattr(loader, "num_workers", 0) > 0
+        dataset = None if self._has_workers else getattr(loader, "dataset", None)
+        self._stateful = [each for each in (loader, dataset) if has_state(each)][:1]
+        self._generators = rng.own_generators([loader, *self._samplers, dataset])
+        self._iterator: Iterator[Any] | None = None
+        self._ended = False
+        self._lengths: list[Any] = []
+        self._samples_read = 0
+        # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
+        self._rng: dict[str, Any] = {}
+        self._at_start: dict[str, Any] = {}
+        self._at_position: dict[str, Any] | None = None
+
+    def start(self, epoch: int) -> None:
+        if self._epoch == epoch and not self._restarts:
+            if self._iterator is not None or self._ended:
+                return
+            self._saved = self.state_dict()
+        saved, self._saved = self._saved, None
+        saved = saved if saved and saved["kind"] == type(self).__name__ else None
+        midway = saved is not None and saved["epoch"] == epoch
+        self._loaded.clear()
+        self._epoch, self._ended, self._at_position = epoch, False, None
+        self._samples_used = self._samples_read = 0
+        self._lengths = []
+        with rng.isolated(rng.derive_seed(self._seed, "stream", epoch)):
+            if saved and not midway and saved["at_position"]:
+                self._restore(self._generators, self._stateful, saved["at_position"])
+            self._set_epoch(epoch)
+            if saved and midway:
+                self._resume(saved)
+            else:
+                self._at_start = self._capture(self._generators, self._stateful)
+                self._iterator = iter(with_fresh_workers(self.loader))
+            self._rng = rng.capture()
+        if saved and midway and saved["processes"] is None and saved["compared"]:
+            self.shared = True
+        elif self._processes.is_distributed:
+            self.shared = not (saved and midway and saved["processes"]) and self._is_same_everywhere()
+        if saved and midway:
+            self._skip_to(self._position_in(saved, epoch))
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self._at_start = saved["at_start"]
+        at_position = saved["at_position"]
+        if at_position and (self._stateful or saved["ended"]):
+            self._restore(self._generators, self._stateful, at_position)
+            self._samples_used = self._samples_read = saved["samples"]
+            self._ended = saved["ended"]
+            self._iterator = None if self._ended else iter(with_fresh_workers(self.loader))
+            rng.restore(at_position["rng"])
+        else:
+            self._restore(self._generators, self._stateful, self._at_start)
+            self._iterator = iter(with_fresh_workers(self.loader))
+
+    def _is_same_everywhere(self) -> bool:
+        """Whether each process was given the same stream, which they must then share out."""
+        self._read(2)
+        prints = tuple(batches.fingerprint(batch) for batch, _ in itertools.islice(self._loaded, 2))
+        length = length_of(self.loader)
+        same = len(set(self._processes.gather((prints, length)))) == 1
+        # Constant batches prove nothing, unless the lengths agree too.
+        return same and (length is not None or len(set(prints)) == len(prints))
+
+    def _skip_to(self, samples: int) -> None:
+        while self._samples_used < samples:
+            self._read(16)
+            if not self._loaded:
+                break
+            while self._loaded and self._samples_used < samples:
+                self._samples_used += self._loaded.popleft()[1]
+        if self._samples_used != samples:
+            raise CheckpointError(
+                f"The checkpoint had used {samples} samples of this epoch's stream, but replaying it gives "
+                f"{self._samples_used} at the nearest batch. Continue with the earlier data and batch size."
+            )
+        self._at_position = None
+
+    def _read(self, count: int) -> None:
+        """Have `count` batches loaded, or all that are left."""
+        if len(self._loaded) >= count or self._ended or self._iterator is None:
+            return
+        iterator, self._iterator = self._iterator, None  # after an error it is replayed
+        with self._own_rng():
+            while len(self._loaded) < count:
+                try:
+                    if self._limit is not None and self._samples_read >= self._limit:
+                        raise StopIteration
+                    batch = next(iterator)
+                except StopIteration:
+                    self._ended = True
+                    return
+                size = batches.size_of(batch) or 1
+                self._loaded.append((batch, size))
+                self._samples_read += size
+        self._iterator = iterator
+
+    @contextlib.contextmanager
+    def _own_rng(self) -> Iterator[None]:
+        if isinstance(self.loader, list | tuple):
+            yield
+            return
+        with rng.isolated():
+            rng.restore(self._rng)
+            yield
+            self._rng = rng.capture()
+
+    def take(self, count: int) -> list[Item]:
+        first, stride = (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
+        self._read(count * stride)
+        window = list(itertools.islice(self._loaded, count * stride))
+        self._taken = (len(window), sum(size for _, size in window))
+        return window[first::stride]
+
+    def commit(self) -> None:
+        for _ in range(self._taken[0]):
+            self._loaded.popleft()
+        self._samples_used += self._taken[1]
+        self._at_position = None
+
+    def exhausted(self) -> bool:
+        if not self._loaded and self._stateful:
+            self._at_position = self._snapshot()  # looking ahead moves the stream past the position
+        self._read(1)
+        return not self._loaded
+
+    def _snapshot(self) -> dict[str, Any]:
+        return {**self._capture(self._generators, self._stateful), "rng": self._rng}
+
+    def length(self) -> int | None:
+        if not self._lengths:  # the answer is the same on every process, since a schedule may be sized by it
+            self._lengths = self._processes.gather(length_of(self.loader))
+        if None in self._lengths or self._limit is not None:
+            return None
+        longest: int = max(self._lengths)
+        return -(-longest // self._processes.world_size) if self.shared and len(set(self._lengths)) == 1 else longest
+
+    def close(self) -> None:
+        # Any other iterator stays open: it may be the only pass that there is.
+        if self._has_workers and self._iterator is not None:
+            self._saved = self.state_dict()
+            self._epoch = self._iterator = None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._iterator = None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._epoch is None:
+            return self._saved or {}
+        # A stream may have reset its state on giving its last batch. Only a look ahead tells.
+        ended = (self._ended or self._iterator is not None) and self.exhausted()
+        return {
+            **self._position(),
+            "compared": self._processes.is_distributed,
+            "ended": ended,
+            "at_start": self._at_start,
+            "at_position": self._snapshot() if ended else self._at_position,
+        }

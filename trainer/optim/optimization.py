@@ -1,0 +1,211 @@
+"""The optimizers with their schedules, clipping and precision."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from trainer.config import TrainerConfig
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.weights import is_sharded
+from trainer.errors import SettingError
+from trainer.optim.schedules import Schedule
+
+_NO_AUTOCAST = contextlib.nullcontext()
+
+
+class Optimization:
+    def __init__(self, optimizers: OneOrMany, schedules: list[Schedule], config: TrainerConfig, device: torch.device):
+        self.optimizers = optimizers
+        self.schedules = schedules
+        self.count = len(optimizers)
+        self._each = list(optimizers)  # a plain list is quicker to index
+        self._config = config
+        self._device_type = device.type
+        self.dtype = None
+        if config.mixed_precision:
+            self.dtype = torch.float16 if config.precision == "fp16" else torch.bfloat16
+        scaled = config.use_grad_scaler or self.dtype is torch.float16
+        self.scaler = torch.amp.GradScaler(device.type) if scaled else None
+        self._scaler_has_news = False
+        if isinstance(config.grad_clip, list) and len(config.grad_clip) not in (0, 1, self.count):
+            raise SettingError(f"grad_clip has {len(config.grad_clip)} values, for {self.count} optimizer(s).")
+        self.norms: dict[int, Any] = {}  # of each optimizer's last measured gradient, before clipping
+        on_cpu = device.type == "cpu" and config.sharding == "none"
+        self._quick_check = (
+            (torch.zeros(1, dtype=torch.float32), torch.ones(1, dtype=torch.float32)) if on_cpu else None
+        )
+        self.wants_norms = False  # measure them even if no check or clipping does
+        self._shared: tuple[list[int], list[list[torch.Tensor]]] = ([], [])
+        self.stepped_in_epoch = [False] * self.count
+        self._zero_directly = [type(each).zero_grad is Optimizer.zero_grad for each in optimizers]
+
+    def parameters(self, index: int) -> list[torch.Tensor]:
+        groups = self._each[index].param_groups
+        parameters: list[torch.Tensor] = groups[0]["params"]
+        return parameters if len(groups) == 1 else [each for group in groups for each in group["params"]]
+
+    def all_parameters(self) -> list[torch.Tensor]:
+        if self.count == 1:
+            return self.parameters(0)
+        return list({id(each): each for index in range(self.count) for each in self.parameters(index)}.values())
+
+    def shared_parameters(self, index: int) -> list[torch.Tensor]:
+        """Those of this optimizer that another one has too."""
+        sizes = [len(self.parameters(each)) for each in range(self.count)]
+        if sizes != self._shared[0]:
+            owners = Counter(id(p) for each in range(self.count) for p in self.parameters(each))
+            shared = [[p for p in self.parameters(each) if owners[id(p)] > 1] for each in range(self.count)]
+            self._shared = (sizes, shared)
+        return self._shared[1][index]
+
+    def gradients(self, index: int) -> list[torch.Tensor]:
+        return [gradient for each in self.parameters(index) if (gradient := each.grad) is not None]
+
+    def rates(self, unscheduled: bool = False) -> list[float]:
+        groups = [each.param_groups[0] for each in self._each]
+        return [float((unscheduled and group.get("initial_lr")) or group.get("lr") or 0.0) for group in groups]
+
+    def autocast(self, cache: bool = True) -> contextlib.AbstractContextManager[Any]:
+        if self.dtype is None:
+            return _NO_AUTOCAST
+        return torch.autocast(self._device_type, self.dtype, cache_enabled=cache)
+
+    def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return _NO_AUTOCAST if self.dtype is None else torch.autocast(self._device_type, enabled=False)
+
+    def unscale(self, holder: Any) -> None:
+        """Unscale the gradients of anything with `param_groups`. The scaler tells holders apart by identity."""
+        if self.scaler is not None and any(p.grad is not None for g in holder.param_groups for p in g["params"]):
+            self.scaler.scale(torch.ones((), device=self._device_type))  # it has no scale before its first loss
+            self.scaler.unscale_(holder)
+            self._scaler_has_news = True
+
+    def update_scale(self, keep: bool) -> None:
+        """Once per update, however many optimizers share the scaler.
+
+        `keep` is for a fault that is not the scale's: halving it for each bad sample would end at zero.
+        """
+        if self.scaler is not None and self._scaler_has_news:
+            self.scaler.update(self.scaler.get_scale() if keep else None)
+            self._scaler_has_news = False
+
+    def can_back_off(self) -> bool:
+        """Whether an overflow may be the scale's fault."""
+        return self.scaler is not None and self.scaler.get_scale() > 1
+
+    def clip_limit(self, index: int) -> float:
+        limit = self._config.grad_clip
+        return (limit[min(index, len(limit) - 1)] if limit else 0.0) if isinstance(limit, list) else limit or 0.0
+
+    def measure(self, index: int) -> torch.Tensor:
+        """The gradient's norm, on the device, computed as `clip_grad_norm_` does."""
+        gradients = [each.coalesce().values() if each.is_sparse else each for each in self.gradients(index)]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        self.norms[index] = norm = norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[attr-defined]
+        return norm
+
+    def check(self, index: int, losses: list[torch.Tensor]) -> tuple[bool, bool]:
+        """Whether the losses, and the gradients, are finite. It takes one read from the device."""
+        gradients = self.gradients(index)
+        if (
+            self._quick_check
+            and not (self.wants_norms or self.clip_limit(index))
+            and self._all_finite(gradients + [each.data for each in losses], *self._quick_check)
+        ):
+            return True, True
+        if not gradients:
+            parts = []
+        elif self.clip_limit(index) or type(gradients[0]) is not torch.Tensor:
+            parts = [self.measure(index)]
+        else:
+            try:
+                parts = list(torch._foreach_norm(gradients))
+            except NotImplementedError:  # sparse
+                parts = [self.measure(index)]
+        if not (tensors := parts + losses):
+            return True, True
+        try:
+            numbers = torch.stack(tensors).tolist()
+        except RuntimeError:  # a model that is spread over devices
+            numbers = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist()
+        norm = math.hypot(*numbers[: len(parts)])
+        if not self.clip_limit(index):
+            self.norms[index] = norm
+        # The norm can overflow although every element is finite.
+        finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, gradients)))
+        return math.isfinite(sum(numbers[len(parts) :])), finite
+
+    def _all_finite(self, tensors: list[torch.Tensor], found: torch.Tensor, one: torch.Tensor) -> bool:
+        """The scaler's kernel, at scale 1: one call for all tensors, where norms take one for each on the CPU."""
+        try:
+            torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
+        except (RuntimeError, NotImplementedError):  # a layout or type that it does not know
+            self._quick_check = None
+            return False
+        if not found.item():
+            return True
+        found.zero_()
+        return False
+
+    def clip(self, index: int, norm_is_fresh: bool) -> None:
+        if limit := self.clip_limit(index):
+            norm = self.norms[index] if norm_is_fresh and index in self.norms else self.measure(index)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm)
+
+    def step(self, index: int) -> None:
+        self._each[index].step()
+
+    def zero(self, index: int) -> None:
+        if not self._zero_directly[index]:
+            self._each[index].zero_grad()
+        for parameter in self.parameters(index):
+            parameter.grad = None
+
+    def zero_all(self) -> None:
+        for index in range(self.count):
+            self.zero(index)
+
+    def positions(self) -> list[Any]:
+        return [schedule.position() for schedule in self.schedules]
+
+    def advance(self, index: int, positions_before: list[Any] | None = None) -> None:
+        """After an applied update. A schedule that has moved since `positions_before` was stepped by user code."""
+        self.stepped_in_epoch[index] = True
+        for place, schedule in enumerate(self.schedules):
+            mine = schedule.unit == "update" and schedule.optimizer_idx == index
+            if mine and (positions_before is None or positions_before[place] == schedule.position()):
+                schedule.advance()
+
+    def advance_after_epoch(self) -> None:
+        for schedule in self.schedules:
+            if schedule.unit == "epoch" and self.stepped_in_epoch[schedule.optimizer_idx]:
+                schedule.advance()
+        self.stepped_in_epoch = [False] * self.count
+
+    def feed_plateaus(self, value: float | None) -> None:
+        for schedule in self.schedules:
+            if schedule.unit == "evaluation" and value is not None:
+                schedule.scheduler.step(value)
+
+
+def _is_finite(gradient: torch.Tensor) -> bool:
+    finite: Any = (gradient.coalesce().values() if gradient.is_sparse else gradient).isfinite().all()
+    return bool(finite.full_tensor() if is_sharded(finite) else finite)
+
+
+@contextlib.contextmanager
+def gradients_set_aside(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """Let a block start from no gradients, and add the earlier ones to what it leaves."""
+    earlier = [(each, each.grad) for each in parameters if each.grad is not None]
+    for parameter, _ in earlier:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in earlier:
+            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)

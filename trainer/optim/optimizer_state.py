@@ -1,0 +1,157 @@
+"""Saving optimizers and schedules, and loading them so that a changed setting is applied."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+
+from trainer.core.serialization import is_storable
+from trainer.core.weights import is_sharded, laid_out_like
+from trainer.errors import CheckpointError
+from trainer.optim.optimization import Optimization
+from trainer.settings.values import merge
+
+log = logging.getLogger("trainer")
+
+_RESTART_HINT = "Change it back, or use restore_path to start a new run from the weights."
+
+
+class OptimizerState:
+    def __init__(self, optimization: Optimization, lr_setting: Any) -> None:
+        self._lr_setting = copy.copy(lr_setting)
+        self._optimization = optimization
+        self.note_as_built()
+
+    def note_as_built(self) -> None:
+        """What differs from the checkpoint's own note is what the user has changed."""
+        optimization = self._optimization
+        self._as_built: dict[str, Any] = {
+            "optimizers": [type(each).__name__ for each in optimization.optimizers],
+            "groups": [[_settings(group) for group in each.param_groups] for each in optimization.optimizers],
+            "schedulers": [type(each.scheduler).__name__ for each in optimization.schedules],
+            "scheduler_states": copy.deepcopy(self._scheduler_states()),
+        }
+
+    def follow_rate(self, lr_setting: Any) -> None:
+        """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
+        before, self._lr_setting = self._lr_setting, copy.copy(lr_setting)
+        if lr_setting == before:
+            return
+        saved, self._as_built = self.state_dict(), copy.deepcopy(self._as_built)
+        built_from_it = [group for groups in self._as_built["groups"] for group in groups if group.get("lr") == before]
+        for group in built_from_it:
+            group.update({key: lr_setting for key in ("lr", "initial_lr") if key in group})
+        for state in self._as_built["scheduler_states"]:
+            if "base_lrs" in state:
+                state["base_lrs"] = [lr_setting if rate == before else rate for rate in state["base_lrs"]]
+        if built_from_it:
+            self.load_state_dict(saved)
+        else:
+            log.warning("config.lr was changed, but no optimizer was built from it, so it has no effect.")
+
+    def _scheduler_states(self) -> list[dict[str, Any]]:
+        states: list[Any] = [getattr(each.scheduler, "state_dict", dict)() for each in self._optimization.schedules]
+        # What cannot be stored, such as a function, is made again by the scheduler's constructor.
+        return [{key: value for key, value in state.items() if is_storable(value)} for state in states]
+
+    def state_dict(self) -> dict[str, Any]:
+        optimization = self._optimization
+        return {
+            "optimizer": [each.state_dict() for each in optimization.optimizers],
+            "scheduler": self._scheduler_states(),
+            "scaler": optimization.scaler.state_dict() if optimization.scaler else None,
+            "optimization": {
+                "as_built": self._as_built,
+                "planned": [each.planned for each in optimization.schedules],
+                "stepped_in_epoch": list(optimization.stepped_in_epoch),
+                "gradients": {i: p.grad for i, p in enumerate(optimization.all_parameters()) if p.grad is not None},
+            },
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        optimization, own = self._optimization, saved.get("optimization")
+        earlier = own["as_built"] if own else None
+        if len(saved["optimizer"]) != optimization.count:
+            raise CheckpointError(
+                f"The checkpoint has {len(saved['optimizer'])} optimizer(s), this run {optimization.count}. "
+                + _RESTART_HINT
+            )
+        for kind in ("optimizers", "schedulers") if earlier else ():
+            if earlier and earlier[kind] != self._as_built[kind]:
+                raise CheckpointError(
+                    f"The {kind} changed from {earlier[kind] or 'none'} to {self._as_built[kind] or 'none'}, "
+                    f"and the saved state fits only the former. {_RESTART_HINT}"
+                )
+        for index, state in enumerate(saved["optimizer"]):
+            self._load_optimizer(index, state, earlier["groups"][index] if earlier else None)
+        for place, (schedule, state) in enumerate(zip(optimization.schedules, saved["scheduler"], strict=False)):
+            before = earlier["scheduler_states"][place] if earlier else None
+            self._load_scheduler(place, state, before)
+            schedule.planned = own["planned"][place] if own else schedule.planned
+        if optimization.scaler is not None and saved.get("scaler"):
+            optimization.scaler.load_state_dict(saved["scaler"])
+        if own:
+            optimization.stepped_in_epoch = list(own["stepped_in_epoch"])
+            for place, parameter in enumerate(optimization.all_parameters()):
+                gradient = own["gradients"].get(place)
+                parameter.grad = None if gradient is None else _fitted(parameter, gradient).clone()
+
+    def _load_optimizer(self, index: int, state: Any, earlier: list[dict[str, Any]] | None) -> None:
+        optimizer = self._optimization.optimizers[index]
+        if earlier and isinstance(state, dict) and "param_groups" in state:
+            groups = [dict(group) for group in state["param_groups"]]
+            for group, before, now in zip(groups, earlier, self._as_built["groups"][index], strict=False):
+                _apply_changes(group, before, now)
+            state = {**state, "param_groups": groups}
+        try:
+            optimizer.load_state_dict(state)
+        except (ValueError, KeyError) as error:
+            raise CheckpointError(
+                f"The saved optimizer does not fit this run's parameter groups ({error}). Create all groups before "
+                f"the trainer, and freeze with requires_grad. {_RESTART_HINT}"
+            ) from error
+        for parameter, moments in getattr(optimizer, "state", {}).items():
+            for name, value in moments.items() if isinstance(parameter, torch.Tensor) else ():
+                if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+                    moments[name] = _fitted(parameter, value)
+
+    def _load_scheduler(self, place: int, state: dict[str, Any], earlier: dict[str, Any] | None) -> None:
+        schedule, now = self._optimization.schedules[place], self._as_built["scheduler_states"][place]
+        changed = earlier is not None and repr(earlier) != repr(now)
+        if earlier is not None and changed:
+            state = merge(earlier, now, state)
+            for key in (key for key in now if not key.startswith("_") and repr(earlier.get(key)) != repr(now[key])):
+                log.info("Changed: the schedule's %s, from %s to %s.", key, earlier.get(key), now[key])
+        if hasattr(schedule.scheduler, "load_state_dict"):
+            schedule.scheduler.load_state_dict(copy.deepcopy(state))
+        if changed:
+            groups = self._optimization.optimizers[schedule.optimizer_idx].param_groups
+            schedule.scheduler._last_lr = [group["lr"] for group in groups]
+            schedule.recompute_rate()
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in group.items() if key != "params" and is_storable(value)}
+    if "lr" in settings:  # a warm-up has already changed it
+        settings["lr"] = settings.get("initial_lr", settings["lr"])
+    # Copied, because an optimizer may keep a cache in its groups, as Coqui's RAdam does.
+    return {key: each.tolist() if torch.is_tensor(each) else copy.deepcopy(each) for key, each in settings.items()}
+
+
+def _apply_changes(group: dict[str, Any], before: dict[str, Any], now: dict[str, Any]) -> None:
+    for key, value in now.items():
+        if key not in before or before[key] == value:
+            continue
+        scheduled = key == "lr" and before[key] and group[key] != before[key]
+        group[key] = group[key] * value / before[key] if scheduled else value
+        if key != "initial_lr":
+            log.info("Changed: the optimizer's %s, from %s to %s.", key, before[key], value)
+
+
+def _fitted(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """`value` in the parameter's layout. Fused optimizers walk both in memory order, and do not check."""
+    value = laid_out_like(parameter, value)
+    if value.is_sparse or is_sharded(value) or value.stride() == parameter.stride():
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

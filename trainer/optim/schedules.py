@@ -1,0 +1,130 @@
+"""When each learning-rate schedule advances, and how long it runs."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from trainer.core.one_or_many import OneOrMany
+from trainer.errors import SettingError
+from trainer.optim import factories
+from trainer.schedulers import WarmupLinear
+
+log = logging.getLogger("trainer")
+
+
+@dataclass
+class Schedule:
+    scheduler: Any
+    optimizer_idx: int
+    unit: str  # "update", "epoch" or "evaluation"
+    length_argument: str | None = None  # set if the run filled in the length
+    planned: int | None = None
+    remake: Callable[[], "Schedule"] | None = None  # for another length, before the run has begun
+
+    def position(self) -> Any:
+        return getattr(self.scheduler, "last_epoch", None)
+
+    def advance(self) -> None:
+        # OneCycleLR raises when it is stepped past its end.
+        if not (self.length_argument and self.position() >= getattr(self.scheduler, self.length_argument)):
+            self.scheduler.step()
+
+    def stretch(self, planned: int, remaining: int) -> None:
+        """Make a filled-in length end with the run, after the run's length has changed."""
+        if self.length_argument and planned != self.planned and not isinstance(self.scheduler, lr_scheduler.OneCycleLR):
+            setattr(self.scheduler, self.length_argument, self.position() + remaining)
+            self.recompute_rate()
+            log.info("The schedule now ends after %d %ss.", self.position() + remaining, self.unit)
+        self.planned = planned
+
+    def recompute_rate(self) -> None:
+        """Set the current rate anew, where the scheduler can tell it from its settings."""
+        scheduler = self.scheduler
+        if type(scheduler).__module__ == WarmupLinear.__module__:
+            rates = scheduler.get_lr()
+        elif self.length_argument and hasattr(scheduler, "_get_closed_form_lr"):
+            rates = scheduler._get_closed_form_lr()
+        else:
+            return
+        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        scheduler._last_lr = list(rates)
+
+
+def _unit(cls: type, after_epoch: bool) -> str:
+    if issubclass(cls, lr_scheduler.ReduceLROnPlateau):
+        return "evaluation"
+    return "epoch" if after_epoch and not issubclass(cls, WarmupLinear) else "update"
+
+
+def from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: bool) -> list[Schedule]:
+    schedules = []
+    for place, scheduler in enumerate(schedulers):
+        if scheduler is None:
+            continue
+        if not callable(getattr(scheduler, "step", None)) or isinstance(scheduler, type):
+            raise SettingError(f"lr_scheduler must be a scheduler or a function that makes one, not {scheduler!r:.80}.")
+        own = getattr(scheduler, "optimizer", None)
+        matches = [index for index, optimizer in enumerate(optimizers) if optimizer is own]
+        if not matches and isinstance(own, Optimizer) and all(isinstance(each, Optimizer) for each in optimizers):
+            raise SettingError(
+                f"The {type(scheduler).__name__} belongs to an optimizer that the trainer does not use. "
+                "Pass that optimizer too, or pass lr_scheduler=lambda optimizer: ..."
+            )
+        index = matches[0] if matches else min(place, len(optimizers) - 1)
+        schedules.append(Schedule(scheduler, index, _unit(type(scheduler), after_epoch)))
+    return schedules
+
+
+def from_name(
+    name: str,
+    arguments: Mapping[str, Any],
+    optimizers: OneOrMany,
+    index: int,
+    after_epoch: bool,
+    target_mode: str,
+    run_length: Callable[[str], int | None],
+) -> Schedule:
+    cls, arguments = factories.scheduler_class(name), dict(arguments)
+    unit = _unit(cls, after_epoch)
+    if unit == "evaluation":
+        arguments.setdefault("mode", target_mode)
+    missing = factories.LENGTH_ARGUMENTS.get(cls.__name__)
+    if missing is None or arguments.keys() & {missing, "steps_per_epoch"}:
+        return Schedule(factories.make_scheduler(name, arguments, optimizers[index]), index, unit)
+    length = run_length(unit)
+    if length is None:
+        raise SettingError(
+            f"{cls.__name__} needs the length of the run, but the data has no length. "
+            f"Set max_updates, or {missing!r} in lr_scheduler_params."
+        )
+    groups = [dict(group) for group in optimizers[index].param_groups]
+
+    def remake() -> Schedule:
+        for group, before in zip(optimizers[index].param_groups, groups, strict=True):
+            group.clear()
+            group.update(before)
+        return from_name(name, arguments, optimizers, index, after_epoch, target_mode, run_length)
+
+    scheduler = factories.make_scheduler(name, {**arguments, missing: max(length, 1)}, optimizers[index])
+    return Schedule(scheduler, index, unit, missing, length, remake)
+
+
+def warn_of_long_warm_up(schedule: Schedule, length: int | None) -> None:
+    scheduler = schedule.scheduler
+    warm_up = getattr(scheduler, "warmup_steps", 0)
+    if isinstance(scheduler, lr_scheduler.LinearLR) and scheduler.start_factor < scheduler.end_factor:
+        warm_up = scheduler.total_iters
+    if length is not None and isinstance(warm_up, int | float) and warm_up > length:
+        log.warning(
+            "The warm-up of %d %ss is longer than the run's %d, so the peak rate is never reached. %s",
+            warm_up,
+            schedule.unit,
+            length,
+            "Set scheduler_after_epoch=False to count updates."
+            if schedule.unit == "epoch"
+            else "Shorten it: scheduler_after_epoch does not apply, as this schedule already counts updates.",
+        )

@@ -1,0 +1,164 @@
+"""The processes of one job, and the small messages by which they agree. Alone, each call is a plain one."""
+
+import atexit
+import contextlib
+import functools
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_EXIT_PAUSE_SECONDS = 0.05
+_EXIT_PAUSES = 100
+
+
+def launched_count() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+class Processes:
+    def __init__(self, rank: int = 0, world_size: int = 1, group: Any = None) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.is_main = rank == 0
+        self.is_distributed = world_size > 1
+        self._group = group
+
+    @classmethod
+    def join(cls, device: torch.device, gpu_backend: str) -> "Processes":
+        """Join the job that a launcher has described in the environment, if there is one."""
+        if launched_count() == 1:
+            return cls()
+        if not dist.is_initialized():
+            store, rank, count = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+            # The launcher's store outlives a restart, and still holds the addresses of the dead workers.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.PrefixStore(f"trainer/{attempt}", store)  # type: ignore[attr-defined]
+            backend = gpu_backend if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+            atexit.register(_leave, backend)
+        atexit.unregister(_wait_for_gloo)  # once for any number of trainers, and whoever made the group
+        atexit.register(_wait_for_gloo)
+        return cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
+
+    @contextlib.contextmanager
+    def alone(self, needed: bool) -> Iterator[None]:
+        """Act as the only process, for work that the others do not take part in."""
+        before = self.world_size, self.is_distributed
+        self.world_size, self.is_distributed = (1, False) if needed else before
+        try:
+            yield
+        finally:
+            self.world_size, self.is_distributed = before
+
+    def sum(self, values: Sequence[float]) -> Sequence[float]:
+        if not self.is_distributed:
+            return values
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total, group=self._group)
+        return total.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank, on every process."""
+        if not self.is_distributed:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every process's value on the main one; an empty list on the others."""
+        if not self.is_distributed:
+            return [value]
+        values: list[Any] = [None] * self.world_size if self.is_main else []
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if not self.is_distributed:
+            return value
+        box = [value if self.rank == source else None]
+        dist.broadcast_object_list(box, src=source, group=self._group)
+        return value if self.rank == source else box[0]  # type: ignore[return-value]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on the main process. All processes get its result, or its error."""
+        if not self.is_distributed:
+            return work()
+        if not self.is_main:
+            failed, outcome = self.broadcast((False, None))
+            if failed:
+                raise outcome  # type: ignore[misc]
+            return outcome  # type: ignore[return-value]
+        try:
+            result = work()
+        except Exception as error:
+            self.broadcast((True, _portable(error)))
+            raise
+        self.broadcast((False, result))
+        return result
+
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+        """Give each process the values of one, in place. A tensor whose size differs among them stays as it is."""
+        dense = [each for each in tensors if each.layout == torch.strided] if self.is_distributed else []
+        sizes = self.gather([each.nbytes for each in dense])
+        for tensor, *everyones in zip(dense, *sizes, strict=False):
+            if len(set(everyones)) > 1:
+                continue
+            values = tensor.detach().contiguous()
+            dist.broadcast(values.flatten().view(torch.uint8), src=source)  # as bytes: a backend may lack the dtype
+            if values.data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(values)
+
+
+@functools.cache
+def _message_group(world: object) -> Any:
+    """Messages go over gloo, so that reading one never waits for a GPU."""
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def _wait_for_gloo() -> None:
+    """Let gloo's threads free their last messages while Python still runs.
+
+    They do so after the caller has its answer, and need the GIL for it. Asking for it during Python's shutdown aborts
+    the process. `destroy_process_group` does not join them while DDP, a mesh or a script still holds the group.
+    """
+    for _ in range(_EXIT_PAUSES):
+        time.sleep(_EXIT_PAUSE_SECONDS)
+        if not _is_gloo_running():
+            return
+
+
+def _is_gloo_running() -> bool:
+    """Only Linux tells. Elsewhere the first pause has to do."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # it has just ended
+            if b"(pt_gloo_runloop) R" in (thread / "stat").read_bytes():
+                return True
+    return False
+
+
+def _leave(backend: str) -> None:
+    # NCCL waits here for the other processes, which would hide this one's failure from the launcher.
+    if backend == "gloo" and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"The main process failed: {error!r}")
+    return copy

@@ -1,0 +1,131 @@
+"""How the gradients of several processes become one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer.parallel.processes import Processes
+
+_BUCKET_BYTES = 32 << 20
+
+
+class Reducer:
+    """For one process, where there is nothing to share."""
+
+    in_flight = False  # a collective has begun, so this process can no longer redo the update alone
+    needs_padding = False  # every process must run every step
+
+    def prepare(self) -> None:
+        """Before each update."""
+
+    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, final: bool) -> None:
+        """`final` says that this process will add nothing more before `finish`."""
+        loss.backward(inputs=inputs)
+
+    def finish(self, parameters: list[torch.Tensor]) -> None:
+        """Leave the mean over the processes in `.grad`."""
+
+
+class AfterBackward(Reducer):
+    """Reduces once the gradients are complete. It serves any step, but overlaps with nothing."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+
+    def prepare(self) -> None:
+        self.in_flight = False
+
+    def finish(self, parameters: list[torch.Tensor]) -> None:
+        self.in_flight = True
+        kinds = [kind for each in parameters for kind in (each.grad is not None, _is_sparse(each.grad))]
+        counts = self._processes.sum(kinds)
+        bucket: list[torch.Tensor] = []
+        size = 0
+        for parameter, present, sparse in zip(parameters, counts[::2], counts[1::2], strict=True):
+            if not present:  # unused everywhere: no gradient, as on one process
+                continue
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if sparse:
+                gradient = gradient if gradient.is_sparse else gradient.to_sparse(1)
+                dist.all_reduce(gradient)
+                parameter.grad = gradient / self._processes.world_size
+                continue
+            parameter.grad = gradient
+            if bucket and (size > _BUCKET_BYTES or bucket[0].dtype != gradient.dtype):
+                self._reduce(bucket)
+                bucket, size = [], 0
+            bucket.append(gradient)
+            size += gradient.nbytes
+        if bucket:
+            self._reduce(bucket)
+        self.in_flight = False
+
+    def _reduce(self, gradients: list[torch.Tensor]) -> None:
+        flat = torch.cat([each.flatten() for each in gradients]).div_(self._processes.world_size)
+        dist.all_reduce(flat)
+        for gradient, values in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(values.view(gradient.shape))
+
+
+def _is_sparse(gradient: torch.Tensor | None) -> bool:
+    return gradient is not None and gradient.is_sparse
+
+
+class _Holder(nn.Module):
+    """Owns the parameters for DDP, and passes a finished loss through."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+        # DDP starts only when some parameter gets a gradient, and a process without a batch has none.
+        self.anchor = nn.Parameter(parameters[0].new_zeros(()))
+        # With no unused parameter, DDP would advise the user to turn off a flag that is not theirs.
+        self.unused = nn.Parameter(parameters[0].new_zeros(()))
+
+    def forward(self, loss: torch.Tensor | None) -> torch.Tensor:
+        return self.anchor * 0 if loss is None else loss + self.anchor * 0
+
+
+def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
+    """It hides its parameters from the graph, so DDP would send their gradients before they exist."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in seen)
+
+
+class DuringBackward(Reducer):
+    """DDP, overlapping with the last backward pass. A step need not call `forward`, so DDP wraps only its loss."""
+
+    def __init__(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
+        self._parameters = parameters
+        self._held: list[int] = []
+        self._ddp: Any = None
+        self._overlaps: bool | None = None
+
+    def prepare(self) -> None:
+        self.in_flight = False
+        trainable = [each for each in self._parameters() if each.requires_grad]
+        if (held := [id(each) for each in trainable]) != self._held:  # frozen or thawed since the last update
+            self._held, self._ddp, self._overlaps = held, None, None
+            if trainable:
+                self._ddp = nn.parallel.DistributedDataParallel(_Holder(trainable), find_unused_parameters=True)
+
+    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, final: bool) -> None:
+        if self._overlaps is None:
+            self._overlaps = not _has_reentrant_checkpoint(loss)
+        if final and self._overlaps and self._ddp is not None:
+            self.in_flight = True
+            loss = self._ddp(loss)
+        loss.backward()
+
+    def finish(self, parameters: list[torch.Tensor]) -> None:
+        if not self.in_flight and self._ddp is not None:
+            self.in_flight = True
+            self._ddp(None).backward()

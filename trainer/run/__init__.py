@@ -1,0 +1,1 @@
+"""What surrounds the loop: the launch, requests, checkpoints and reports."""

@@ -1,0 +1,193 @@
+"""What this launch is: its settings, its processes, and the run that it continues, if any."""
+
+import logging
+import os
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints import provenance, run_folder
+from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
+from trainer.config import TrainerArgs, TrainerConfig
+from trainer.core import storage
+from trainer.errors import CheckpointError, SettingError, unknown
+from trainer.parallel import environment
+from trainer.parallel.processes import Processes
+from trainer.settings import flags
+from trainer.settings.values import as_data, assign, check_values, differences, merge
+
+log = logging.getLogger("trainer")
+
+_OF_THIS_LAUNCH = ("output_path", "device")  # they say where it runs, so a run's stored values do not apply
+_COQUI_EXTRAS = ("restore_path", "github_branch")
+
+
+class Launch:
+    def __init__(self, args: Any, config: Any, read_command_line: bool, gpu: int | None, accelerator: Any) -> None:
+        self.args: TrainerArgs = TrainerArgs() if args is None else args
+        self._has_config = config is not None
+        if isinstance(config, str | os.PathLike | Mapping) and not isinstance(config, TrainerArgs | TrainerConfig):
+            config = TrainerConfig.load(config)
+        self.config: TrainerConfig = TrainerConfig() if config is None else config
+        self._check()
+        self._from_script: dict[str, Any] = {
+            "config": as_data(self.config),
+            "grad_accum_steps": self.args.grad_accum_steps,
+        }
+        argv = sys.argv[1:] if read_command_line else []
+        if "--help" in argv:
+            print(flags.help_text(self.args, self.config))
+            raise SystemExit(0)
+        self._args_flags, self._config_flags = flags.read_flags(argv, self.args, self.config)
+        flags.apply_flags(self.args, self._args_flags)
+        flags.apply_flags(self.config, self._config_flags)
+        self._check()
+        self._accelerator = accelerator
+        gpu = gpu if self.args.gpu is None else self.args.gpu
+        self.device = environment.choose_device(self.config, gpu, accelerator)
+        self.processes = Processes.join(self.device, self.config.distributed_backend)
+        self.folder: RunFolder | None = None
+        self.checkpoint_path: str | None = None
+        self.saved: dict[str, Any] | None = None
+        self._written_config: dict[str, Any] | None = None
+        self._model_settings: dict[str, Any] = {}
+
+    def _check(self) -> None:
+        check_values(self.args, TrainerArgs)
+        check_values(self.config, TrainerConfig)
+
+    def find_run(self, output_path: storage.Location | None, log_files: list[str]) -> None:
+        """Open the run to continue, and settle the settings."""
+        from_flag = "output_path" in self._config_flags
+        self._output_path = self.config.output_path if output_path is None or from_flag else output_path
+        self._log_files = log_files
+        path, self.checkpoint_path, stored, earlier = self.processes.on_main(self._search)
+        if path is not None and self.folder is None:
+            self.folder = RunFolder(path, is_main=False)
+        if self.checkpoint_path is not None:
+            self._merge(stored, earlier)
+        environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
+        self._check()
+        if self.config.precision != TrainerConfig.precision and not self.config.mixed_precision:
+            log.warning("precision=%r has no effect until mixed_precision is set.", self.config.precision)
+
+    def _search(self) -> tuple[str | None, str | None, Any, Any]:
+        """The run folder, the checkpoint, the stored config and the record of the last launch."""
+        start = self.args.continue_path and storage.normalise(self.args.continue_path)
+        if not start and self.args.auto_resume:
+            if self.config.run_name == TrainerConfig.run_name:
+                raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
+            start = run_folder.newest(self._output_path, self.config.run_name) or ""
+        if not start:
+            return None, None, None, None
+        path: str | None = start
+        if storage.is_file(start):
+            path, name = storage.split(start)
+            candidates = [start]
+            is_ours = checkpoint_format.NUMBERED.fullmatch(name) or name == checkpoint_format.BEST_FILE
+            path = path if is_ours and storage.is_file(storage.join(path, CONFIG_FILE)) else None
+        else:
+            candidates = [storage.join(start, name) for _, name in checkpoint_format.numbered_files(start)]
+            if not candidates and self.args.continue_path:
+                candidates = [checkpoint_format.locate(start)]
+        if path is not None:
+            self.folder = RunFolder(path, is_main=True)
+            self.folder.take_over(self._log_files)
+        if not candidates:  # killed before its first checkpoint: it starts over in the same folder
+            return path, None, None, None
+        chosen, self.saved = _first_readable(candidates)
+        stored = path and run_folder.read_json(path, CONFIG_FILE)
+        earlier = path and run_folder.read_json(path, LAUNCH_FILE)
+        return path, chosen, stored or self.saved.get("config") or {}, earlier or self.saved.get("launch")
+
+    def _merge(self, stored: dict[str, Any], earlier: dict[str, Any] | None) -> None:
+        """A flag wins, then what the script has changed since its last launch, then the run's `config.json`."""
+        script: Any = self._from_script["config"]
+        for name in stored.keys() - script.keys() - {*_COQUI_EXTRAS, *(earlier["script"]["config"] if earlier else ())}:
+            if earlier:
+                raise SettingError(f"{CONFIG_FILE}: {unknown('setting', name, script)}")
+            log.warning("The run's %s has the setting %r, which this config lacks.", CONFIG_FILE, name)
+        wanted = merge(earlier["script"]["config"] if earlier and self._has_config else script, script, stored)
+        for name, value in wanted.items():
+            if name in script and name not in _OF_THIS_LAUNCH and differences({name: script[name]}, {name: value}):
+                assign(self.config, name, value, strict=name in TrainerConfig.__dataclass_fields__)
+        flags.apply_flags(self.config, self._config_flags)
+        for name, (own, used) in differences(script, as_data(self.config)).items():
+            if name not in self._config_flags and self._has_config:
+                log.info("The run's %s sets %s to %.80r, in place of the script's %.80r.", CONFIG_FILE, name, used, own)
+        if earlier:
+            unchanged = earlier["script"]["grad_accum_steps"] == self._from_script["grad_accum_steps"]
+            if unchanged and "grad_accum_steps" not in self._args_flags:
+                self.args.grad_accum_steps = earlier["grad_accum_steps"]
+            if not self._has_config:
+                self._from_script["config"] = earlier["script"]["config"]
+
+    def warn_of_idle_flags(self, argument: str, names: Collection[str]) -> None:
+        """The script has passed a finished object as `argument`, so these settings do not reach it."""
+        changed = {name.partition(".")[0] for name in differences(self._from_script["config"], as_data(self.config))}
+        for flag in self._config_flags:
+            if (name := flag.partition(".")[0].replace("-", "_")) in names and name in changed:
+                log.warning("--config.%s has no effect on the %s that the script has built.", flag, argument)
+
+    def record(self) -> dict[str, Any]:
+        record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
+        return {**record, "model_settings": self._model_settings}
+
+    def report_changes(self, saved: Mapping[str, Any]) -> None:
+        before, now = dict(saved.get("config") or {}), as_data(self.config)
+        before |= saved.get("launch", {}).get("model_settings", {})
+        before["grad_accum_steps"] = saved.get("launch", self.record())["grad_accum_steps"]
+        now["grad_accum_steps"] = self.args.grad_accum_steps
+        for name, (old, new) in differences(before, now).items():
+            if name.partition(".")[0] in before.keys() & now.keys():
+                log.info("Changed on continuing: %s, from %.80r to %.80r.", name, old, new)
+
+    def open_folder(self) -> RunFolder:
+        if self.folder is None:
+
+            def create() -> str:
+                self.folder = RunFolder(run_folder.create(self._output_path, self.config.run_name), is_main=True)
+                self.folder.take_over([])
+                return self.folder.path
+
+            path = self.processes.on_main(create)
+            self.folder = self.folder or RunFolder(path, is_main=False)
+        return self.folder
+
+    def write_settings(self) -> None:
+        def write() -> None:
+            self.write_config()
+            folder = self.open_folder()
+            folder.write_json(LAUNCH_FILE, self.record())
+            script = provenance.script_path()
+            if script and script.endswith(".py") and not storage.is_file(folder.file(os.path.basename(script))):
+                storage.copy(script, folder.file(os.path.basename(script)))
+
+        self.processes.on_main(write)
+
+    def hold_model_settings(self) -> None:
+        """Keep a subclass's fields in `config.json` as they are now: the model is rebuilt from that file.
+
+        Tacotron's `r` sizes a layer, and its hook lowers `r` later. A checkpoint has the current values.
+        """
+        ours = TrainerConfig.__dataclass_fields__
+        self._model_settings = {name: value for name, value in as_data(self.config).items() if name not in ours}
+
+    def write_config(self) -> None:
+        """Write `config.json` if the config has changed. Otherwise a user's edits to the file stay."""
+        config = as_data(self.config) | self._model_settings
+        if self.processes.is_main and (self._written_config is None or differences(self._written_config, config)):
+            self.open_folder().write_json(CONFIG_FILE, config)
+            self._written_config = config
+
+
+def _first_readable(candidates: list[str]) -> tuple[str, dict[str, Any]]:
+    for path in candidates:
+        try:
+            return path, checkpoint_format.read(path, verify=True)
+        except checkpoint_format.DamagedError as error:
+            if path == candidates[-1]:
+                raise CheckpointError(f"{error} There is no earlier checkpoint to continue from.") from error
+            log.warning("%s Trying the one before it.", error)
+    raise AssertionError("there is always a candidate")

@@ -1,0 +1,75 @@
+"""Starting a new run from weights, which need not all fit."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.checkpoints import format as checkpoint_format
+from trainer.coqui import checkpoints as coqui_checkpoints
+from trainer.core import storage
+from trainer.core.weights import load_plain_state, plain_state
+from trainer.errors import CheckpointError
+from trainer.export import hub
+from trainer.export import weights as export_weights
+from trainer.scoring.metric_set import Target
+
+log = logging.getLogger("trainer")
+
+
+def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: Iterable[str] = ()) -> dict[str, Any]:
+    """The saved tensors that the model can take. The others are listed in a warning."""
+    fitting, skipped = {}, []
+    for name, value in saved.items():
+        if name not in own:
+            name = name.replace("_orig_mod.", "")
+            name = name if name in own else name.removeprefix("module.")
+        if name not in own:
+            skipped.append(f"{name} (not in the model)")
+        elif any(layer in name for layer in reinit):
+            skipped.append(f"{name} (in reinit_layers)")
+        elif not nn.parameter.is_lazy(own[name]) and getattr(value, "shape", None) != getattr(own[name], "shape", None):
+            skipped.append(f"{name} (shape {list(value.shape)}, now {list(own[name].shape)})")
+        else:
+            fitting[name] = value
+    mentioned = {line.split(" ")[0] for line in skipped}
+    # A safetensors file may hold a tied weight under one of its names only.
+    ties = {name: export_weights.identity(value) for name, value in own.items() if isinstance(value, Tensor)}
+    found = {ties[name]: value for name, value in fitting.items() if name in ties}
+    fitting = {name: found[tie] for name, tie in ties.items() if tie in found and name not in mentioned} | fitting
+    skipped += [f"{name} (not in the file)" for name in own if name not in fitting and name not in mentioned]
+    if skipped:
+        log.warning("Restored %d of %d tensors. Skipped:\n  %s", len(fitting), len(own), "\n  ".join(skipped))
+    return fitting
+
+
+def read_weights(path: str) -> dict[str, Any]:
+    """The weights that `restore_path` names: a checkpoint, a run, an export, a safetensors file or a Hub repository."""
+    if os.fspath(path).startswith(hub.PREFIX):
+        path = hub.fetch_weights(path)
+    if exported := export_weights.find(path):
+        return export_weights.read(exported)
+    weights: dict[str, Any] = checkpoint_format.read(checkpoint_format.locate(path))["model"]
+    return weights
+
+
+def best_to_beat(path: str, target: Target) -> dict[str, Any]:
+    """The best result of another run, as this run's starting record."""
+    saved = checkpoint_format.read(checkpoint_format.locate(path, prefer_best=True))
+    best = saved.get("keeper", {}).get("best") or {**vars(target), "value": coqui_checkpoints.best_in(saved)}
+    if best["name"] != target.name or best["value"] is None:
+        raise CheckpointError(f"best_path={path} records no best {target.name!r}.")
+    return {**vars(target), "value": best["value"], "step": None, "epoch": None, "file": None}
+
+
+def restore_weights(model: nn.Module, path: str, saved: Mapping[str, Any], reinit: Iterable[str]) -> None:
+    own, path = plain_state(model), storage.without_credentials(os.fspath(path))
+    fitting = fitting_weights(own, saved, reinit)
+    if own and not fitting:
+        raise CheckpointError(
+            f"No tensor in {path} fits this model. It has {list(saved)[:3]}, the model {list(own)[:3]}."
+        )
+    load_plain_state(model, fitting, strict=False)
+    log.info("Restored weights from %s.", path)

@@ -1,0 +1,1 @@
+"""Means, metrics, and the target that picks the best model."""

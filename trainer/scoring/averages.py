@@ -1,0 +1,80 @@
+"""True means: values are summed with their weights, and stay on the device until someone reads them."""
+
+import math
+from typing import Any
+
+import torch
+
+from trainer.parallel.processes import Processes
+
+Term = tuple[str, Any, Any, bool]  # name, value, weight, and whether the value is already a weighted sum
+_MOST_PENDING = 4096
+
+
+class Averages:
+    """Sums over the whole pass, and over the stretch since the last record."""
+
+    def __init__(self) -> None:
+        self._pending: list[Term] = []
+        self._sums: dict[str, dict[str, list[float]]] = {"whole": {}, "recent": {}}
+        self.latest: dict[str, float] = {}
+
+    def add(self, terms: list[Term]) -> None:
+        self._pending += terms
+        if len(self._pending) > _MOST_PENDING:
+            self.fold()
+
+    def fold(self) -> None:
+        """Read the pending tensors in bulk. They are added one by one, so when this happens changes no sum."""
+        pending, self._pending = self._pending, []
+        numbers = iter(read_numbers([part for _, value, weight, _ in pending for part in (value, weight)]))
+        whole, recent = self._sums["whole"], self._sums["recent"]
+        for (name, _, _, is_sum), value, weight in zip(pending, numbers, numbers, strict=False):
+            if weight:
+                total = value if is_sum else value * weight
+                self.latest[name] = total / weight
+                for sums in (whole, recent):
+                    entry = sums.setdefault(name, [0.0, 0.0])
+                    entry[0] += total
+                    entry[1] += weight
+
+    def means(self, processes: Processes, span: str = "whole") -> dict[str, float]:
+        self.fold()
+        sums = _added(processes.gather(self._sums[span]))
+        return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+
+    def reset(self, *spans: str) -> None:
+        self.fold()
+        for span in spans:
+            self._sums[span] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        self.fold()
+        return {span: _added([sums]) for span, sums in self._sums.items()}
+
+    def load_state_dict(self, *states: dict[str, Any]) -> None:
+        """Several states are added up, for a run that goes on with another number of processes."""
+        self._pending = []
+        self._sums = {span: _added([state[span] for state in states]) for span in self._sums}
+
+
+def _added(parts: list[dict[str, list[float]]]) -> dict[str, list[float]]:
+    sums: dict[str, list[float]] = {}
+    for part in parts:
+        for name, (total, weight) in part.items():
+            before = sums.get(name, (0.0, 0.0))
+            sums[name] = [before[0] + total, before[1] + weight]
+    return sums
+
+
+def read_numbers(values: list[Any]) -> list[float]:
+    """Python numbers for a mix of numbers and scalar tensors, with one read per device and type."""
+    groups: dict[tuple[Any, Any], list[int]] = {}
+    for place, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            groups.setdefault((value.device, value.dtype), []).append(place)
+    numbers = list(values)
+    for places in groups.values():
+        for place, number in zip(places, torch.stack([values[place] for place in places]).tolist(), strict=True):
+            numbers[place] = number
+    return numbers
