@@ -16,7 +16,7 @@ from trainer.config import TrainerArgs, TrainerConfig
 from trainer.coqui import checkpoints as coqui_checkpoints
 from trainer.coqui.adapters import adapter_for, own_method
 from trainer.coqui.callbacks import listen_to_methods, listen_to_saves, listen_to_train_log
-from trainer.core import rng, storage
+from trainer.core import rng, storage, torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import RunState, StepContext
 from trainer.core.weights import unwrap
@@ -236,7 +236,7 @@ class Assembly(abc.ABC):
         environment.set_backend_flags(config)
         if self.args.use_accelerate and self._accelerator is None:
             self._accelerator = environment.make_accelerator(self.device)
-        rng.import_those_that_draw()
+        self._conventions.import_libraries()
         rng.seed_all(config.training_seed, self.device)
         self._conventions.prepare_for_training()
         self.criterion = wiring.make_criteria(criterion, self._conventions, self.device)
@@ -292,7 +292,7 @@ class Assembly(abc.ABC):
 
     def _set_up_step(self, model: nn.Module, train_step: Any, eval_step: Any) -> None:
         overrides = self._overrides()
-        compiled = model if "_orig_mod" in model._modules else self.model
+        compiled = model if torch_internals.COMPILED_MODULE in torch_internals.children_of(model) else self.model
         self._defaults = Defaults(self.model, compiled, self.task, self.criterion, self.device)
         plain = forward_step(overrides.forward, self.compute_loss, self._defaults.labels)
         resolver = StepResolver(self, self._conventions, self.criterion, self._optimization.count, self._current)

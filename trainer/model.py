@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
+from trainer.core import torch_internals
 from trainer.core.serialization import is_plain_data
 from trainer.core.weights import load_plain_state
 from trainer.errors import CheckpointError
@@ -51,10 +52,10 @@ class _Default:
     def __get__(self, model: Any, owner: type) -> Any:
         if model is None:
             return self
-        for kind in ("_parameters", "_buffers", "_modules"):
-            if self._name in vars(model).get(kind, ()):
-                return vars(model)[kind][self._name]
-        return self._compute(model)
+        try:
+            return nn.Module.__getattr__(model, self._name)  # a parameter, buffer or submodule
+        except AttributeError:
+            return self._compute(model)
 
 
 def _whole_history(model: Any) -> list[dict[str, Any]]:
@@ -84,11 +85,11 @@ class TrainerModel(nn.Module, abc.ABC):
             super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
-        self._make_room(name, self._buffers)
+        self._make_room(name, torch_internals.buffers_of(self))
         super().register_buffer(name, tensor, persistent)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._make_room(name, self._parameters)
+        self._make_room(name, torch_internals.parameters_of(self))
         super().register_parameter(name, param)
 
     def _make_room(self, name: str, registry: dict[str, Any]) -> None:

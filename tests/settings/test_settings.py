@@ -28,12 +28,18 @@ QUICK = settings(
 
 
 @pytest.mark.parametrize(("name", "text"), [("é [1].yaml", YAML), ("a b.JSON", JSON)])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_as_people_save_it(name, text, encoding, newline, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path(name).write_text(text, encoding, newline=newline)
     assert TrainerConfig.load(f"~/{name}") == CLEAN
+
+
+def test_a_file_in_a_windows_code_page_is_refused_with_the_remedy():
+    Path("c.yaml").write_text("run_name: café", "cp1252")
+    with pytest.raises(SettingError, match="save the file as UTF-8"):
+        TrainerConfig.load("c.yaml")
 
 
 def bomb(merge):

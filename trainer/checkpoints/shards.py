@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer.core import serialization, storage
+from trainer.core import serialization, storage, torch_internals
 
 FOLDER = re.compile(r"shards_(\d+)_[0-9a-f]{8}")
 
@@ -101,11 +101,12 @@ def _read_index(path: str) -> Any:
 
 
 _INDEX_CLASSES = {
-    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING", "_StorageInfo"),
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties"),
+    *torch_internals.SHARD_INDEX_CLASSES,
     *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
 }
 _OTHER_NAMES = {
     ("torch", "Size"),
-    ("torch.serialization", "_get_layout"),
+    torch_internals.LAYOUT_READER,
     *((module, name) for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
 }

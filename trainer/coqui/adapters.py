@@ -1,5 +1,7 @@
 """How a model's own methods are called: as Coqui's trainer 0.4 does, or as 0.3 did. Chosen once per model."""
 
+import contextlib
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +50,14 @@ class Coqui04Adapter:
             return NOT_GIVEN if method is None else method(*args)
         except NotImplementedError:
             return NOT_GIVEN
+
+    def import_libraries(self) -> None:
+        """Call before seeding. librosa imports `rich.style` as it loads its first clip, and that draws a number.
+
+        In a continued run, the generator would be shifted at another step.
+        """
+        with contextlib.suppress(ImportError):
+            importlib.import_module("rich.style")
 
     def prepare_for_training(self) -> None:
         """Before the criterion and the optimizers are made."""

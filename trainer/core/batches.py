@@ -14,6 +14,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
+from trainer.core.torch_internals import version_of
+
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
@@ -112,7 +114,7 @@ def size_of(batch: Any) -> int | None:
 def versions(batch: Any) -> list[int]:
     """Counters that move when one of the batch's tensors is changed in place."""
     parts = batch if type(batch) is list and all(type(each) is torch.Tensor for each in batch) else leaves(batch)
-    return [each._version for each in parts if isinstance(each, torch.Tensor) and not each.is_inference()]
+    return [version_of(each) for each in parts if isinstance(each, torch.Tensor) and not each.is_inference()]
 
 
 def _samples_in_lists(batch: Any) -> int | None:

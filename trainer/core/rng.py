@@ -28,15 +28,12 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def import_those_that_draw() -> None:
-    """Call before seeding. A library that draws a number as it is imported would otherwise shift the generator at
-    another step in a continued run. librosa imports this one when it loads its first clip."""
-    with contextlib.suppress(ImportError):
-        __import__("rich.style")
-
-
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(legacy=False), "python": random.getstate()}
+    return _capture(device, np.random.get_state(legacy=False))
+
+
+def _capture(device: torch.device, numpy: object) -> dict[str, Any]:
+    state = {"torch": torch.default_generator.get_state(), "numpy": numpy, "python": random.getstate()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -44,7 +41,7 @@ def capture(device: torch.device = CPU) -> dict[str, Any]:
 
 def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
-    np.random.set_state(state["numpy"])
+    _NUMPY.write(state["numpy"])
     random.setstate(state["python"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
@@ -63,48 +60,49 @@ def isolated(seed: int | None = None, device: torch.device = CPU) -> Iterator[No
 
 
 @functools.lru_cache(maxsize=1)
-def _memory_of(twister: np.random.MT19937) -> Any:
+def _memory_of(twister: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":
+    """The twister's state, through NumPy's interface for ctypes."""
     return (ctypes.c_char * _MT19937_BYTES).from_address(twister.ctypes.state_address)
 
 
-_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_FIELD_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-_PYTHONS_MEMORY = (ctypes.c_char * _FIELD_BYTES).from_address(id(_PYTHONS) + object.__basicsize__)  # only ever read
+class _NumpyState:
+    """Reads NumPy's global generator, which costs a twentieth of a small model's step, only if it may have moved.
+
+    Its state is the twister and a spare normal deviate. Making a spare moves the twister, and using it up does not.
+    So the last reading still holds if it had no spare, and the twister is where it was.
+    """
+
+    def __init__(self) -> None:
+        self._reading: dict[str, Any] = {}
+        self._holds_for: bytes | None = None
+
+    def read(self) -> dict[str, Any]:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        twister = _memory_of(generator).raw if type(generator) is np.random.MT19937 else None
+        if twister is None or twister != self._holds_for:
+            self._reading = dict(np.random.get_state(legacy=False))
+            self._holds_for = None if self._reading["has_gauss"] else twister
+        return self._reading
+
+    def write(self, state: dict[str, Any]) -> None:
+        self._holds_for = None
+        np.random.set_state(state)
 
 
-@functools.lru_cache(maxsize=1)
-def _python_state(memory: bytes, spare_deviate: float | None) -> tuple[Any, ...]:
-    """The arguments tell whether it has changed."""
-    return random.getstate()
+_NUMPY = _NumpyState()
 
 
 class RngSnapshot:
-    """A place in the generators to go back to, cheap enough to take before every update.
+    """A place in the global generators to go back to, cheap enough to take before every update."""
 
-    `np.random.get_state` alone costs a tenth of a small model's step, so the twister's bytes are copied instead.
-    That leaves out the one normal deviate which NumPy may hold in reserve. `random.getstate` costs a third as much,
-    and is called only once that generator has moved.
-    """
-
-    __slots__ = ("_device", "_numpy", "_on_device", "_python", "_torch", "_twister")
+    __slots__ = ("_device", "_state")
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._torch = torch.default_generator.get_state()
-        self._python = _python_state(_PYTHONS_MEMORY.raw, _PYTHONS.gauss_next)
-        self._twister = twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        self._numpy = _memory_of(twister).raw if type(twister) is np.random.MT19937 else twister.state
-        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self._state = _capture(device, _NUMPY.read())
 
     def restore(self) -> None:
-        torch.default_generator.set_state(self._torch)
-        random.setstate(self._python)
-        if isinstance(self._numpy, bytes):
-            _memory_of(self._twister).raw = self._numpy
-        else:
-            self._twister.state = self._numpy
-        if self._on_device is not None:
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+        restore(self._state, self._device)
 
 
 def own_generators(owners: list[Any]) -> list[Any]:

@@ -1,19 +1,21 @@
 """A model's tensors: their plain names, and changing them for a while."""
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainer.core import torch_internals
+from trainer.core.torch_internals import COMPILED_MODULE, buffers_of, children_of
+
 
 def _inner_name(module: nn.Module) -> str | None:
     """The attribute under which a wrapper from torch.compile, DDP or DataParallel keeps the real module."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return COMPILED_MODULE if COMPILED_MODULE in children_of(module) else None
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -24,14 +26,14 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def plain_name(model: nn.Module, key: str) -> str:
     """A state key without the names of wrappers, at any depth."""
-    if "module" not in key and "_orig_mod" not in key:
+    if "module" not in key and COMPILED_MODULE not in key:
         return key
     kept = []
     module: nn.Module | None = model
     for part in key.split("."):
         if module is None or part != _inner_name(module):
             kept.append(part)
-        module = None if module is None else module._modules.get(part)
+        module = None if module is None else children_of(module).get(part)
     return ".".join(kept)
 
 
@@ -46,12 +48,11 @@ def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def load_plain_state(model: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
     own = model.state_dict()
     keys = {plain_name(model, key): key for key in own}
-    renamed: Any = OrderedDict()
+    renamed = {}
     for name, value in state.items():
         key = keys.get(name, name)
         renamed[key] = laid_out_like(own[key], value) if is_sharded(own.get(key)) else value
-    renamed._metadata = getattr(own, "_metadata", None)  # or modules take the state for one of an old torch
-    model.load_state_dict(renamed, strict=strict)
+    model.load_state_dict(torch_internals.with_versions_of(own, renamed), strict=strict)
 
 
 def is_sharded(value: Any) -> bool:
@@ -131,11 +132,12 @@ class BufferSnapshot:
 
     def find(self) -> None:
         self._places = [
-            (module._buffers, name)
+            (buffers_of(module), name)
             for root in self._modules
             for module in root.modules()
-            for name, value in module._buffers.items()
-            if value is not None and name not in module._non_persistent_buffers_set and not nn.parameter.is_lazy(value)
+            for name, value in buffers_of(module).items()
+            if value is not None and not nn.parameter.is_lazy(value)
+            if name not in torch_internals.unsaved_buffer_names(module)
         ]
 
     def tensors(self) -> list[torch.Tensor]:
@@ -147,7 +149,7 @@ class BufferSnapshot:
         live = self.tensors()
         with torch.no_grad():
             if [each.shape for each in live] == [each.shape for each in self._copies]:
-                torch._foreach_copy_(self._copies, live)
+                torch_internals.copy_each(self._copies, live)
             else:
                 self._copies = [each.clone() for each in live]
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from trainer.config import TrainerConfig
 from trainer.coqui.adapters import Coqui04Adapter, own_method
-from trainer.core import batches, rng
+from trainer.core import batches, rng, torch_internals
 from trainer.core.state import RunState, StepContext
 from trainer.core.weights import BufferSnapshot
 from trainer.data.window import Window, checked_weight
@@ -281,7 +281,7 @@ class Updater:
 
     def _gradient_stamp(self) -> list[Any]:
         parameters = self._optimization.all_parameters()
-        return [None if (each := p.grad) is None else (id(each), each._version) for p in parameters]
+        return [None if (each := p.grad) is None else (id(each), torch_internals.version_of(each)) for p in parameters]
 
     def _check_stamp(self) -> None:
         if (stamp := self._gradient_stamp()) == self._stamp:

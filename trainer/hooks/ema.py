@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainer.core import torch_internals
 from trainer.core.weights import laid_out_like, local_part, plain_parameters
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
@@ -42,7 +43,7 @@ class EMAHook(BaseHook):
             averages = [local_part(self._averages[name]) for name in self._tracked]
             weights = [local_part(each.detach()) for each in self._tracked.values()]
             weights = [weight.to(average.dtype) for weight, average in zip(weights, averages, strict=True)]
-            torch._foreach_lerp_(averages, weights, 1 - self.decay)
+            torch_internals.lerp_each(averages, weights, 1 - self.decay)
 
     def averaged_weights(self) -> Mapping[str, torch.Tensor]:
         return self._averages

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainer.core import storage
+from trainer.core import storage, torch_internals
 from trainer.core.state import crossed
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
@@ -48,7 +48,7 @@ class MemoryProfilerHook(BaseHook):
     def before_epoch(self, trainer: Any) -> None:
         self._step_seen = trainer.total_steps_done
         if self.snapshots and trainer.device.type == "cuda" and not self._is_tracing:
-            torch.cuda.memory._record_memory_history(max_entries=_ALLOCATOR_EVENTS_KEPT, stacks="python")
+            torch_internals.record_allocations(_ALLOCATOR_EVENTS_KEPT)
             self._is_tracing = True
 
     def after_step(self, trainer: Any) -> None:
@@ -85,7 +85,7 @@ class MemoryProfilerHook(BaseHook):
         rank = torch.distributed.get_rank() if trainer.is_distributed else 0
         path = storage.join(trainer.output_path, f"memory_{trainer.total_steps_done}_rank{rank}.pickle")
         try:
-            storage.write_bytes(path, pickle.dumps(torch.cuda.memory._snapshot()))
+            storage.write_bytes(path, pickle.dumps(torch_internals.recorded_allocations()))
         except (OSError, RuntimeError) as error:  # this may run on the way out of another error, which matters more
             log.warning("The memory snapshot could not be written: %s", error)
             return None
@@ -95,7 +95,7 @@ class MemoryProfilerHook(BaseHook):
     def _finish(self, trainer: Any) -> None:
         if self._is_tracing:
             self.dump_snapshot(trainer)
-            torch.cuda.memory._record_memory_history(enabled=None)
+            torch_internals.stop_recording_allocations()
             self._is_tracing = False
 
     after_fit = after_cancel = after_error = _finish

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from trainer.config import TrainerConfig
+from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
@@ -124,7 +125,7 @@ class Optimization:
             parts = [self.measure(index)]
         else:
             try:
-                parts = list(torch._foreach_norm(gradients))
+                parts = torch_internals.norm_of_each(gradients)
             except NotImplementedError:  # sparse
                 parts = [self.measure(index)]
         if not (tensors := parts + losses):
@@ -143,7 +144,7 @@ class Optimization:
     def _all_finite(self, tensors: list[torch.Tensor], found: torch.Tensor, one: torch.Tensor) -> bool:
         """The scaler's kernel, at scale 1: one call for all tensors, where norms take one for each on the CPU."""
         try:
-            torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
+            torch_internals.flag_non_finite(tensors, found, one)
         except (RuntimeError, NotImplementedError):  # a layout or type that it does not know
             self._quick_check = None
             return False

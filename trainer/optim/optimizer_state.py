@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trainer.core import torch_internals
 from trainer.core.serialization import is_storable
 from trainer.core.weights import is_sharded, laid_out_like
 from trainer.errors import CheckpointError
@@ -127,7 +128,7 @@ class OptimizerState:
             schedule.scheduler.load_state_dict(copy.deepcopy(state))
         if changed:
             groups = self._optimization.optimizers[schedule.optimizer_idx].param_groups
-            schedule.scheduler._last_lr = [group["lr"] for group in groups]
+            torch_internals.set_last_rates(schedule.scheduler, [group["lr"] for group in groups])
             schedule.recompute_rate()
 
 

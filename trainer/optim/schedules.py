@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
+from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.errors import SettingError
 from trainer.optim import factories
@@ -45,13 +46,13 @@ class Schedule:
         scheduler = self.scheduler
         if type(scheduler).__module__ == WarmupLinear.__module__:
             rates = scheduler.get_lr()
-        elif self.length_argument and hasattr(scheduler, "_get_closed_form_lr"):
-            rates = scheduler._get_closed_form_lr()
         else:
+            rates = torch_internals.closed_form_rates(scheduler) if self.length_argument else None
+        if rates is None:
             return
         for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
-        scheduler._last_lr = list(rates)
+        torch_internals.set_last_rates(scheduler, rates)
 
 
 def _unit(cls: type, after_epoch: bool) -> str:

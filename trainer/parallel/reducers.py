@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainer.core import torch_internals
 from trainer.parallel.processes import Processes
 
 _BUCKET_BYTES = 32 << 20
@@ -97,7 +98,7 @@ def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in seen)
+    return any(map(torch_internals.is_reentrant_checkpoint, seen))
 
 
 class DuringBackward(Reducer):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.coqui import checkpoints as coqui_checkpoints
-from trainer.core import storage
+from trainer.core import storage, torch_internals
 from trainer.core.weights import load_plain_state, plain_state
 from trainer.errors import CheckpointError
 from trainer.export import hub
@@ -24,7 +24,7 @@ def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: It
     fitting, skipped = {}, []
     for name, value in saved.items():
         if name not in own:
-            name = name.replace("_orig_mod.", "")
+            name = name.replace(f"{torch_internals.COMPILED_MODULE}.", "")
             name = name if name in own else name.removeprefix("module.")
         if name not in own:
             skipped.append(f"{name} (not in the model)")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trainer.core import batches
+from trainer.core import batches, torch_internals
 from trainer.errors import SettingError, unknown
 from trainer.metrics import BY_NAME, MeanMetric
 from trainer.scoring.averages import Term
@@ -55,7 +55,7 @@ class MetricSet:
                 continue
             if isinstance(value, torch.Tensor):
                 if value.ndim == 0:  # copied, unless the step made it: a parameter or buffer would change later
-                    fresh = value.grad_fn is not None and value._base is None
+                    fresh = value.grad_fn is not None and not torch_internals.is_view(value)
                     terms.append((name, value.detach() if fresh else value.detach().clone(), weight, False))
             elif isinstance(value, numbers.Real):
                 terms.append((name, float(value), weight, False))

@@ -1,6 +1,5 @@
 """Reading settings from JSON, YAML or a mapping, as people write them."""
 
-import codecs
 import functools
 import json
 import os
@@ -43,7 +42,7 @@ def read_settings(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[st
 
 def decode(raw: bytes) -> str:
     try:
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.core import torch_internals
 from trainer.data.loaders import LoaderSlot
 from trainer.data.window import Window, checked_weight
 from trainer.engine.update import Updater, Workbench
@@ -58,7 +59,10 @@ def attributes_kept(modules: list[nn.Module]) -> Iterator[None]:
     tensors: list[Any] = []
     for each in (each for module in modules for each in module.modules()):
         containers += [vars(each), *(value for value in vars(each).values() if type(value) in _CONTAINERS)]
-        tensors += [*vars(each).values(), *map(each._buffers.get, each._non_persistent_buffers_set)]
+        tensors += [
+            *vars(each).values(),
+            *map(torch_internals.buffers_of(each).get, torch_internals.unsaved_buffer_names(each)),
+        ]
     contents = [(each, copy.copy(each)) for each in containers]
     dense = [each for each in tensors if type(each) is torch.Tensor and each.layout == torch.strided]
     values = [(each, each.detach().to("cpu", copy=True)) for each in dense if not each.is_meta]

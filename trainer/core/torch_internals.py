@@ -1,0 +1,104 @@
+"""Every private name of torch that the trainer relies on. Each has a test, so that a new torch shows what broke."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+# Tensors
+
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # it moves with each change in place
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def lerp_each(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(targets, ends, weight)
+
+
+def norm_of_each(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def flag_non_finite(tensors: list[Tensor], found: Tensor, one: Tensor) -> None:
+    """Set `found` to 1 if any value is not finite. This is the gradient scaler's kernel, at the scale `one`."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
+
+
+def is_reentrant_checkpoint(node: object) -> bool:
+    """Whether a node of the autograd graph comes from `checkpoint(..., use_reentrant=True)`."""
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+# Modules
+
+COMPILED_MODULE = "_orig_mod"  # the child under which `torch.compile` keeps the real module
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's live registry, as are the next two."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def with_versions_of(own_state: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` with the modules' version numbers. Without them, a module takes it for the state of an old torch."""
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(own_state, "_metadata", None)
+    return versioned  # type: ignore[no-any-return]
+
+
+# Schedulers
+
+
+def closed_form_rates(scheduler: LRScheduler) -> list[float] | None:
+    """The current rates from the scheduler's settings alone, where it can tell them."""
+    compute = getattr(scheduler, "_get_closed_form_lr", None)
+    return compute() if compute else None
+
+
+def set_last_rates(scheduler: LRScheduler, rates: Sequence[Any]) -> None:
+    """Set what `get_last_lr` returns."""
+    scheduler._last_lr = list(rates)
+
+
+# What the index of a sharded checkpoint names, besides public classes
+
+SHARD_INDEX_CLASSES = ("_MEM_FORMAT_ENCODING", "_StorageInfo")
+LAYOUT_READER = ("torch.serialization", "_get_layout")
+
+
+# CUDA's allocator
+
+
+def record_allocations(most_events: int) -> None:
+    torch.cuda.memory._record_memory_history(max_entries=most_events, stacks="python")
+
+
+def stop_recording_allocations() -> None:
+    torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def recorded_allocations() -> object:
+    return torch.cuda.memory._snapshot()
