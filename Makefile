@@ -21,6 +21,7 @@ lint: .venv/dev.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bench: .venv/examples.ready
 	PYTHON=$(PYTHON) bash benchmarks/setup.sh

@@ -1,45 +1,56 @@
-"""The direction of imports, and what importing the package costs."""
+"""Rules of the source that import-linter cannot hold, and what importing the package costs."""
 
 import ast
+import dataclasses
 import sys
 
 import pytest
 
 from tests.kit import ROOT, run
+from trainer import Trainer
+from trainer.core.state import STORED_KEYS, RunState
 
-TOP = tuple(f"trainer.{name}" for name in ("trainer", "assembly", "launch", "measuring", "exporting", "tuning.methods"))
-FRONTS = tuple(f"trainer.{name}" for name in ("io", "torch", "generic_utils", "trainer_utils", "callbacks", "utils"))
+COUNTERS = {
+    "epoch",
+    "batch_idx",
+    "steps_done",
+    "steps_before_epoch",
+    "updates_done",
+    "samples_seen",
+    "evaluations_done",
+}
 
 
-def imports():
+def nodes(kind):
     for path in (ROOT / "trainer").rglob("*.py"):
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((module, prefix + each.name) for each in node.names)
+        name = path.relative_to(ROOT / "trainer").as_posix()
+        yield from ((name, node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind))
 
 
 def within(name, packages):
     return any(name == each or name.startswith(f"{each}.") for each in packages)
 
 
-@pytest.mark.parametrize(
-    ("targets", "allowed"),
-    [
-        ((*TOP, "trainer.Trainer"), (*TOP, "trainer.__init__")),
-        (FRONTS, FRONTS),
-        (("trainer.cli",), ("trainer.cli",)),
-        (("trainer.tuning",), ("trainer.tuning", *TOP)),
-    ],
-)
-def test_who_may_import(targets, allowed):
-    assert [pair for pair in imports() if within(pair[1], targets) and not within(pair[0], allowed)] == []
+def test_only_the_run_state_writes_its_counters():
+    writers = {name for name, node in nodes(ast.Attribute) if node.attr in COUNTERS and isinstance(node.ctx, ast.Store)}
+    assert writers == {"core/state.py", "torch.py"}  # there, `epoch` is a sampler's
 
 
-def test_the_engine_knows_no_logger_and_the_settings_know_no_engine():
-    for importer, target in (("trainer.engine", "trainer.logging"), ("trainer.settings", "trainer.engine")):
-        assert [pair for pair in imports() if within(pair[0], [importer]) and within(pair[1], [target])] == []
+def test_the_run_state_stores_each_of_its_fields():
+    assert sorted(STORED_KEYS) == sorted(each.name for each in dataclasses.fields(RunState))
+
+
+def test_every_class_has_a_docstring():
+    assert [(name, node.name) for name, node in nodes(ast.ClassDef) if not ast.get_docstring(node)] == []
+
+
+def test_private_names_of_torch_are_in_one_file():
+    private = [(name, node) for name, node in nodes(ast.Attribute) if node.attr[0] == "_" and node.attr[1] != "_"]
+    assert {name for name, node in private if ast.unparse(node).startswith("torch.")} == {"core/torch_internals.py"}
+
+
+def test_the_trainer_is_one_class():
+    assert Trainer.__bases__ == (object,)
 
 
 @pytest.mark.slow

@@ -23,6 +23,8 @@ def _setting(default: T, text: str, **limits: Any) -> T:
 
 
 class _Settings(Coqpit):
+    """What both settings classes share: an unknown keyword is answered with the nearest name."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # The dataclass would raise too, but without the nearest name.
         if kwargs and cls.__init__.__code__.co_filename.startswith("<"):

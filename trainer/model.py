@@ -5,7 +5,6 @@ import copy
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -13,31 +12,13 @@ from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import torch_internals
+from trainer.core.methods import with_placeholders
+from trainer.core.model_record import ModelRecord
 from trainer.core.serialization import is_plain_data
-from trainer.core.weights import load_plain_state
+from trainer.core.weights import load_plain_state, plain_state
 from trainer.errors import CheckpointError
 
 __all__ = ["TrainerModel"]
-
-
-@dataclass
-class ModelRecord:
-    """What a model knows of its making and its training."""
-
-    arguments: dict[str, Any] = field(default_factory=dict)
-    unrecorded: list[str] = field(default_factory=list)  # arguments that were not plain data
-    earlier_history: list[dict[str, Any]] = field(default_factory=list)  # of runs before the current one
-    history: list[dict[str, Any]] = field(default_factory=list)
-    inference_state: dict[str, Any] = field(default_factory=dict)
-    training_state: Callable[[], dict[str, Any] | None] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "training_state": None}  # a copy of the model does not drag the trainer along
-
-
-def record_of(model: nn.Module) -> ModelRecord | None:
-    record: ModelRecord | None = vars(model).get("_training_record")
-    return record
 
 
 class _Default:
@@ -63,6 +44,7 @@ def _whole_history(model: Any) -> list[dict[str, Any]]:
     return record.earlier_history + record.history
 
 
+@with_placeholders
 class TrainerModel(nn.Module, abc.ABC):
     """Define the methods that you need. One that you leave out is skipped, or replaced by the trainer's default."""
 
@@ -200,7 +182,8 @@ class TrainerModel(nn.Module, abc.ABC):
         record = vars(self)["_training_record"]
         training_state = record.training_state() if record.training_state else {}
         if training_state is not None:  # None on all processes but the main one
-            checkpoint_format.write(path, {**training_state, **checkpoint_format.model_part(self, record)})
+            own = {"model": plain_state(self), "about_model": checkpoint_format.about_model(self)}
+            checkpoint_format.write(path, {**training_state, **own})
 
     @classmethod
     def resume(cls, path: str | os.PathLike[str], device: Any = None, **other_arguments: Any) -> Self:
@@ -218,7 +201,7 @@ class TrainerModel(nn.Module, abc.ABC):
         model = cls(*positional, **keywords)
         load_plain_state(model, saved["model"])
         record = vars(model)["_training_record"]
-        checkpoint_format.load_about(model, record, about)
+        checkpoint_format.load_about_model(model, about)
         record.history = saved.get("state", {}).get("history", [])
         rest = {key: value for key, value in saved.items() if key != "model"}
         record.training_state = lambda: rest

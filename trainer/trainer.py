@@ -1,91 +1,207 @@
-"""The loop and its override points. The constructor is in `assembly.py`, evaluation in `measuring.py`."""
+"""The trainer: its constructor, the loop, the override points and the other public methods, in that order."""
 
-import contextlib
-import logging
+import dataclasses
 import math
 import os
-import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
+from trainer import build
+from trainer.config import TrainerArgs, TrainerConfig
+from trainer.coqui.checkpoints import COQUI_RUNS
 from trainer.core import rng, serialization, storage
-from trainer.core.state import Phase, crossed
-from trainer.core.weights import train_mode_after
+from trainer.core.forwarding import Forwarded
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.state import Phase, Progress, RunState, StepContext, crossed
+from trainer.core.weights import unwrap
 from trainer.data.loaders import dataset_loader
 from trainer.data.source import Source
 from trainer.data.window import Window, next_window
 from trainer.engine import results
-from trainer.engine.update import Overrides
+from trainer.engine.protocols import Overrides
 from trainer.errors import NonFiniteError
-from trainer.exporting import Exporting
-from trainer.logging.files import read_csv
-from trainer.measuring import Measuring
-from trainer.optim import schedules
-from trainer.run.reporter import describe_run
-from trainer.tuning.methods import Tuning
+from trainer.export.exporter import ExportRequest
+from trainer.export.folder import Names
+from trainer.hooks import BaseHook
+from trainer.installation import check_installation
+from trainer.logging import BaseDashboardLogger, ConsoleLogger
+from trainer.logging.dashboards import RUN_IDS
+from trainer.logging.files import CSV_FILE, JSONL_FILE, read_csv
+from trainer.logging.messages import LOG_FILE, log
+from trainer.optim.schedules import public_schedulers
+from trainer.run.activity import Activity
+from trainer.run.datasets import GivenData
+from trainer.run.launch import Launch
+from trainer.run.session import EpochOutcome
+from trainer.tasks import Task
+from trainer.tuning.learning_rate import RangeTest
 
 __all__ = ["Trainer"]
 
-log = logging.getLogger("trainer")
-
-_STEP_OVERRIDES = (
-    *("prepare_input_batch", "training_step", "evaluation_step", "optimization_step"),
-    *("forward", "backward", "batch_weight", "split_batch"),
-)
+T = TypeVar("T")
+_NO_DEFAULT: Any = object()
 
 
-class Trainer(Measuring, Tuning, Exporting):
-    """Trains a model: `Trainer(args, config, model=...).fit()`. Subclass it to override any part of a step."""
+class Trainer:
+    """Trains a model: `Trainer(args, config, model=...).fit()`. Subclass it to override any part of a step.
 
-    _has_begun = False  # `before_fit` has fired
-    _logs_are_ready = False
-    _awaits_end_epoch = False
-    _cut_short = False
-    _epoch_was_started = False  # by this launch
+    It owns the order of things. The work is done by its parts, which `build.py` makes, and each piece of state
+    belongs to one of them. Between two updates, and only there, that state is whole and can be saved.
+    """
 
-    # Running
+    default_optimizer: str = "adam"
+    default_lr_scheduler: str | None = None
+
+    # The names of files in the run folder and in an export
+    trainer_csv_log_file = CSV_FILE
+    trainer_subfolder = Names.subfolder
+    trainer_config_file = Names.config
+    dataset_config_file = Names.dataset_config
+    optimizer_file = Names.optimizer
+    lr_scheduler_file = Names.lr_scheduler
+    trainer_state_file = Names.state
+
+    # What hooks and overrides read
+    batch = Forwarded[Any]("_context.batch", writable=True)
+    result = Forwarded[dict[str, Any]]("_context.result", writable=True)
+    training = Forwarded[bool]("_context.training", writable=True)
+    optimizer_idx = Forwarded[int]("_context.optimizer_idx", writable=True)
+    total_steps_done = Forwarded[int]("state.steps_done", writable=True)
+    epochs_done = Forwarded[int]("state.epoch", writable=True)
+    history = Forwarded[list[dict[str, Any]]]("state.history")
+    grad_accum_steps = Forwarded[int]("args.grad_accum_steps", writable=True)
+    train_loader = Forwarded[Any]("_parts.datasets.train.loader", writable=True)
+    eval_loader = Forwarded[Any]("_parts.datasets.eval.loader", writable=True)
+    optimizer = Forwarded[OneOrMany]("_parts.optimization.optimizers")
+    scaler = Forwarded[torch.amp.GradScaler | None]("_parts.optimization.scaler")
+    is_main = Forwarded[bool]("_launch.processes.is_main")
+    is_distributed = Forwarded[bool]("_launch.processes.is_distributed")
+    last_checkpoint = Forwarded[str | None]("_parts.checkpointer.last_checkpoint")
+    steps_per_epoch = Forwarded[int | None]("_parts.reporter.steps_per_epoch")
+    c_logger = Forwarded[ConsoleLogger]("_parts.reporter.console", writable=True)
+    dashboard_logger = Forwarded[Any]("_parts.reporter.dashboards.public")
+    model_logger = Forwarded[BaseDashboardLogger]("_parts.reporter.dashboards.for_models")
+
+    def __init__(
+        self,
+        args: TrainerArgs | None = None,
+        config: TrainerConfig | None = None,
+        output_path: str | os.PathLike[str] | None = None,
+        *,
+        model: nn.Module,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        data_collator: Callable[[list[Any]], Any] | None = None,
+        train_loader: Iterable[Any] | None = None,
+        eval_loader: Iterable[Any] | None = None,
+        train_samples: Any = None,
+        eval_samples: Any = None,
+        task: Task | None = None,
+        train_step: Callable[[Any, Any], Any] | None = None,
+        eval_step: Callable[[Any, Any], Any] | None = None,
+        criterion: Any = None,
+        metrics: Any = None,
+        optimizer: Any = None,
+        lr_scheduler: Any = None,
+        hooks: Iterable[BaseHook] = (),
+        callbacks: Mapping[str, Any] | None = None,
+        dashboard_logger: Any = None,
+        c_logger: Any = None,
+        preprocessor: Any = None,
+        accelerator: Any = None,
+        parse_command_line_args: bool = True,
+        gpu: int | None = None,
+        training_assets: dict[str, Any] | None = None,
+        test_samples: Any = None,
+    ) -> None:
+        check_installation()
+        train_data = GivenData(train_dataset, train_loader, train_samples)
+        eval_data = GivenData(eval_dataset, eval_loader, eval_samples)
+        build.check_arguments(model, train_data, eval_data, task=task, train_step=train_step, criterion=criterion)
+        self._launch = launch = Launch(args, config, parse_command_line_args, gpu, accelerator, COQUI_RUNS)
+        self.args = launch.args
+        self.config = launch.config
+        self.device = launch.device
+        self.model: Any = unwrap(model)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.train_samples, self.eval_samples, self.test_samples = train_samples, eval_samples, test_samples
+        self.data_collator = data_collator
+        self.preprocessor = preprocessor
+        self.training_assets = training_assets or {}
+        self.state = RunState()
+        self._context = StepContext()
+        self._parts = parts = build.Parts(self, launch, self.model, self.state, self._context)
+        self._hooks = parts.hooks
+
+        with launch.starting(output_path, [LOG_FILE, JSONL_FILE, self.trainer_csv_log_file, RUN_IDS]):
+            parts.make_data(train_data, eval_data, self.training_assets, dashboard_logger)
+            self.criterion = parts.make_criteria(criterion)
+            parts.make_strategy(optimizer)
+            self.task = parts.make_task(task)
+            parts.make_optimizers(optimizer, self.default_optimizer)
+            self.target = parts.make_target(metrics)
+            parts.make_schedules(lr_scheduler, self.default_lr_scheduler)
+            parts.make_step(self._overrides(), model, train_step, eval_step)
+            parts.make_hooks(hooks, callbacks)
+            parts.make_reporter(dashboard_logger, c_logger, self.trainer_csv_log_file)
+            parts.make_checkpointer()
+            parts.make_loop()
+            self.output_path: Any = launch.open_folder().public_path
+            self._train_data = parts.datasets.train
+            self._session = parts.session
+            self._control = parts.control
+            self._checkpointer = parts.checkpointer
+            self._reporter = parts.reporter
+            self._validation = parts.validation
+            parts.restore()
+
+    def _overrides(self) -> Overrides:
+        names = [each.name for each in dataclasses.fields(Overrides) if each.name != "replaced"]
+        replaced = {name for name in names if getattr(type(self), name) is not getattr(Trainer, name)}
+        return Overrides(**{name: getattr(self, name) for name in names}, replaced=replaced)
+
+    # The loop
 
     def fit(self) -> None:
         """Train to the end of the run, from wherever it stands."""
-        self._has_begun = self._awaits_end_epoch = False
-        with self._running(whole_run=True):
+        self._parts.opening.close_fit()
+        self._session.outcome = EpochOutcome.NONE
+        with self._session.running(whole_run=True):
             self._begin()
             if self.args.skip_train_epoch:
-                self._close_epoch_early(evaluate=True, save=False)
+                self._parts.partial_epoch.close_without_training()
             else:
                 while not self._is_over():
                     self.train_epoch()
-                    if self.state.phase == Phase.TRAINING:
+                    if self.state.phase == Phase.TRAINING:  # stopped within the epoch
                         break
                     self.end_epoch()
                 self._finish()
-            self._reporter.summarise(self.best, self._saver.best_path, self.last_checkpoint)
+            self._reporter.summarise(self._checkpointer.store, self.last_checkpoint)
             self._hooks.fire("after_fit")
-
-    def train(self) -> None:
-        """Another name for `fit`."""
-        self.fit()
 
     def train_epoch(self) -> dict[str, Any]:
         """Train on what is left of the current epoch, and return its means. `end_epoch` comes next."""
-        state = self.state
-        with self._running():
-            if self._awaits_end_epoch:
+        state, session = self.state, self._session
+        with session.running():
+            if session.outcome is EpochOutcome.AWAITS_END:
                 self.end_epoch()
             self._begin()
-            if state.phase in (Phase.NEW, Phase.TRAINING):
-                if (state.phase == Phase.NEW or state.before_closing) and self._has_reached_limit():
+            if state.has_training_left:
+                if state.is_recorded and self._has_reached_limit():
                     return {}
                 self._start_epoch()
                 means = self.inner_training_loop(state.epoch)
-                self._supervisor.half_changed = False
-                if self._cut_short:
+                self._control.mark(consistent=True)
+                if session.outcome is EpochOutcome.CUT_SHORT:
                     return means
                 self._hooks.fire("on_train_epoch_end")
-                state.train_means, state.phase = serialization.copied(results.as_numbers(means)), Phase.TRAINED
-            self._awaits_end_epoch = True
+                state.train_means = serialization.copied(results.as_numbers(means))
+                state.phase = Phase.TRAINED
+            session.outcome = EpochOutcome.AWAITS_END
             return state.train_means
 
     def inner_training_loop(self, epoch_num: int) -> dict[str, Any]:
@@ -93,13 +209,13 @@ class Trainer(Measuring, Tuning, Exporting):
         source = self._train_data.source
         source.start(epoch_num)
         self._reporter.steps_per_epoch = source.length()
-        stop = self._at_boundary(source, self.state.steps_done)  # a continued run may still owe an evaluation
-        while not stop:
-            steps_before = self.state.steps_done
-            if not self._train_update(source):
-                break
-            stop = self._at_boundary(source, steps_before)
-        self._cut_short = stop and self._has_more(source)
+        stop = self._between_updates(source, self.state.progress)  # a continued run may owe an evaluation
+        while not stop and (window := self._next_window(source)):
+            before = self.state.progress
+            self._update(source, window)
+            stop = self._between_updates(source, before)
+        if stop and self._has_more(source):
+            self._session.outcome = EpochOutcome.CUT_SHORT
         if not stop and not self.state.batch_idx:
             raise ValueError(
                 f"The training data gave no batch in epoch {epoch_num + 1}. A generator can be read only once: pass "
@@ -107,352 +223,235 @@ class Trainer(Measuring, Tuning, Exporting):
             )
         return self._reporter.epoch_means()
 
-    def _train_update(self, source: Source) -> bool:
-        """Take a window of batches and train on it. False at the end of the data."""
-        state, reporter, supervisor = self.state, self._reporter, self._supervisor
-        began = time.perf_counter()
-        window = self._next_window(source)
-        fetched = time.perf_counter()
-        reporter.seconds["waiting for data"] += fetched - began
-        if window is None:
-            return False
+    def _next_window(self, source: Source) -> Window | None:
+        """The batches of the next update, or None at the end of the data."""
+        parts = self._parts
+        # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
+        generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
+        try:
+            with self._reporter.clock.doing(Activity.LOADING):
+                weigh, pad = parts.overrides.batch_weight, parts.updater.needs_padding
+                return next_window(source, parts.steps_per_update, weigh, self._launch.processes, pad)
+        except BaseException:
+            self._control.mark(consistent=source.can_retake)
+            if generators is not None:
+                generators.restore()
+            raise
 
-        steps_before, steps_after = state.steps_done, state.steps_done + window.steps
-        reporter.before_update(steps_before, steps_after)
-        supervisor.half_changed = True
-        outcome = self._updater.run(window)
-
-        source.commit()
-        state.steps_done = steps_after
-        state.samples_seen += window.samples
-        state.updates_done += outcome.applied
-        state.skipped_in_epoch += outcome.skipped
-        state.split_in_epoch += outcome.split
-        state.evaluation_due = crossed(self.config.run_eval_steps, steps_before, steps_after) and self._evaluates
-        reporter.averages.add(outcome.terms)
-        reporter.seconds["computing"] += time.perf_counter() - fetched
-        reporter.after_update()
-        if outcome.applied:
-            self._hooks.fire("after_update")
-        supervisor.half_changed = False
+    def _update(self, source: Source, window: Window) -> None:
+        state, reporter = self.state, self._reporter
+        steps_before = state.steps_done
+        reporter.before_update(window.steps)
+        with self._control.inconsistent():  # saves wait, and an error in here saves nothing
+            with reporter.clock.doing(Activity.COMPUTING):
+                result = self._parts.updater.run(window)
+            source.commit()
+            state.count_step()
+            state.count_update(window.samples, applied=result.applied, skipped=result.skipped, split=result.split)
+            is_due = crossed(self.config.run_eval_steps, steps_before, state.steps_done)
+            state.evaluation_due = is_due and self._validation.is_on
+            reporter.after_update(result.terms)
+            if result.applied:
+                self._hooks.fire("after_update")
         try:
             if window.has_events(window.steps - 1):
                 self._hooks.fire("after_step")
         finally:
-            state.batch_idx += 1
+            state.leave_step()
         if window.busiest is not None:
-            self._updater.catch_up_with(window.busiest)
-        return True
+            self._parts.updater.catch_up_with(window.busiest)
 
-    def _next_window(self, source: Source) -> Window | None:
-        # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
-        mark = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
-        try:
-            steps, padding_batch = self._steps_per_update, self._updater.needs_padding
-            return next_window(source, steps, self._bench.overrides.batch_weight, self._processes, padding_batch)
-        except BaseException:
-            self._supervisor.half_changed = not source.can_retake
-            if mark is not None:
-                mark.restore()
-            raise
-
-    def _at_boundary(self, source: Source, steps_before: int) -> bool:
-        """Between updates: evaluate, save and answer signals. Returns whether to stop."""
-        state, config = self.state, self.config
-        settled = steps_before != state.steps_done and not self._updater.guard.anyone_may_have_requests
-        save = not settled and self._supervisor.agree()
-        ended = False
+    def _between_updates(self, source: Source, before: Progress) -> bool:
+        """The safe point: agree, evaluate, save. Returns whether to stop."""
+        state, control, guard = self.state, self._control, self._parts.guard
+        has_updated = state.steps_done != before.steps_done
+        is_settled = has_updated and not guard.anyone_may_have_requests  # by the update's own message
+        save = not is_settled and control.agree()
+        has_ended = False
         if state.evaluation_due:
-            # The end of the epoch brings an evaluation of its own.
-            means = self._run_evaluation() if self._has_more(source) else None
-            state.evaluation_due = False
-            if means is not None:
-                state.eval_means = means
-                self._judge(self.target.value(means))
-                ended = self._hooks.ends_run()
-                save = self._supervisor.agree() or save
-        elif steps_before == state.steps_done:
-            ended = self._hooks.ends_run()
-        if self._updater.guard.has_failing_streak:
-            self._stop_if_hopeless()
-        if save or (crossed(config.save_step, steps_before, state.steps_done) and config.save_checkpoints):
-            self._save()
-        return ended or self._supervisor.stopping or state.updates_done >= (config.max_updates or math.inf)
+            if self._evaluate_within_epoch(source):
+                has_ended = self._hooks.ends_run()
+                save = control.agree() or save
+        elif not has_updated:
+            has_ended = self._hooks.ends_run()
+        if guard.has_failing_streak:
+            self._raise_if_diverged()
+        if save or self._checkpointer.is_due_by_steps(before.steps_done):
+            self._checkpointer.save()
+        return has_ended or control.is_stopping or self._has_reached_max_updates()
 
     def end_epoch(self) -> dict[str, Any]:
         """Advance the schedules, evaluate, extend the history and save the best model. Returns the history's entry."""
-        state = self.state
-        with self._running():
-            self._awaits_end_epoch = False
+        state, parts = self.state, self._parts
+        with self._session.running():
+            if self._session.outcome is EpochOutcome.AWAITS_END:
+                self._session.outcome = EpochOutcome.NONE
             if state.phase == Phase.TRAINING:
                 self._finish()
-            if state.phase in (Phase.NEW, Phase.TRAINING):
+            if state.has_training_left:
                 return state.history[-1] if state.history else {}
             self._begin()
-            self._prepare_logs()
-            if not self._epoch_was_started:
-                self._fire_epoch_start()  # the evaluation needs their flags too
+            self._reporter.open_logs(parts.store)
+            if not parts.opening.has_opened_epoch:
+                parts.opening.open_epoch()  # the evaluation needs their flags too
+
+            # A continued run enters at its own phase.
             if state.phase == Phase.TRAINED:
-                self._reporter.epoch_trained(state.train_means)
-                self._reporter.averages.reset("whole")
-                self._processes.broadcast_tensors(self._evaluator.unshared_tensors())
-                self._optimization.advance_after_epoch()
+                self._reporter.epoch_trained()
+                parts.unshared.take_from_main()
+                parts.optimization.advance_after_epoch()
                 state.phase = Phase.EVALUATING
             if state.phase == Phase.EVALUATING:
-                self._saver.gather()
-                means = self._run_evaluation() if self._evaluates else {}
-                self._run_test()
-                value = self.target.value(means if self._evaluates else state.train_means)
-                state.history.append({"epoch": state.epoch, "train": state.train_means, "eval": means})
-                state.phase = Phase.RECORDED
-                self._judge(value)
+                self._evaluate_epoch()
             state.phase = Phase.DONE
             self._hooks.fire("after_epoch")
             state.next_epoch()
-            if self._supervisor.agree() or (state.epoch == self.config.epochs and self.config.save_checkpoints):
-                self._save(wait=state.epoch == self.config.epochs)
+
+            is_last = state.epoch == self.config.epochs
+            if self._control.agree() or (is_last and self.config.save_checkpoints):
+                self._checkpointer.save(wait=is_last)
             return state.history[-1]
 
-    def request_stop(self) -> None:
-        """Stop after the current update, with a checkpoint. The run can be continued."""
-        self._supervisor.stop_requested = True
-
-    # The start and the end of a run and of an epoch
-
-    @contextlib.contextmanager
-    def _running(self, whole_run: bool = False) -> Iterator[None]:
-        if self._supervisor.running:
-            yield
-            return
-
-        def clean_up() -> None:
-            if self.state.phase == Phase.DONE:  # `after_epoch` raised
-                self.state.next_epoch()
-            if whole_run or self._cut_short:
-                self._supervisor.stop_requested = self._supervisor.stopping = False
-            if not whole_run:
-                self._flush_logs()
-                return
-            self._has_begun = False
-            self._saver.paused_rng = self._saver.paused_rng or rng.capture(self.device)
-            self._current.batch = None
-            self._train_data.close()
-            self._eval_data.close()
-            self._saver.keeper.writer.release()
-            self._dashboards.finish()
-            self._folder.send_logs()
-
-        try:
-            with self._messages.attached(), self._supervisor.supervising(clean_up):
-                yield
-        finally:
-            if whole_run:
-                self._release_folder()
+    # What the loop calls
 
     def _begin(self) -> None:
-        if self._has_begun:
+        """Once for each `fit`, or for a loop of the user's own."""
+        parts, args = self._parts, self.args
+        if parts.opening.has_opened_fit:
             return
-        self._has_begun, continued = True, self.state.has_begun
-        if not self.args.skip_train_epoch and not self._train_data.exists:
+        if not args.skip_train_epoch and not self._train_data.exists:
             raise ValueError("There is no training data. Pass train_dataset, train_loader or train_samples.")
         if self.is_main:
             self.print_info()
-        with self._saver.undone(continued and self._hooks.listens("before_fit")):
-            self._hooks.fire("before_fit")
-        self._hooks.load_waiting_states()
-        self._hooks.check_states()
-        self._saver.watch_weights()
-        if self._saver.paused_rng is not None:
-            rng.restore(self._saver.paused_rng, self.device)
-            self._saver.paused_rng = None
-        if self.args.start_with_eval and self._eval_data.exists and not self.args.skip_train_epoch:
-            if not continued:
-                self._prepare_logs()
-            with self._hook_states_kept():
-                self._run_evaluation(record=not continued)
-
-    def _prepare_logs(self) -> None:
-        """Once it is certain that this launch adds to the run: drop what was logged after its checkpoint."""
-        if self._logs_are_ready:
-            return
-        self._logs_are_ready = True
-        if self._continues_in_place:
-            self._processes.on_main(lambda: self._saver.keeper.set_aside_later(self.state.steps_done, self._log_files))
-        self._dashboards.rewind(self.state.steps_done)
-        self._dashboards.add_config(self.config)
+        is_new = not self.state.has_begun
+        parts.opening.open_fit()
+        self._checkpointer.watch_weights()
+        parts.generators.resume()
+        if args.start_with_eval and self._validation.has_data and not args.skip_train_epoch:
+            if is_new:
+                self._reporter.open_logs(parts.store)
+            self._validation.run_extra(record=is_new)
 
     def _start_epoch(self) -> None:
-        state = self.state
-        self._prepare_logs()
-        self._reopen_epoch()
-        self._cut_short = False
-        self._saver.provenance.record(state.epoch)
-        self._fire_epoch_start()
+        parts = self._parts
+        self._reporter.open_logs(parts.store)
+        parts.partial_epoch.reopen()
+        self._session.outcome = EpochOutcome.NONE
+        parts.provenance.record(self.state.epoch)
+        parts.opening.open_epoch()
         self._reporter.epoch_started(self.output_path)
-        self._saver.optimizer_state.follow_rate(self.config.lr)
-        self._updater.buffers.find()
-        for schedule in self._optimization.schedules:
-            if schedule.unit != "evaluation" and (length := self._run_length(schedule.unit)) is not None:
-                if not state.has_begun:
-                    schedules.warn_of_long_warm_up(schedule, length)
-                schedule.stretch(length, self._run_length(schedule.unit, left=True) or 0)
-        if state.phase == Phase.NEW:
-            state.steps_before_epoch, state.phase = state.steps_done, Phase.TRAINING
-        state.batch_idx = state.steps_done - state.steps_before_epoch  # a checkpoint from `after_step` is one behind
+        parts.optimizer_state.follow_rate(self.config.lr)
+        parts.updater.buffers.find()
+        parts.length.stretch(parts.optimization.schedules)
+        self.state.enter_epoch()
 
-    def _fire_epoch_start(self) -> None:
-        """The events fire again in a continued epoch, for the flags they set. The checkpoint has their other effects.
+    def _evaluate_within_epoch(self, source: Source) -> bool:
+        """Returns whether it did. At the end of the data it does not, since the epoch brings its own evaluation."""
+        means = self._validation.run() if self._has_more(source) else None
+        self.state.evaluation_due = False
+        if means is not None:
+            self.state.eval_means = means
+            self._record_score(self.target.value(means))
+        return means is not None
 
-        They see the step count that they saw the first time: Tacotron picks the epoch's batch size by it.
-        """
-        state, hooks, steps_done = self.state, self._hooks, self.state.steps_done
-        continued, self._epoch_was_started = state.phase != Phase.NEW, True
-        with self._saver.undone(continued and hooks.listens("before_epoch", "on_train_epoch_start")):
-            state.steps_done = state.steps_before_epoch if continued else steps_done
-            try:
-                with train_mode_after(self._modules):
-                    hooks.fire("before_epoch")
-                    self._train_data.refresh()
-                hooks.fire("on_train_epoch_start")
-            finally:
-                state.steps_done = steps_done if continued else state.steps_done
+    def _evaluate_epoch(self) -> None:
+        state, validation = self.state, self._validation
+        self._checkpointer.gather()
+        means = validation.run() if validation.is_on else {}
+        validation.test()
+        value = self.target.value(means if validation.is_on else state.train_means)
+        state.history.append({"epoch": state.epoch, "train": state.train_means, "eval": means})
+        state.phase = Phase.RECORDED
+        self._record_score(value)
+
+    def _record_score(self, value: float | None) -> None:
+        """Give the target's value to all who go by it."""
+        self.state.count_evaluation(value)
+        self._parts.optimization.feed_plateaus(value)
+        self._checkpointer.save_if_best(value)
+
+    def _raise_if_diverged(self) -> None:
+        try:
+            self._parts.guard.raise_if_diverged(self.state.steps_done)
+        except NonFiniteError:
+            self._checkpointer.gather()  # so that the main process can save on the way out
+            raise
 
     def _has_more(self, source: Source) -> bool:
-        return self._processes.any(not source.exhausted())
+        return self._launch.processes.any(not source.exhausted())
+
+    def _has_reached_max_updates(self) -> bool:
+        return self.state.updates_done >= (self.config.max_updates or math.inf)
 
     def _has_reached_limit(self) -> bool:
-        limit = self.config.max_updates
-        return (limit is not None and self.state.updates_done >= limit) or self._hooks.ends_run()
+        return self._has_reached_max_updates() or self._hooks.ends_run()
 
     def _is_over(self) -> bool:
         state = self.state
-        if state.phase not in (Phase.NEW, Phase.TRAINING):
+        if not state.has_training_left:  # the epoch's end is still to come
             return False
-        if self._supervisor.agree():
-            self._save()
-        owes_nothing = state.phase == Phase.NEW or state.before_closing is not None
-        return (
-            self._supervisor.stopping
-            or state.epoch >= self.config.epochs
-            or (owes_nothing and self._has_reached_limit())
-        )
+        if self._control.agree():
+            self._checkpointer.save()
+        if self._control.is_stopping or state.epoch >= self.config.epochs:
+            return True
+        return state.is_recorded and self._has_reached_limit()
 
     def _finish(self) -> None:
-        if self.state.phase == Phase.TRAINING and self.state.before_closing is None:
-            self._close_epoch_early(evaluate=self._has_reached_limit(), save=True)
-        if self.config.save_checkpoints and self._saver.has_unsaved_progress:
-            self._save(wait=True)
-        with self._reporter.timing("saving"):
-            self._saver.announce(wait=True, insist=True)
-
-    def _close_epoch_early(self, evaluate: bool, save: bool) -> None:
-        """Enter part of an epoch in the history. A run that trains on undoes this, and equals an unbroken one."""
-        state = self.state
-        self._reopen_epoch()
-        before = {"best": self.best, "last_record": self._reporter.journal.last}
-        train_means, eval_means = self._reporter.epoch_means() if save else {}, state.eval_means
-        if evaluate and self._eval_data.exists and (not save or (self._evaluates and not self._hooks.ends_run())):
-            with self._hook_states_kept():
-                eval_means = self._run_evaluation(record=save or not state.has_begun)
-        if not save:
-            self._run_test()
-        value = self.target.value(eval_means if self._evaluates else train_means) if evaluate and save else None
-        state.history.append({"epoch": state.epoch, "train": train_means, "eval": eval_means, "partial": True})
-        state.before_closing = before
-        self._saver.save_if_best(value, for_good=False)
-
-    def _reopen_epoch(self) -> None:
-        state, keeper = self.state, self._saver.keeper
-        if state.before_closing is not None:
-            before, state.before_closing = state.before_closing, None
-            state.history.pop()
-            self._reporter.journal.rewind(before["last_record"])
-            if keeper.best != before["best"]:
-                keeper.best = before["best"]
-                self._processes.on_main(keeper.point_at_best)
-
-    def _stop_if_hopeless(self) -> None:
-        try:
-            self._updater.guard.raise_if_diverged(self.state.steps_done)
-        except NonFiniteError:
-            self._saver.gather()  # so that the main process can save on the way out
-            raise
-
-    # Saving
-
-    def save_checkpoint(self) -> str | None:
-        """Write a checkpoint, and return its path once it is complete. Every process must call it.
-
-        Inside an update, or from a hook on several processes, it is put off to the next boundary and None is returned.
-        """
-        if self._supervisor.is_midway or (self.is_distributed and (self._hooks.depth or self._hooks.alone)):
-            self._supervisor.save_requested = True
-            return None
-        with self._messages.attached():
-            self._save(wait=True)
-        return self.last_checkpoint
-
-    def _save(self, wait: bool = False) -> None:
-        with self._reporter.timing("saving"):
-            self._saver.save(wait)
-
-    def restore_best(self) -> None:
-        """Load the best model's weights into `model`."""
-        self._saver.restore_best()
-
-    def load_csv_logs(self, logs_dir: str | os.PathLike[str] | None = None) -> dict[str, list[Any]]:
-        """The run's records as a list per column, with None where a step has no such value."""
-        return read_csv(storage.join(logs_dir or self._folder.local, self.trainer_csv_log_file))
+        if self.state.phase == Phase.TRAINING and not self.state.is_recorded:
+            self._parts.partial_epoch.close(at_limit=self._has_reached_limit())
+        self._checkpointer.finish(save=self.config.save_checkpoints)
 
     # Override points
 
     def prepare_input_batch(self, input_batch: Any) -> Any:
         """Format a raw batch and move it to the device."""
-        return self._defaults.prepare(input_batch)
+        return self._parts.adapter.prepare_batch(input_batch, self._launch.device)
 
     def forward(self, input_batch: Any) -> Any:
         """Call the model on a prepared batch."""
-        return self._defaults.forward(input_batch)
+        return self._parts.defaults.forward(input_batch)
 
     def compute_loss(self, model_outputs: Any, labels: Any, **kwargs: Any) -> Any:
         """The batch's mean loss. `labels` is the batch's "labels", or a pair's second item."""
-        return self._defaults.loss(model_outputs, labels)
+        return self._parts.defaults.loss(model_outputs, labels)
 
     def training_step(self, input_batch: Any) -> dict[str, Any]:
         """Compute the loss for `self.optimizer_idx`, and call `self.backward` on it."""
-        if self._step.owns_update and not self._owns_update:
+        step, style = self._parts.step, self._parts.updater.style
+        if step.owns_update and not style.is_manual:
             raise TypeError("An override of training_step replaces the model's optimize, so it cannot call super().")
-        self._current.result = result = self._step.train(input_batch)
-        if not self._owns_update and result.get("loss") is not None:
-            self._updater.backward_is_last = "training_step" not in self._bench.overrides.replaced
+        self._context.result = result = step.train(input_batch)
+        if not style.is_manual and result.get("loss") is not None:
+            style.expect_last_backward()
             self.backward(result["loss"])
         return result
 
     def backward(self, loss: torch.Tensor) -> None:
         """Weight the loss by the batch's share of the update, scale it if need be, and propagate it."""
-        self._updater.backward(loss)
+        self._parts.updater.style.backward(loss)
 
     def optimization_step(self) -> None:
         """Clip, step and clear the gradients of `self.optimizer_idx`. They are complete, unscaled and finite."""
-        if not self._updater.active:  # an inner loop written from scratch: we know no position within its epoch
-            self._supervisor.half_changed = self._supervisor.running
+        style = self._parts.updater.style
+        if not style.is_in_update:  # an inner loop written from scratch: we know no position within its epoch
+            self._control.mark(consistent=not self._control.is_running)
             if self.is_distributed and not self.total_steps_done:
                 log.warning("A loop of your own over train_loader is not sharded. Give it a DistributedSampler.")
-        self._updater.step_optimizer()
+        style.step_optimizer()
 
     def evaluation_step(self, input_batch: Any) -> dict[str, Any]:
         """The loss, other scalars, and the `logits` and `labels` for the metrics."""
-        if self._step.evaluate is None:
+        if self._parts.step.evaluate is None:
             raise ValueError("The model defines optimize and no eval_step, so it cannot be evaluated.")
-        return self._step.evaluate(input_batch)
+        return self._parts.step.evaluate(input_batch)
 
     def batch_weight(self, batch: Any) -> float:
         """The number of items that a raw batch's mean loss covers."""
-        return self._defaults.weigh(batch)
+        return self._parts.defaults.weigh(batch)
 
     def split_batch(self, batch: Any, parts: int) -> list[Any]:
         """Cut a raw batch into pieces, after memory has run out."""
-        return self._defaults.split(batch, parts)
+        return self._parts.defaults.split(batch, parts)
 
     def create_train_dataloader(self, dataset: Any) -> Any:
         config = self.config
@@ -460,13 +459,21 @@ class Trainer(Measuring, Tuning, Exporting):
         return dataset_loader(dataset, self.data_collator, **sizes, shuffle=config.shuffle, drop_last=config.drop_last)
 
     def create_eval_dataloader(self, dataset: Any) -> Any:
-        config = self.config
-        collator = self.data_collator or getattr(
-            dataset, "data_collator", getattr(self.train_dataset, "data_collator", None)
-        )
-        return dataset_loader(
-            dataset, collator, batch_size=config.eval_batch_size, workers=config.num_eval_loader_workers
-        )
+        training_collator = getattr(self.train_dataset, "data_collator", None)
+        collator = self.data_collator or getattr(dataset, "data_collator", training_collator)
+        size, workers = self.config.eval_batch_size, self.config.num_eval_loader_workers
+        return dataset_loader(dataset, collator, batch_size=size, workers=workers)
+
+    def get_train_dataloader(
+        self, samples: Any = None, *old: Any, verbose: bool = True, training_assets: Any = None
+    ) -> Any:
+        """The model's loader for these samples. Coqui's trainer 0.3 put the assets first."""
+        return self._parts.adapter.data_loader(self.config, old[0] if old else samples, False, verbose)
+
+    def get_eval_dataloader(
+        self, samples: Any = None, *old: Any, verbose: bool = True, training_assets: Any = None
+    ) -> Any:
+        return self._parts.adapter.data_loader(self.config, old[0] if old else samples, True, verbose)
 
     def log(self, logs: dict[str, Any], step: int) -> None:
         """Write a record to the metric files and the dashboards. Called on the main process."""
@@ -474,16 +481,186 @@ class Trainer(Measuring, Tuning, Exporting):
 
     def print_info(self) -> None:
         """Print the start-up summary."""
-        own_step = "training_step" in self._bench.overrides.replaced
+        parts, evaluates = self._parts, self._validation.is_on
+        data = [parts.datasets.train, parts.datasets.eval] if evaluates else [parts.datasets.train]
         facts = {
-            "Run": self._folder.path,
-            "Step": "the trainer's training_step" if own_step else self._step.source,
-            "Data": self._train_data.describe() + (f"; {self._eval_data.describe()}" if self._evaluates else ""),
-            "Best by": f"{self.target.mode} {'eval' if self._evaluates else 'train'} {self.target.name}",
+            "Step": "the trainer's training_step" if "training_step" in parts.overrides.replaced else parts.step.source,
+            "Data": "; ".join(each.describe() for each in data),
+            "Best by": f"{self.target.mode} {'eval' if evaluates else 'train'} {self.target.name}",
         }
-        log.info("%s", describe_run(self._bench, facts, self._steps_per_update))
+        self._reporter.introduce(facts, parts.steps_per_update)
 
-    def _overrides(self) -> Overrides:
-        names = (*_STEP_OVERRIDES, "compute_loss")
-        replaced = {name for name in names if getattr(type(self), name) is not getattr(Trainer, name)}
-        return Overrides(**{name: getattr(self, name) for name in _STEP_OVERRIDES}, replaced=replaced)
+    # Steering and measuring
+
+    def train(self) -> None:
+        """Another name for `fit`."""
+        self.fit()
+
+    def request_stop(self) -> None:
+        """Stop after the current update, with a checkpoint. The run can be continued."""
+        self._control.request_stop()
+
+    def save_checkpoint(self) -> str | None:
+        """Write a checkpoint, and return its path once it is complete. Every process must call it.
+
+        Inside an update, or from a hook on several processes, it is put off to the next boundary and None is returned.
+        """
+        if self._control.must_wait_for_safe_point:
+            self._control.request_save()
+            return None
+        with self._launch.messages.attached():
+            self._checkpointer.save(wait=True)
+        return self.last_checkpoint
+
+    def restore_best(self) -> None:
+        """Load the best model's weights into `model`."""
+        self._checkpointer.restore_best()
+
+    def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
+        """Measure the model. It changes nothing: no history, best model, schedule or random state."""
+        datasets = self._parts.datasets
+        with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
+            datasets.eval.refresh()
+            source = datasets.eval.source if eval_dataset is None else datasets.source_for(eval_dataset, "eval")
+            return self._validation.measure(source)
+
+    def predict(self, dataset: Any) -> Any:
+        """The outputs of `forward` for each sample, in the dataset's order, on the CPU."""
+        with self._parts.evaluator.with_whoever_is_here():
+            return self._parts.evaluator.predict(self._parts.datasets.source_for(dataset, "predict"))
+
+    # Tuning
+
+    def fit_with_largest_batch_size(self, starting_batch_size: int = 2048) -> None:
+        """Halve the batch size until real updates fit in memory, then train as a fresh run at that size would."""
+        self._parts.tuner().find_batch_size(self._parts.trial, starting_batch_size)
+        self.fit()
+
+    def find_lr(self, start_lr: float = 1e-7, end_lr: float = 10.0, num_updates: int = 100) -> RangeTest:
+        """Raise the rate from update to update, and suggest one from the loss. The run is left untouched."""
+        return self._parts.tuner().find_lr(self._parts.trial, start_lr, end_lr, num_updates)
+
+    def profile_fit(self, torch_profiler: Any, epochs: int | None = None, small_run: int | None = None) -> Any:
+        """Train under a `torch.profiler.profile`, stepping it after each batch, and return the profiler.
+
+        `epochs` counts from where the run stands. It and `small_run` hold for this call only.
+        """
+        self._parts.tuner().profile(self.fit, torch_profiler, epochs, small_run)
+        return torch_profiler
+
+    # Export
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        config_filename: str | None = None,
+        model_filename: str | None = None,
+        model_config_filename: str | None = None,
+        subfolder: str | None = None,
+        dataset_config_file: str | None = None,
+        optimizer_file: str | None = None,
+        lr_scheduler_file: str | None = None,
+    ) -> None:
+        """Export the model, its config, the preprocessor and the training files to a folder or URL.
+
+        The main process writes. With sharding, every process must call it.
+        """
+        names = self._export_names(
+            config=config_filename,
+            model=model_filename,
+            model_config=model_config_filename,
+            subfolder=subfolder,
+            dataset_config=dataset_config_file,
+            optimizer=optimizer_file,
+            lr_scheduler=lr_scheduler_file,
+        )
+        with self._launch.messages.attached():
+            self._parts.exporter().save(path, ExportRequest(names, self.preprocessor, self._dataset_to_export()))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        push_model: bool = True,
+        push_optimizer: bool = True,
+        push_logs: bool = True,
+        commit_message: str | None = None,
+        private: bool = False,
+        token: str | None = None,
+        subfolder: str | None = None,
+        config_filename: str | None = None,
+        model_filename: str | None = None,
+        model_config_filename: str | None = None,
+        optimizer_filename: str | None = None,
+        dataset_config_filename: str | None = None,
+    ) -> str | None:
+        """Send an export and a model card to the Hugging Face Hub in one commit, and return the commit's URL.
+
+        The main process sends, and the others get None. With sharding, every process must call it and gets the URL.
+        """
+        names = self._export_names(
+            config=config_filename,
+            model=model_filename,
+            model_config=model_config_filename,
+            subfolder=subfolder,
+            dataset_config=dataset_config_filename,
+            optimizer=optimizer_filename,
+        )
+        dataset = self._dataset_to_export()
+        request = ExportRequest(names, self.preprocessor, dataset, push_model, push_optimizer, push_logs)
+        with self._launch.messages.attached():
+            return self._parts.exporter().push(repo_id, request, commit_message, private, token)
+
+    def _export_names(self, **given: str | None) -> Names:
+        own = {
+            "subfolder": self.trainer_subfolder,
+            "config": self.trainer_config_file,
+            "dataset_config": self.dataset_config_file,
+            "optimizer": self.optimizer_file,
+            "lr_scheduler": self.lr_scheduler_file,
+            "state": self.trainer_state_file,
+            "logs": self.trainer_csv_log_file,
+        }
+        return Names(**own | {part: name for part, name in given.items() if name is not None})
+
+    def _dataset_to_export(self) -> Any:
+        return self.train_dataset if self.train_dataset is not None else getattr(self.train_loader, "dataset", None)
+
+    # More for hooks and overrides to read
+
+    @property
+    def scheduler(self) -> OneOrMany:
+        return public_schedulers(self._parts.optimization.schedules, self.optimizer)
+
+    @property
+    def accelerator(self) -> Any:
+        return self._launch.accelerator()
+
+    @property
+    def learning_rates(self) -> list[float]:
+        """The current rate of each optimizer's first group."""
+        return self._parts.optimization.rates()
+
+    @property
+    def latest_values(self) -> dict[str, float]:
+        """This process's scalars from the last update. With `on_nonfinite="off"`, from the last printed one."""
+        return self._reporter.latest_values(read_device=self._parts.guard.is_on)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best result so far: its `name`, `mode`, `value`, `step`, `epoch` and `file`."""
+        return self._parts.store.best
+
+    def load_csv_logs(self, logs_dir: str | os.PathLike[str] | None = None) -> dict[str, list[Any]]:
+        """The run's records as a list per column, with None where a step has no such value."""
+        return read_csv(storage.join(logs_dir or self._launch.open_folder().local, self.trainer_csv_log_file))
+
+    def get_hook(self, cls: type[T], default: Any = _NO_DEFAULT) -> T:
+        found = next((hook for hook in self._hooks.hooks if isinstance(hook, cls)), default)
+        if found is _NO_DEFAULT:
+            raise KeyError(f"The trainer has no {cls.__name__}, only {[type(h).__name__ for h in self._hooks.hooks]}.")
+        return found
+
+    def describe_hooks(self) -> str:
+        """Who listens to each event, in the order in which they are called."""
+        return self._hooks.describe()

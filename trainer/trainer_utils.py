@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from trainer.coqui.adapters import optimizer_class
 from trainer.errors import SettingError
 from trainer.optim import factories
 
@@ -23,7 +24,7 @@ def get_optimizer(
         parameters = model.parameters()
     if parameters is None:
         raise SettingError("get_optimizer has nothing to optimize. Pass model= or parameters=.")
-    return factories.make_optimizer(optimizer_name, optimizer_params, lr, parameters)
+    return factories.make_optimizer(optimizer_class(optimizer_name), optimizer_params, lr, parameters)
 
 
 def get_scheduler(lr_scheduler: str | None, lr_scheduler_params: Mapping[str, Any] | None, optimizer: Any) -> Any:

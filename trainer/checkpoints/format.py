@@ -10,7 +10,8 @@ from torch import nn
 
 from trainer.checkpoints import shards
 from trainer.core import serialization, storage
-from trainer.core.weights import count_parameters, plain_state
+from trainer.core.model_record import record_of
+from trainer.core.weights import count_parameters
 from trainer.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -114,22 +115,22 @@ def _check_sums(file: IO[bytes]) -> None:
     file.seek(0)
 
 
-def model_part(model: nn.Module, record: Any) -> dict[str, Any]:
-    """The keys that describe the model. `record` is a `TrainerModel`'s, or None."""
+def about_model(model: nn.Module) -> dict[str, Any]:
+    """What a file says of its model, besides the weights."""
     about: dict[str, Any] = {
         "class": f"{type(model).__module__}.{type(model).__qualname__}",
         "parameters": count_parameters(model),
         "trainable_parameters": count_parameters(model, trainable_only=True),
     }
-    if record is not None:
+    if record := record_of(model):
         inference_state = model.inference_state if isinstance(model.inference_state, dict) else {}
         about |= {"arguments": record.arguments, "unrecorded": record.unrecorded}
         about |= {"earlier_history": record.earlier_history, "inference_state": inference_state}
-    return {"model": plain_state(model), "about_model": about}
+    return about
 
 
-def load_about(model: nn.Module, record: Any, about: Mapping[str, Any]) -> None:
-    if record is not None:
+def load_about_model(model: nn.Module, about: Mapping[str, Any]) -> None:
+    if record := record_of(model):
         record.earlier_history = about.get("earlier_history", [])
         if isinstance(model.inference_state, dict):
             model.inference_state.update(about.get("inference_state", {}))

@@ -17,6 +17,8 @@ _holders: "weakref.WeakValueDictionary[Path, RunLock]" = weakref.WeakValueDictio
 
 
 class RunLock:
+    """The lock on one run folder. At most one trainer, in any process, holds it."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder.resolve() / ".lock"
         self._release: weakref.finalize[[int, Path, int], RunLock] | None = None

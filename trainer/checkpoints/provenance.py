@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.core.parts import Stateful
 from trainer.core.storage import without_credentials
 from trainer.version import __version__
 
@@ -53,7 +54,7 @@ def _describe() -> dict[str, Any]:
     }
 
 
-class Provenance:
+class Provenance(Stateful):
     """A list of records, each valid from its `epoch` until the next. It is read once: a process's code stays."""
 
     def __init__(self) -> None:
@@ -64,3 +65,9 @@ class Provenance:
         self._now = self._now or _describe()
         if not self.records or {**self.records[-1], "epoch": epoch} != {**self._now, "epoch": epoch}:
             self.records.append({"epoch": epoch, **self._now})
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return self.records
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        self.records = list(state)

@@ -1,5 +1,6 @@
 """A run's folder, on the local disk or at a URL."""
 
+import contextlib
 import datetime
 import json
 import logging
@@ -10,7 +11,7 @@ import tempfile
 import threading
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.checkpoints.lock import RunLock
 from trainer.core import storage
@@ -21,8 +22,16 @@ log = logging.getLogger("trainer")
 
 CONFIG_FILE = "config.json"
 LAUNCH_FILE = "launch.json"
-_OUR_STAMP = r"(\d{4}-\d\d-\d\d-\d{6})(?:-(\d+))?"
-_COQUI_STAMP = r"([A-Za-z]+-\d\d-\d{4}_\d\d\+\d\d[AP]M)-[0-9a-f]+"
+
+
+class Stamp(NamedTuple):
+    """What follows the run's name in the name of its folder. The pattern has the groups `time` and maybe `number`."""
+
+    pattern: str
+    time_format: str
+
+
+_OUR_STAMP = Stamp(r"(?P<time>\d{4}-\d\d-\d\d-\d{6})(?:-(?P<number>\d+))?", "%Y-%m-%d-%H%M%S")
 
 
 def _safe(run_name: str) -> str:
@@ -30,7 +39,7 @@ def _safe(run_name: str) -> str:
 
 
 def stamped_name(run_name: str) -> str:
-    return f"{_safe(run_name)}-{datetime.datetime.now():%Y-%m-%d-%H%M%S}"
+    return f"{_safe(run_name)}-{datetime.datetime.now():{_OUR_STAMP.time_format}}"
 
 
 def create(output_path: storage.Location, run_name: str) -> str:
@@ -51,16 +60,15 @@ def create(output_path: storage.Location, run_name: str) -> str:
     raise CheckpointError(f"No free folder name is left beside {first}.")
 
 
-def newest(output_path: storage.Location, run_name: str) -> str | None:
-    """The folder of the last run that was started under exactly this name."""
+def newest(output_path: storage.Location, run_name: str, foreign_stamp: Stamp) -> str | None:
+    """The folder of the last run that was started under exactly this name, by us or by another trainer."""
     found = []
     for name in storage.names(output_path):
-        if match := re.fullmatch(f"{re.escape(_safe(run_name))}-(?:{_OUR_STAMP}|{_COQUI_STAMP})", name):
-            stamp, style = (match[1], "%Y-%m-%d-%H%M%S") if match[1] else (match[3], "%B-%d-%Y_%I+%M%p")
-            try:
-                found.append((datetime.datetime.strptime(stamp, style), int(match[2] or 1), name))
-            except ValueError:
-                continue
+        for stamp in (_OUR_STAMP, foreign_stamp):
+            if match := re.fullmatch(f"{re.escape(_safe(run_name))}-{stamp.pattern}", name):
+                with contextlib.suppress(ValueError):
+                    started = datetime.datetime.strptime(match["time"], stamp.time_format)
+                    found.append((started, int(match.groupdict().get("number") or 1), name))
     return storage.join(output_path, max(found)[2]) if found else None
 
 
@@ -92,7 +100,7 @@ class RunFolder:
             weakref.finalize(self, _remove_own, self.local, os.getpid())
 
     @property
-    def public_path(self) -> Any:
+    def public_path(self) -> str | Path:
         return self.path if self.is_remote else self.local
 
     def file(self, name: str) -> str:

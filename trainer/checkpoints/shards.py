@@ -85,6 +85,8 @@ def _read_index(path: str) -> Any:
     """torch unpickles the index without limits, so first make sure that it names only what an index is made of."""
 
     class Checked(pickle.Unpickler):
+        """Finds no class but those of an index."""
+
         def find_class(self, module: str, name: str) -> Any:
             own = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
             if (own and name in _INDEX_CLASSES) or (module, name) in _OTHER_NAMES:

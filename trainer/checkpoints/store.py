@@ -16,6 +16,7 @@ from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.writer import Writer
 from trainer.config import TrainerConfig
 from trainer.core import storage
+from trainer.core.parts import Stateful
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
@@ -24,7 +25,9 @@ log = logging.getLogger("trainer")
 _FAILURES_THAT_END_A_RUN = 3
 
 
-class CheckpointStore:
+class CheckpointStore(Stateful):
+    """The run's checkpoint files and its best result. It removes only files that it wrote, after a newer one."""
+
     def __init__(
         self, folder: RunFolder, config: TrainerConfig, processes: Processes, sharded: bool, flush: Callable[[], None]
     ) -> None:
@@ -46,6 +49,11 @@ class CheckpointStore:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._own = state["best"], dict(state["files"])
+
+    @property
+    def best_path(self) -> str | None:
+        path = self._folder.file(BEST_FILE)
+        return path if self.best and self.best["file"] and storage.is_file(path) else None
 
     def clock_says_save(self) -> bool:
         minutes = self._config.save_minutes

@@ -1,15 +1,22 @@
 """How a model's own methods are called: as Coqui's trainer 0.4 does, or as 0.3 did. Chosen once per model."""
 
 import contextlib
+import functools
 import importlib
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
+from trainer.config import TrainerConfig
+from trainer.core import batches
+from trainer.core.methods import own_method, parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
-from trainer.model import TrainerModel
+from trainer.engine.protocols import Result
+from trainer.optim import factories
 from trainer.parallel.processes import Processes
 
 NOT_GIVEN: Any = object()
@@ -17,31 +24,58 @@ _LOG_ARGUMENTS = {"train_log": 4, "eval_log": 4, "test_log": 3}  # 0.3 passed th
 _TELLING_METHODS = ("get_data_loader", "get_train_data_loader", "test_run", *_LOG_ARGUMENTS)
 
 
-def own_method(owner: Any, name: str) -> Any:
-    """The method, if the owner has one other than `TrainerModel`'s placeholder."""
-    method = getattr(owner, name, None)
-    inherited = getattr(method, "__func__", None) is getattr(TrainerModel, name, NOT_GIVEN)
-    return method if callable(method) and not isinstance(method, nn.Module) and not inherited else None
-
-
-def parameter_names(function: Callable[..., Any] | None) -> list[str]:
-    parameters = inspect.signature(function).parameters.values() if function else ()
-    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-
-
-def takes_positional(function: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
+def optimizer_class(name: str) -> type:
+    """Coqui TTS means its own RAdam, which differs from torch's."""
+    if name.lower() == "radam" and "TTS" in sys.modules:
+        own: type = importlib.import_module("TTS.utils.radam").RAdam
+        return own
+    return factories.optimizer_class(name)
 
 
 class Coqui04Adapter:
-    def __init__(self, model: nn.Module, assets: dict[str, Any], processes: Processes) -> None:
-        self.model = model
+    """The `ModelAdapter` for models written to Coqui's trainer 0.4, and for plain modules, which lack the methods."""
+
+    def __init__(self, model: nn.Module, trainer: Any, assets: dict[str, Any], processes: Processes) -> None:
+        self.model: Any = model
+        self.trainer = trainer  # for the model's methods that take it
         self._assets = assets
         self._processes = processes
+
+    @functools.cached_property
+    def _format(self) -> tuple[Callable[[Any], Any] | None, Callable[[Any], Any] | None]:
+        return own_method(self.model, "format_batch"), own_method(self.model, "format_batch_on_device")
+
+    @functools.cached_property
+    def edits_losses(self) -> bool:
+        return self.has("before_backward_pass")
+
+    @functools.cached_property
+    def edits_gradients(self) -> bool:
+        return self.has("before_gradient_clipping")
+
+    def has(self, name: str) -> bool:
+        return own_method(self.model, name) is not None
+
+    def prepare_batch(self, batch: Any, device: torch.device) -> Any:
+        on_cpu, on_device = self._format
+        batch = batches.to_device(on_cpu(batch) if on_cpu else batch, device)
+        return on_device(batch) if on_device else batch
+
+    def before_backward(self, losses: Result, optimizers: OneOrMany) -> None:
+        self.model.before_backward_pass(losses, self.shaped(optimizers))
+
+    def before_clipping(self) -> None:
+        if self.edits_gradients:
+            self.model.before_gradient_clipping()
+
+    def log_evaluation(self, batch: Any, outputs: Any, dashboard: object, step: int) -> None:
+        self.log("eval_log", batch, outputs, logger=dashboard, step=step)
+
+    def test(self) -> Callable[[object, int], None] | None:
+        outputs = self._run_test()
+        if outputs is NOT_GIVEN:
+            return None
+        return lambda dashboard, step: self.log("test_log", outputs, logger=dashboard, step=step)
 
     def ask(self, name: str, *args: Any) -> Any:
         """Call an optional method. NotImplementedError, from any depth, means that the model has none."""
@@ -62,12 +96,16 @@ class Coqui04Adapter:
     def prepare_for_training(self) -> None:
         """Before the criterion and the optimizers are made."""
 
-    def has_loaders(self) -> bool:
-        return own_method(self.model, "get_data_loader") is not None
+    def layers_to_reinit(self, config: TrainerConfig) -> Sequence[str]:
+        """Parts of the names of tensors that `restore_path` is to leave out."""
+        return getattr(config, "reinit_layers", None) or ()
 
-    def data_loader(self, config: Any, samples: Any, is_eval: bool, verbose: bool) -> Any:
+    def has_loaders(self) -> bool:
+        return self.has("get_data_loader")
+
+    def data_loader(self, config: TrainerConfig, samples: Any, is_eval: bool, verbose: bool) -> Any:
         values = {"config": config, "is_eval": is_eval, "samples": samples, "verbose": verbose}
-        return _call_with(own_method(self.model, "get_data_loader"), values)
+        return _call_with(self.model.get_data_loader, values)
 
     def shaped(self, items: OneOrMany) -> Any:
         """The form in which the model gets the optimizers."""
@@ -86,14 +124,14 @@ class Coqui04Adapter:
             merged.update({f"{key}_{index}": value for key, value in named.items()})
         return merged if any(each is not None for each in outputs) else None
 
-    def log(self, name: str, *args: Any, logger: Any, step: int) -> None:
+    def log(self, name: str, *args: Any, logger: object, step: int) -> None:
         self.ask(name, *args, logger, step)
 
     def can_test(self) -> bool:
-        return own_method(self.model, "test_run") is not None
+        return self.has("test_run")
 
-    def test(self, trainer: Any) -> Any:
-        return self.ask("test_run", trainer)
+    def _run_test(self) -> Any:
+        return self.ask("test_run", self.trainer)
 
 
 class Coqui03Adapter(Coqui04Adapter):
@@ -103,16 +141,16 @@ class Coqui03Adapter(Coqui04Adapter):
         self.ask("init_for_training")
 
     def has_loaders(self) -> bool:
-        return super().has_loaders() or own_method(self.model, "get_train_data_loader") is not None
+        return super().has_loaders() or self.has("get_train_data_loader")
 
-    def data_loader(self, config: Any, samples: Any, is_eval: bool, verbose: bool) -> Any:
+    def data_loader(self, config: TrainerConfig, samples: Any, is_eval: bool, verbose: bool) -> Any:
         count, rank = self._processes.world_size, self._processes.rank
         if special := own_method(self.model, "get_eval_data_loader" if is_eval else "get_train_data_loader"):
             given = [config, self._assets, samples, verbose, count, rank]
             return special(*(given if takes_positional(special, len(given)) else given[:-1]))
         values = {"config": config, "assets": self._assets, "is_eval": is_eval, "samples": samples}
         values |= {"verbose": verbose, "num_gpus": count, "rank": rank}
-        return _call_with(own_method(self.model, "get_data_loader"), values)
+        return _call_with(self.model.get_data_loader, values)
 
     def shaped(self, items: OneOrMany) -> Any:
         return items.as_given()
@@ -123,15 +161,16 @@ class Coqui03Adapter(Coqui04Adapter):
     def merge_outputs(self, outputs: list[Any]) -> Any:
         return outputs
 
-    def log(self, name: str, *args: Any, logger: Any, step: int) -> None:
+    def log(self, name: str, *args: Any, logger: object, step: int) -> None:
         self.ask(name, *args, logger, self._assets, step)
 
     def can_test(self) -> bool:
-        return super().can_test() or own_method(self.model, "test") is not None
+        return super().can_test() or self.has("test")
 
-    def test(self, trainer: Any) -> Any:
+    def _run_test(self) -> Any:
+        trainer = self.trainer
         outputs = self.ask("test_run", self._assets)
-        if outputs is not NOT_GIVEN or own_method(self.model, "test") is None:
+        if outputs is not NOT_GIVEN or not self.has("test"):
             return outputs
         samples = trainer.test_samples or trainer.eval_samples
         if special := own_method(self.model, "get_test_data_loader"):
@@ -162,6 +201,6 @@ def _is_of_03(model: nn.Module, has_assets: bool) -> bool:
     return not is_of_04 and (has_assets or own_method(model, "init_for_training") is not None)
 
 
-def adapter_for(model: nn.Module, assets: dict[str, Any] | None, processes: Processes) -> Coqui04Adapter:
+def adapter_for(model: nn.Module, trainer: object, assets: dict[str, Any], processes: Processes) -> Coqui04Adapter:
     style = Coqui03Adapter if _is_of_03(model, bool(assets)) else Coqui04Adapter
-    return style(model, {} if assets is None else assets, processes)
+    return style(model, trainer, assets, processes)

@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
-from trainer.coqui.adapters import Coqui04Adapter, own_method
+from trainer.coqui.adapters import Coqui04Adapter
 from trainer.core import rng
+from trainer.core.methods import own_method
 from trainer.core.state import crossed
 from trainer.core.weights import modes_kept
 from trainer.hooks.base import CALLBACKS
 from trainer.hooks.dispatcher import Dispatcher, Listener
 
 
-def listen_to_methods(hooks: Dispatcher, owners: Iterable[Any]) -> None:
+def listen_to_methods(hooks: Dispatcher, owners: Iterable[object]) -> None:
     for owner in {id(each): each for each in owners}.values():
         for name in CALLBACKS:
             if method := own_method(owner, name):
@@ -32,14 +33,14 @@ def listen_to_saves(hooks: Dispatcher) -> None:
     hooks.listen("after_save", Listener(send, "checkpoints to dashboards", main_only=True))
 
 
-def listen_to_train_log(hooks: Dispatcher, conventions: Coqui04Adapter) -> None:
+def listen_to_train_log(hooks: Dispatcher, adapter: Coqui04Adapter) -> None:
     def train_log(trainer: Any) -> None:
         step, outputs = trainer.total_steps_done - 1, trainer.result.get("outputs")
         if step % (trainer.config.log_model_step or trainer.config.save_step) == 0 and outputs is not None:
-            with rng.isolated(device=trainer.device), modes_kept(conventions.model):
-                conventions.log("train_log", trainer.batch, outputs, logger=trainer.model_logger, step=step)
+            with rng.isolated(device=trainer.device), modes_kept(adapter.model):
+                adapter.log("train_log", trainer.batch, outputs, logger=trainer.model_logger, step=step)
 
-    if own_method(conventions.model, "train_log"):
+    if own_method(adapter.model, "train_log"):
         hooks.listen(
-            "after_step", Listener(train_log, f"{type(conventions.model).__name__}.train_log", 0, False, main_only=True)
+            "after_step", Listener(train_log, f"{type(adapter.model).__name__}.train_log", 0, False, main_only=True)
         )

@@ -1,4 +1,4 @@
-"""Continuing from a file of coqui-tts-trainer 0.3 or 0.4."""
+"""Continuing from a run of coqui-tts-trainer 0.3 or 0.4."""
 
 import logging
 import math
@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints.run_folder import Stamp
 from trainer.core import storage
 from trainer.core.state import RunState
 from trainer.errors import CheckpointError
+from trainer.run.launch import ForeignRuns
+from trainer.scoring.target import Target
 
 log = logging.getLogger("trainer")
 
@@ -32,7 +35,7 @@ def best_in(saved: dict[str, Any]) -> float | None:
     return loss_value(saved.get("model_loss"))
 
 
-def upgrade(saved: dict[str, Any], path: str, optimizers: int, target: dict[str, str]) -> dict[str, Any]:
+def upgrade(saved: dict[str, Any], path: str, optimizers: int, target: Target) -> dict[str, Any]:
     """Add what our format has, as far as it can be known."""
     if "step" not in saved or not saved.get("optimizer"):
         raise CheckpointError(f"{path} holds weights but no training state. Use restore_path to start a run from it.")
@@ -46,7 +49,13 @@ def upgrade(saved: dict[str, Any], path: str, optimizers: int, target: dict[str,
         except CheckpointError:
             continue
         if (value := best_in(other)) is not None:
-            best = {**target, "value": value, "step": other.get("step"), "epoch": other.get("epoch"), "file": file}
+            best = {
+                **vars(target),
+                "value": value,
+                "step": other.get("step"),
+                "epoch": other.get("epoch"),
+                "file": file,
+            }
     states = _as_list(saved["optimizer"], "param_groups")
     log.warning(
         "%s was written by Coqui's trainer. Its weights, optimizer, schedule, step and best loss are restored. That "
@@ -55,9 +64,19 @@ def upgrade(saved: dict[str, Any], path: str, optimizers: int, target: dict[str,
         state.epoch + 1,
     )
     return {
+        "about_model": {},
+        "last_record": {},
         **saved,
         "optimizer": [states] if optimizers == 1 and len(states) > 1 else states,  # Capacitron's state is a list
         "scheduler": _as_list(saved.get("scheduler"), "last_epoch"),
         "state": state.state_dict(),
         "keeper": {"best": best, "files": {}},
     }
+
+
+COQUI_RUNS = ForeignRuns(
+    stamp=Stamp(r"(?P<time>[A-Za-z]+-\d\d-\d{4}_\d\d\+\d\d[AP]M)-[0-9a-f]+", "%B-%d-%Y_%I+%M%p"),
+    extra_settings=("restore_path", "github_branch"),
+    upgrade=upgrade,
+    best_in=best_in,
+)

@@ -93,6 +93,11 @@ def _copy_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
+def own_copy(batch: Any) -> Any:
+    """A step may change its batch's entries, and a redo needs them as they were."""
+    return batch.copy() if type(batch) in (dict, list) else batch
+
+
 def to_cpu(batch: Any) -> Any:
     return map_tensors(batch, lambda leaf: leaf.detach().cpu() if isinstance(leaf, torch.Tensor) else leaf)
 

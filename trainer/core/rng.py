@@ -5,11 +5,13 @@ import ctypes
 import functools
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from trainer.core.parts import Stateful
 
 CPU = torch.device("cpu")
 _MT19937_BYTES = 624 * 4 + 4  # the key and the position in it
@@ -103,6 +105,41 @@ class RngSnapshot:
 
     def restore(self) -> None:
         restore(self._state, self._device)
+
+
+class GlobalGenerators(Stateful):
+    """The run's place in the global generators. While the run is paused, what others draw does not move it."""
+
+    def __init__(self, device: torch.device, seed_for: Callable[[int], int]) -> None:
+        self._device = device
+        self._seed_for = seed_for  # a process that the saved run did not have, by its rank
+        self._paused: dict[str, Any] | None = None
+
+    def pause(self) -> None:
+        self._paused = self.state_dict()
+
+    def resume(self) -> None:
+        if self._paused is not None:
+            restore(self._paused, self._device)
+            self._paused = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._paused or capture(self._device)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes effect at `resume`."""
+        self._paused = state
+
+    def reshard(self, states: Sequence[dict[str, Any]], rank: int) -> None:
+        self._paused = states[0]
+        if rank:
+            with isolated(self._seed_for(rank), self._device):
+                self._paused = capture(self._device)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        with isolated(device=self._device):
+            yield
 
 
 def own_generators(owners: list[Any]) -> list[Any]:

@@ -21,6 +21,8 @@ class Interrupted(BaseException):
 
 
 class Signals:
+    """Holds the first signal that came. Only a second Ctrl-C interrupts the code that is running."""
+
     def __init__(self) -> None:
         self.received = 0
         self.impatient = False

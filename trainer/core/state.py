@@ -1,9 +1,20 @@
 """Where a run stands, and what its current step is working on."""
 
+import contextlib
 import copy
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from trainer.core.parts import Stateful
+
+# The keys on disk. One that is renamed here needs a new format version.
+STORED_KEYS = (
+    *("epoch", "batch_idx", "steps_done", "steps_before_epoch", "updates_done", "samples_seen"),
+    *("evaluations_done", "target_value", "phase", "evaluation_due", "skipped_in_epoch", "split_in_epoch"),
+    *("train_means", "eval_means", "history", "before_closing"),
+)
 
 
 class Phase(enum.StrEnum):
@@ -17,10 +28,19 @@ class Phase(enum.StrEnum):
     DONE = "done"
 
 
+class Progress(NamedTuple):
+    """The step counters at a boundary between updates."""
+
+    steps_done: int
+    batch_idx: int
+
+
 @dataclass
-class RunState:
+class RunState(Stateful):
+    """The counters, the phase and the history. Only its own methods write the counters."""
+
     epoch: int = 0
-    batch_idx: int = 0
+    batch_idx: int = 0  # of the current step in its epoch; it moves on after `after_step`
     steps_done: int = 0
     steps_before_epoch: int = 0
     updates_done: int = 0
@@ -38,32 +58,95 @@ class RunState:
     before_closing: dict[str, Any] | None = None
 
     @property
+    def progress(self) -> Progress:
+        return Progress(self.steps_done, self.batch_idx)
+
+    @property
     def has_begun(self) -> bool:
         return self.epoch > 0 or self.phase != Phase.NEW
+
+    @property
+    def has_training_left(self) -> bool:
+        """In the current epoch."""
+        return self.phase in (Phase.NEW, Phase.TRAINING)
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether the history covers all steps so far, so that the run may end here."""
+        return self.phase == Phase.NEW or self.before_closing is not None
+
+    def enter_epoch(self) -> None:
+        """Start the epoch's training, or go on with it."""
+        if self.phase == Phase.NEW:
+            self.steps_before_epoch = self.steps_done
+            self.phase = Phase.TRAINING
+        self.batch_idx = self.steps_done - self.steps_before_epoch  # a checkpoint from `after_step` is one behind
+
+    def enter_step(self, start: Progress, step: int) -> None:
+        """Stand before this step of the update that began at `start`. An update that is redone goes back."""
+        self.steps_done = start.steps_done + step
+        self.batch_idx = start.batch_idx + step
+
+    def count_step(self) -> None:
+        self.steps_done += 1
+
+    def leave_step(self) -> None:
+        self.batch_idx += 1
+
+    def count_update(self, samples: int, *, applied: bool, skipped: bool = False, split: bool = False) -> None:
+        self.samples_seen += samples
+        self.updates_done += applied
+        self.skipped_in_epoch += skipped
+        self.split_in_epoch += split
+
+    def count_evaluation(self, target_value: float | None) -> None:
+        self.evaluations_done += 1
+        self.target_value = target_value
 
     def next_epoch(self) -> None:
         self.epoch += 1
         self.phase = Phase.NEW
         self.batch_idx = self.skipped_in_epoch = self.split_in_epoch = 0
-        self.train_means, self.eval_means = {}, {}
+        self.train_means = {}
+        self.eval_means = {}
+
+    @contextlib.contextmanager
+    def as_at_epoch_start(self) -> Iterator[None]:
+        """Show the step count that the epoch began with."""
+        steps_done = self.steps_done
+        self.steps_done = self.steps_before_epoch
+        try:
+            yield
+        finally:
+            self.steps_done = steps_done
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "phase": str(self.phase)}
+        return {key: getattr(self, key) for key in STORED_KEYS} | {"phase": str(self.phase)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        history = self.history  # the same list stays: the model holds it too
-        vars(self).update(copy.deepcopy(state))
-        history[:], self.history = self.history, history
+        for key in STORED_KEYS:
+            if key == "history":
+                self.history[:] = copy.deepcopy(state[key])  # the same list stays: the model holds it too
+            elif key in state:
+                setattr(self, key, copy.deepcopy(state[key]))
 
 
 @dataclass(slots=True)
 class StepContext:
-    """What hooks and overrides read from the trainer during a step."""
+    """What hooks and overrides read from the trainer during a step. It is never saved."""
 
     batch: Any = None
     result: dict[str, Any] = field(default_factory=dict)
     optimizer_idx: int = 0
     training: bool = True
+
+    def release_batch(self) -> None:
+        self.batch = None
+
+    def release(self) -> None:
+        """Let go of all of the step's tensors."""
+        self.batch = None
+        self.result = {}
 
 
 def crossed(interval: int | None, steps_before: int, steps_done: int) -> bool:

@@ -96,6 +96,18 @@ def train_mode_after(modules: list[nn.Module]) -> Iterator[None]:
         each.training = False
 
 
+def has_sparse_gradients(model: nn.Module) -> bool:
+    return any(getattr(module, "sparse", False) is True for module in model.modules())
+
+
+def with_averages(model: nn.Module, averages: Mapping[str, torch.Tensor] | None) -> dict[str, Any]:
+    """The model's state, with these values in place of its parameters, under each name of a tied one."""
+    averages = averages or {}
+    by_id = {id(p): averages[name].to(p.dtype) for name, p in plain_parameters(model).items() if name in averages}
+    tied = model.named_parameters(remove_duplicate=False)
+    return plain_state(model) | {plain_name(model, name): by_id[id(p)] for name, p in tied if id(p) in by_id}
+
+
 def count_parameters(model: nn.Module, trainable_only: bool = False) -> int:
     counted = (each for each in model.parameters() if each.requires_grad or not trainable_only)
     return sum(each.numel() for each in counted if not nn.parameter.is_lazy(each))

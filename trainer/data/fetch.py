@@ -34,6 +34,8 @@ class _Load:
 
 
 class _StartWorker:
+    """Sets a worker up, then runs the user's `worker_init_fn`. It can be pickled."""
+
     def __init__(self, users_own: Callable[[int], None] | None) -> None:
         self._users_own = users_own
 
@@ -84,6 +86,8 @@ def _whole_tensors(loader: DataLoader[Any]) -> Callable[[list[Any]], Any] | None
 
 
 class Fetcher:
+    """Owns a loader's workers. What a batch holds depends on its indices and seed, not on who loads it."""
+
     def __init__(self, loader: DataLoader[Any], seed: int, pin: bool) -> None:
         self._loader = loader
         self._seed = seed

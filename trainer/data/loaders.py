@@ -1,5 +1,6 @@
 """Where the training and evaluation loaders come from, and when they are built anew."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core import batches, rng
+from trainer.core.parts import Stateful
 from trainer.data.source import Source, length_of
 
 
 class _AsStream(IterableDataset[Any]):
+    """Any iterable of samples as a dataset. Its epoch and its state stay its own."""
+
     def __init__(self, samples: Iterable[Any]) -> None:
         self.samples = samples
 
@@ -63,7 +67,7 @@ def check_data(name: str, data: Any) -> None:
         raise ValueError(f"{name} is empty. With drop_last, a loader needs at least one full batch.")
 
 
-class LoaderSlot:
+class LoaderSlot(Stateful):
     """Holds a loader and its source. A loader that we can build is built when first needed, and again whenever the
     settings that it was built from have changed."""
 
@@ -143,3 +147,8 @@ class LoaderSlot:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
         self._saved, self._source = state, None
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """A trial only peeks, which moves no position. Loading anew would lose what it read of a generator."""
+        yield

@@ -13,6 +13,8 @@ from trainer.parallel.processes import Processes
 
 
 class StreamSource(Source):
+    """A pass over batches that can only be read in order. It draws from generators of its own."""
+
     def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str) -> None:
         super().__init__(loader, seed, processes, limit)
         self._restarts = purpose != "train"

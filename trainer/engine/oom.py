@@ -1,10 +1,16 @@
-"""Recognising that memory ran out, and remembering how large a piece of a batch fits."""
+"""Recognising that memory ran out, deciding what to try next, and remembering how large a piece fits."""
 
 import gc
 import logging
 from typing import Any
 
 import torch
+
+from trainer.config import TrainerConfig
+from trainer.core import batches
+from trainer.core.parts import Stateful
+from trainer.data.window import Window
+from trainer.engine.attempt import Attempt
 
 log = logging.getLogger("trainer")
 
@@ -34,7 +40,7 @@ def release_memory() -> None:
         torch.mps.empty_cache()
 
 
-class PieceSize:
+class PieceSize(Stateful):
     """The number of samples that are run at once. One shortage is forgotten; a second soon after is not."""
 
     def __init__(self) -> None:
@@ -59,3 +65,58 @@ class PieceSize:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.remembered, self._last_shortage = state["remembered"], state["last_shortage"]
+
+
+class OomPolicy:
+    """Applies `on_oom` to an update. One that has changed weights, a batch or other processes is never redone."""
+
+    def __init__(self, config: TrainerConfig, piece_size: PieceSize) -> None:
+        self._config = config
+        self.piece_size = piece_size
+
+    @property
+    def splits(self) -> bool:
+        return self._config.on_oom == "split"
+
+    def handles(self, error: Exception) -> bool:
+        return self._config.on_oom != "raise" and is_out_of_memory(error)
+
+    def next_size(
+        self,
+        error: Exception,
+        window: Window,
+        attempt: Attempt,
+        size: int | None,
+        *,
+        step: int,
+        has_stepped: bool,
+        has_communicated: bool,
+        can_redo: bool,
+    ) -> int | None:
+        """The piece size for the next attempt, which may be marked as dropped. Raises if there can be none."""
+        largest = max((batches.size_of(batch) or 1 for batch in window.batches), default=1)
+        smallest_tried = min(size or largest, largest)
+        versions = zip(window.batches, attempt.batch_versions, strict=False)
+        advice = 'Lower batch_size, or set on_oom="skip" to drop such batches.'
+        if has_stepped:
+            reason = "the optimizer was already at work"
+            advice = "The model and its optimizer state need less memory."
+        elif has_communicated:
+            reason = "the processes were already exchanging gradients"
+            advice = "Lower batch_size."
+        elif self._config.on_oom == "skip" and not attempt.is_dropped:
+            log.warning("Skipped the update at step %d: out of memory.", step)
+            attempt.is_dropped = True
+            return size
+        elif not can_redo:
+            reason = "the step has several optimizers, or runs an optimizer itself"
+        elif any(batches.versions(batch) != seen for batch, seen in versions):
+            reason = "the step has changed its batch in place"
+        elif smallest_tried <= 1:
+            reason = "even a single sample does not fit"
+        else:
+            return -(-smallest_tried // 2)
+        raise torch.OutOfMemoryError(
+            f"Out of memory at step {step}, and the update cannot be redone in pieces: {reason}. "
+            f"{advice} ({str(error).partition(chr(10))[0]:.300})"
+        ) from error

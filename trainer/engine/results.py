@@ -17,20 +17,6 @@ def from_step(returned: Any, source: str) -> dict[str, Any]:
     raise TypeError(f"{source} must return a dict with 'loss', not {type(returned).__name__}.")
 
 
-def from_model(returned: Any, source: str) -> dict[str, Any]:
-    """A model's `(outputs, losses)`, as a result. Empty losses mean that this step has none."""
-    if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping | None)):
-        raise TypeError(f"{source} must return (outputs, losses), where losses is a dict such as {{'loss': loss}}.")
-    outputs, losses = returned
-    result = {name: _squeezed(value) for name, value in losses.items()} if losses else {"loss": None}
-    result["outputs"] = outputs
-    return result
-
-
-def _squeezed(value: Any) -> Any:
-    return value.reshape(()) if isinstance(value, torch.Tensor) and value.ndim and value.numel() == 1 else value
-
-
 def scalar_loss(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}. Return it without .item().")

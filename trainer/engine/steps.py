@@ -1,40 +1,33 @@
-"""The ways to write a step, resolved once into one small object."""
+"""The default step of a plain module or a task, and steps that the user has written as functions."""
 
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainer.coqui.adapters import Coqui04Adapter, own_method, parameter_names, takes_positional
 from trainer.core import batches
+from trainer.core.methods import own_method, parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import StepContext
 from trainer.engine import results
+from trainer.engine.protocols import ModelAdapter, Result, StepFunction
 from trainer.errors import SettingError
 from trainer.tasks import Task, count_labels, logits_of
 
 log = logging.getLogger("trainer")
 
-StepFunction = Callable[[Any], dict[str, Any]]
-
 
 class Defaults:
     """What the trainer's override points do unless they are overridden."""
 
-    def __init__(
-        self, model: nn.Module, call: Callable[..., Any], task: Task | None, criteria: OneOrMany, device: torch.device
-    ) -> None:
+    def __init__(self, model: nn.Module, call: Callable[..., Any], task: Task | None, criteria: OneOrMany) -> None:
         self._call = call
         self._task = task
         self._criteria = criteria
-        self._device = device
         self._model_loss = own_method(model, "compute_loss")
-        self._format = own_method(model, "format_batch")
-        self._format_on_device = own_method(model, "format_batch_on_device")
         self._weigh = own_method(model, "batch_weight") or own_method(task, "batch_weight")
         self.split = own_method(model, "split_batch") or own_method(task, "split_batch") or batches.split
         self._warned = False
@@ -43,10 +36,6 @@ class Defaults:
         self._keywords = parameter_names(model.forward)
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self._required = [p.name for p in parameters if p.default is p.empty and p.name in self._keywords]
-
-    def prepare(self, batch: Any) -> Any:
-        batch = batches.to_device(self._format(batch) if self._format else batch, self._device)
-        return self._format_on_device(batch) if self._format_on_device else batch
 
     def weigh(self, batch: Any) -> float:
         weight = self._weigh(batch) if self._weigh else None
@@ -117,19 +106,10 @@ class Defaults:
         return self._criteria[0](logits if takes_tensors else outputs, labels)
 
 
-@dataclass
-class Step:
-    train: StepFunction
-    evaluate: StepFunction | None
-    source: str  # for the start-up summary
-    owns_update: bool = False  # a custom `optimize`
-    calls_forward: bool = False
-
-
 def forward_step(
     forward: Callable[[Any], Any], compute_loss: Callable[[Any, Any], Any], labels_of: Callable[[Any], Any]
 ) -> StepFunction:
-    def step(batch: Any) -> dict[str, Any]:
+    def step(batch: Any) -> Result:
         labels = labels_of(batch)  # first, in case `forward` takes them out of the batch
         outputs = forward(batch)
         loss = compute_loss(outputs, labels)
@@ -140,73 +120,21 @@ def forward_step(
     return step
 
 
-class StepResolver:
-    def __init__(
-        self, trainer: Any, conventions: Coqui04Adapter, criteria: OneOrMany, optimizers: int, current: StepContext
-    ):
-        self._trainer = trainer  # only ever handed on to the user's code
-        self._conventions = conventions
-        self._criteria = criteria
-        self._optimizers = optimizers
-        self._current = current
+def function_step(function: object, name: str, trainer: object) -> StepFunction:
+    if not callable(function) or not takes_positional(function, 2):
+        raise SettingError(f"{name} must be a function of (batch, trainer).")
+    return lambda batch: results.from_step(function(batch, trainer), name)
 
-    def resolve(self, plain: StepFunction, overridden: bool, train_step: Any, eval_step: Any, plain_name: str) -> Step:
-        """`overridden` says that the trainer has its own `forward` or `compute_loss`."""
-        model = self._conventions.model
-        own_train, own_eval = own_method(model, "train_step"), own_method(model, "eval_step")
-        optimize = own_method(model, "optimize")
-        if overridden:
-            step = Step(plain, plain, "the trainer's overrides", calls_forward=True)
-        elif train_step is not None:
-            train = self._function(train_step, "train_step")
-            step = Step(train, self._per_optimizer(train), "a function")
-        elif optimize is not None or own_train is not None:
-            evaluate = self._model_evaluation(own_eval or own_train) if own_eval or own_train else None
-            if optimize is not None:
-                step = Step(self._with_trainer(optimize), evaluate, "the model's optimize", owns_update=True)
-            else:
-                step = Step(self._method(own_train), evaluate, "the model's train_step")
-        else:
-            step = Step(plain, self._model_evaluation(own_eval) if own_eval else plain, plain_name, calls_forward=True)
-        if eval_step is not None:
-            step.evaluate = self._function(eval_step, "eval_step")
-        return step
 
-    def _function(self, function: Any, name: str) -> StepFunction:
-        if not callable(function) or not takes_positional(function, 2):
-            raise SettingError(f"{name} must be a function of (batch, trainer).")
-        return lambda batch: results.from_step(function(batch, self._trainer), name)
+def for_each_optimizer(step: StepFunction, count: int, context: StepContext, adapter: ModelAdapter) -> StepFunction:
+    """For evaluation, where no optimizer steps between the calls."""
 
-    def _with_trainer(self, method: Any) -> StepFunction:
-        return lambda batch: results.from_model(method(batch, self._trainer), method.__name__)
+    def each_in_turn(batch: Any) -> Result:
+        parts = []
+        for index in range(count):
+            context.optimizer_idx = index
+            parts.append(step(batch))
+        context.optimizer_idx = 0
+        return results.merged(parts, adapter.merge_outputs)
 
-    def _method(self, method: Any, once: bool = False) -> StepFunction:
-        several, name = self._optimizers > 1 and not once, getattr(method, "__name__", "The step")
-        indexed = several or not takes_positional(method, 2)
-        if not takes_positional(method, 3 if indexed else 2):
-            raise SettingError(f"The model's {name} must take (batch, criterion{', optimizer_idx' * several}).")
-
-        def step(batch: Any) -> dict[str, Any]:
-            index = self._current.optimizer_idx
-            criterion = self._conventions.criterion(self._criteria, index if several else None)
-            return results.from_model(method(batch, criterion, index) if indexed else method(batch, criterion), name)
-
-        return step
-
-    def _model_evaluation(self, method: Any) -> StepFunction:
-        if parameter_names(method)[1:] == ["trainer"]:
-            return self._with_trainer(method)
-        if takes_positional(method, 3):
-            return self._per_optimizer(self._method(method))
-        return self._method(method, once=True)
-
-    def _per_optimizer(self, step: StepFunction) -> StepFunction:
-        def each_in_turn(batch: Any) -> dict[str, Any]:
-            parts = []
-            for index in range(self._optimizers):
-                self._current.optimizer_idx = index
-                parts.append(step(batch))
-            self._current.optimizer_idx = 0
-            return results.merged(parts, self._conventions.merge_outputs)
-
-        return step if self._optimizers == 1 else each_in_turn
+    return step if count == 1 else each_in_turn

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from trainer.core.parts import Stateful
 from trainer.core.serialization import encode
 from trainer.errors import SettingError, unknown
 from trainer.hooks.base import CALLBACKS, EVENTS, BaseHook, MainProcessHook, check_callback
@@ -15,6 +18,8 @@ log = logging.getLogger("trainer")
 
 @dataclass
 class Listener:
+    """One function that an event is sent to."""
+
     call: Callable[[Any], object]
     label: str
     ord: float = 0
@@ -23,23 +28,26 @@ class Listener:
     main_only: bool = False
 
 
-def _own(hook: Any, name: str) -> Any:
+def _own(hook: BaseHook, name: str) -> Any:
     method = getattr(hook, name, None)
     return None if getattr(method, "__func__", method) is getattr(BaseHook, name, None) else method
 
 
-class Dispatcher:
-    def __init__(self, trainer: Any, is_main: bool = True) -> None:
+class Dispatcher(Stateful):
+    """The listeners of each event, in the order of `ord`, and the state of the hooks among them."""
+
+    def __init__(self, trainer: object, is_main: bool = True) -> None:
         self._trainer = trainer
         self._is_main = is_main
-        self.hooks: list[Any] = []
-        self._active: dict[str, Any] = {}  # by the name under which their state is saved
+        self.hooks: list[BaseHook] = []
+        self._active: dict[str, BaseHook] = {}  # by the name under which their state is saved
         self._listeners: dict[str, list[Listener]] = {}
         self._waiting_states: dict[str, Any] = {}
-        self.awaits_fit = True
-        self.depth = 0
-        self.alone = False  # inside user code that only the main process runs
-        self.torn = False  # an error kept an event from a hook with state, so the states no longer fit together
+        self._awaits_fit = True
+        self.depth = 0  # of events within events
+        self.is_on_main_only = False  # inside user code that only the main process runs
+        self.is_consistent = True  # until an error keeps an event from a hook with state
+        self.per_rank = _PerRankHooks(self)
 
     def listen(self, name: str, listener: Listener) -> None:
         listener.in_evaluation = listener.in_evaluation and name not in CALLBACKS
@@ -54,7 +62,7 @@ class Dispatcher:
                 check_callback(name, function)
                 self.listen(name, Listener(function, f"callback {getattr(function, '__name__', name)}"))
 
-    def add_hook(self, hook: Any) -> None:
+    def add_hook(self, hook: object) -> None:
         label = type(hook).__name__
         if not isinstance(hook, BaseHook):
             raise SettingError(f"A hook must be an instance of a BaseHook subclass, not {hook!r:.80}.")
@@ -88,31 +96,32 @@ class Dispatcher:
             self._call([each for each in self._listeners[event] if each.in_evaluation])
 
     def _call(self, listeners: list[Listener]) -> None:
-        waiting, alone = iter(listeners), self.alone
+        waiting, alone = iter(listeners), self.is_on_main_only
         self.depth += 1
         try:
             for listener in waiting:
-                self.alone = alone or listener.main_only
+                self.is_on_main_only = alone or listener.main_only
                 listener.call(self._trainer)
         except BaseException:
-            self.torn = self.torn or any(each.has_state for each in waiting)
+            self.is_consistent &= not any(each.has_state for each in waiting)
             raise
         finally:
-            self.depth, self.alone = self.depth - 1, alone
+            self.depth -= 1
+            self.is_on_main_only = alone
 
     @contextlib.contextmanager
     def on_main_only(self) -> Iterator[None]:
         """Around user code that the other processes do not run."""
-        alone, self.alone = self.alone, True
+        alone, self.is_on_main_only = self.is_on_main_only, True
         try:
             yield
         finally:
-            self.alone = alone
+            self.is_on_main_only = alone
 
     def ends_run(self) -> bool:
         return any([hook.ends_run(self._trainer) for hook in self._active.values()])  # noqa: C419 - ask them all
 
-    def averaged_weights(self) -> Any:
+    def averaged_weights(self) -> Mapping[str, torch.Tensor] | None:
         return next((weights for hook in self._active.values() if (weights := hook.averaged_weights())), None)
 
     def describe(self) -> str:
@@ -136,20 +145,33 @@ class Dispatcher:
         """Fail now, not at the first checkpoint."""
         encode(self.state_dict(), "hooks")
 
-    def load_state_dict(self, states: Mapping[str, Any], wait_for_fit: bool = False) -> None:
-        """With `wait_for_fit`, a hook that sets itself up in `before_fit` gets its state after that."""
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        """A hook that sets itself up in `before_fit` gets its state after that."""
         for name, hook in self._active.items():
-            if name in states and wait_for_fit and _own(hook, "before_fit"):
+            if name in states and self._awaits_fit and _own(hook, "before_fit"):
                 self._waiting_states[name] = states[name]
             elif name in states:
                 self._waiting_states.pop(name, None)
                 hook.load_state_dict(states[name])
 
     def load_waiting_states(self) -> None:
-        self.awaits_fit = False
+        self._awaits_fit = False
         self.load_state_dict(dict(self._waiting_states))
 
     def report_changes(self, saved: Iterable[str]) -> None:
         now = {name for name, hook in self._active.items() if _own(hook, "state_dict")}
         for name in sorted(now.symmetric_difference(saved)):
             log.info("Changed on continuing: the hook %s %s.", name, "is new" if name in now else "is gone")
+
+
+class _PerRankHooks(Stateful):
+    """The state of those hooks that may differ from process to process."""
+
+    def __init__(self, hooks: Dispatcher) -> None:
+        self._hooks = hooks
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._hooks.state_dict(per_rank_only=True)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._hooks.load_state_dict(state)

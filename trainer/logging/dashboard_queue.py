@@ -29,6 +29,8 @@ CONTROLS = {"rewind", "flush", "finish"}
 
 @dataclasses.dataclass(eq=False)
 class Call:
+    """A method of a dashboard with its arguments, waiting to be sent."""
+
     method: str
     args: tuple[Any, ...] = ()
     size: int = 0

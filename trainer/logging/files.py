@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core import storage
+from trainer.core.parts import Stateful
 
 log = logging.getLogger("trainer")
 
@@ -68,8 +69,8 @@ def read_csv(path: storage.Location) -> dict[str, list[Any]]:
     }
 
 
-class MetricFiles:
-    """The last row stays open: more values for its step rewrite it in place."""
+class MetricFiles(Stateful):
+    """Writes both files. The last row stays open: more values for its step rewrite it in place."""
 
     def __init__(self, folder: Path | None, csv_name: str = CSV_FILE) -> None:
         self._paths = None if folder is None else (folder / JSONL_FILE, folder / csv_name)
@@ -87,7 +88,10 @@ class MetricFiles:
         self.last = {**self.last, **values, "step": step}
         self._write()
 
-    def rewind(self, last: Row) -> None:
+    def state_dict(self) -> Row:
+        return self.last
+
+    def load_state_dict(self, last: Row) -> None:
         """Go back to when this was the last row. The files follow at the next record."""
         self.last, self._unwritten, self._starts = dict(last), [], None
         self._first_stale_step = last.get("step", 0)

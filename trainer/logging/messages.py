@@ -16,6 +16,8 @@ def is_interactive() -> bool:
 
 
 class _Console(logging.Handler):
+    """Prints each message once, beside a progress bar if there is one. It never raises."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # An error's traceback is for the log file: the caller gets the exception itself.
         if not record.exc_info and not _application_prints():

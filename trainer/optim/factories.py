@@ -1,7 +1,6 @@
 """Optimizers and schedulers by name."""
 
 import inspect
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from trainer import schedulers
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.weights import has_sparse_gradients
 from trainer.errors import SettingError, unknown
 from trainer.settings.values import BOOLEANS, parse_number
 
@@ -36,11 +37,6 @@ def _subclasses_in(module: Any, base: type) -> dict[str, type]:
 
 
 def optimizer_class(name: str) -> type:
-    if name.lower() == "radam" and "TTS" in sys.modules:  # Coqui TTS means its own, which differs from torch's
-        from importlib import import_module
-
-        own: type = import_module("TTS.utils.radam").RAdam
-        return own
     return _find("optimizer", name, _subclasses_in(torch.optim, torch.optim.Optimizer))
 
 
@@ -76,20 +72,40 @@ def _construct(cls: type, first: Any, arguments: Mapping[str, Any], setting: str
         raise SettingError(f"{cls.__name__} cannot be built from {setting}={dict(arguments)}: {error}") from error
 
 
-def make_optimizer(name: str, arguments: Mapping[str, Any] | None, lr: float, parameters: Iterable[Any]) -> Any:
+def make_optimizer(cls: type, arguments: Mapping[str, Any] | None, lr: float, parameters: Iterable[Any]) -> Any:
     arguments = {"lr": lr, **(arguments or {})}
     if isinstance(arguments.get("betas"), list):
         arguments["betas"] = tuple(float(beta) for beta in arguments["betas"])
-    return _construct(optimizer_class(name), list(parameters), arguments, "optimizer_params")
+    return _construct(cls, list(parameters), arguments, "optimizer_params")
 
 
-def fused_if_possible(name: str, arguments: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+def fused_if_possible(cls: type, arguments: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """Add `fused=True` for Adam and AdamW, where it takes a third of the time, unless the user has chosen."""
     chosen = arguments.keys() & {"fused", "foreach", "differentiable", "capturable"}
-    dense = not any(getattr(module, "sparse", False) is True for module in model.modules())
+    dense = not has_sparse_gradients(model)
     suited = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in model.parameters())
-    fusable = optimizer_class(name) in (torch.optim.Adam, torch.optim.AdamW)
+    fusable = cls in (torch.optim.Adam, torch.optim.AdamW)
     return {**arguments, "fused": True} if fusable and dense and suited and not chosen else dict(arguments)
+
+
+def single_value(setting: str, value: Any) -> Any:
+    """The value of a setting that may be a list, for the one optimizer that the trainer can build."""
+    if not isinstance(value, list):
+        return value
+    if len(value) > 1:
+        raise SettingError(
+            f"{setting} has {len(value)} values, but only the model knows which parameters each is for. "
+            "Define get_optimizer on the model, or pass optimizer=[...]."
+        )
+    return value[0] if value else None
+
+
+def checked_optimizers(given: Any) -> OneOrMany:
+    optimizers = OneOrMany.of(given)
+    for each in optimizers or [given]:
+        if isinstance(each, type) or not all(hasattr(each, name) for name in ("param_groups", "step", "state_dict")):
+            raise SettingError(f"optimizer must be a name, an optimizer or a list of optimizers, not {each!r:.80}.")
+    return optimizers
 
 
 def make_scheduler(name: str, arguments: Mapping[str, Any] | None, optimizer: Any) -> Any:

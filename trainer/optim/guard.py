@@ -2,9 +2,12 @@
 
 import enum
 import logging
-from typing import Any
+from typing import NamedTuple
+
+import torch
 
 from trainer.config import TrainerConfig
+from trainer.core.parts import Stateful
 from trainer.errors import NonFiniteError
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
@@ -15,6 +18,8 @@ MOST_IN_A_ROW = 20
 
 
 class Verdict(enum.Enum):
+    """What becomes of one optimizer's gradients."""
+
     APPLIED = enum.auto()
     NO_LOSS = enum.auto()  # a step gave none, or all weights were 0
     OUT_OF_MEMORY = enum.auto()
@@ -22,7 +27,21 @@ class Verdict(enum.Enum):
     NON_FINITE = enum.auto()
 
 
-class Guard:
+class Votes(NamedTuple):
+    """What one process adds to the message that settles the verdict."""
+
+    no_loss: bool = False
+    dropped: bool = False
+    split: bool = False
+    may_have_requests: bool = True
+
+
+_NO_VOTES = Votes()
+
+
+class Guard(Stateful):
+    """Judges gradients, and counts each optimizer's non-finite updates in a row."""
+
     def __init__(self, optimization: Optimization, config: TrainerConfig, processes: Processes) -> None:
         self._optimization = optimization
         self._config = config
@@ -40,16 +59,7 @@ class Guard:
     def has_failing_streak(self) -> bool:
         return any(self._in_a_row)
 
-    def judge(
-        self,
-        index: int,
-        losses: list[Any],
-        step: int,
-        no_loss: bool = False,
-        dropped: bool = False,
-        split: bool = False,
-        may_have_requests: bool = True,
-    ) -> Verdict:
+    def judge(self, index: int, losses: list[torch.Tensor], step: int, votes: Votes = _NO_VOTES) -> Verdict:
         """All processes come to the same verdict."""
         optimization, is_on = self._optimization, self.is_on
         loss_ok = gradient_ok = True
@@ -57,8 +67,8 @@ class Guard:
             loss_ok, gradient_ok = optimization.check(index, losses if is_on else [])
         elif optimization.wants_norms and not optimization.clip_limit(index):
             optimization.measure(index)
-        flags = self._processes.sum((dropped, no_loss, not loss_ok, not gradient_ok, split, may_have_requests))
-        dropped, no_loss, bad_loss, bad_gradient, self.anyone_split, self.anyone_may_have_requests = map(bool, flags)
+        flags = self._processes.sum((not loss_ok, not gradient_ok, *votes))
+        bad_loss, bad_gradient, no_loss, dropped, self.anyone_split, self.anyone_may_have_requests = map(bool, flags)
         if dropped:
             return Verdict.OUT_OF_MEMORY
         if not (bad_loss or bad_gradient):

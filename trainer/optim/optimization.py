@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,17 +14,23 @@ from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
 from trainer.optim.schedules import Schedule
+from trainer.optim.shared_gradients import SharedGradients
 
 _NO_AUTOCAST = contextlib.nullcontext()
 
 
 class Optimization:
-    def __init__(self, optimizers: OneOrMany, schedules: list[Schedule], config: TrainerConfig, device: torch.device):
+    """The optimizers, by index, with their schedules and the one loss scaler that they share."""
+
+    def __init__(
+        self, optimizers: OneOrMany, schedules: list[Schedule], config: TrainerConfig, device: torch.device, fuse: bool
+    ) -> None:
         self.optimizers = optimizers
         self.schedules = schedules
         self.count = len(optimizers)
         self._each = list(optimizers)  # a plain list is quicker to index
         self._config = config
+        self.device = device
         self._device_type = device.type
         self.dtype = None
         if config.mixed_precision:
@@ -35,13 +40,12 @@ class Optimization:
         self._scaler_has_news = False
         if isinstance(config.grad_clip, list) and len(config.grad_clip) not in (0, 1, self.count):
             raise SettingError(f"grad_clip has {len(config.grad_clip)} values, for {self.count} optimizer(s).")
-        self.norms: dict[int, Any] = {}  # of each optimizer's last measured gradient, before clipping
-        on_cpu = device.type == "cpu" and config.sharding == "none"
-        self._quick_check = (
-            (torch.zeros(1, dtype=torch.float32), torch.ones(1, dtype=torch.float32)) if on_cpu else None
-        )
+        self.norms: dict[int, torch.Tensor | float] = {}  # of each optimizer's last measured gradient, unclipped
+        self._quick_check: tuple[torch.Tensor, torch.Tensor] | None = None
+        if fuse and device.type == "cpu":
+            self._quick_check = (torch.zeros(1, dtype=torch.float32), torch.ones(1, dtype=torch.float32))
         self.wants_norms = False  # measure them even if no check or clipping does
-        self._shared: tuple[list[int], list[list[torch.Tensor]]] = ([], [])
+        self.shared_gradients = SharedGradients(self.parameters, self.count)
         self.stepped_in_epoch = [False] * self.count
         self._zero_directly = [type(each).zero_grad is Optimizer.zero_grad for each in optimizers]
 
@@ -54,15 +58,6 @@ class Optimization:
         if self.count == 1:
             return self.parameters(0)
         return list({id(each): each for index in range(self.count) for each in self.parameters(index)}.values())
-
-    def shared_parameters(self, index: int) -> list[torch.Tensor]:
-        """Those of this optimizer that another one has too."""
-        sizes = [len(self.parameters(each)) for each in range(self.count)]
-        if sizes != self._shared[0]:
-            owners = Counter(id(p) for each in range(self.count) for p in self.parameters(each))
-            shared = [[p for p in self.parameters(each) if owners[id(p)] > 1] for each in range(self.count)]
-            self._shared = (sizes, shared)
-        return self._shared[1][index]
 
     def gradients(self, index: int) -> list[torch.Tensor]:
         return [gradient for each in self.parameters(index) if (gradient := each.grad) is not None]
@@ -156,7 +151,7 @@ class Optimization:
     def clip(self, index: int, norm_is_fresh: bool) -> None:
         if limit := self.clip_limit(index):
             norm = self.norms[index] if norm_is_fresh and index in self.norms else self.measure(index)
-            torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, torch.as_tensor(norm))
 
     def step(self, index: int) -> None:
         self._each[index].step()
@@ -170,6 +165,7 @@ class Optimization:
     def zero_all(self) -> None:
         for index in range(self.count):
             self.zero(index)
+        self.shared_gradients.clear()
 
     def positions(self) -> list[Any]:
         return [schedule.position() for schedule in self.schedules]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trainer.core import torch_internals
+from trainer.core.parts import Stateful
 from trainer.core.serialization import is_storable
 from trainer.core.weights import is_sharded, laid_out_like
 from trainer.errors import CheckpointError
@@ -18,13 +19,23 @@ log = logging.getLogger("trainer")
 _RESTART_HINT = "Change it back, or use restore_path to start a new run from the weights."
 
 
-class OptimizerState:
-    def __init__(self, optimization: Optimization, lr_setting: Any) -> None:
+class OptimizerState(Stateful):
+    """The state of all optimizers, schedules and the scaler, with the settings that they were built with."""
+
+    KEYS = ("optimizer", "scheduler", "scaler", "optimization")
+
+    def __init__(self, optimization: Optimization, lr_setting: float | list[float]) -> None:
         self._lr_setting = copy.copy(lr_setting)
         self._optimization = optimization
-        self.note_as_built()
+        self._note_as_built()
 
-    def note_as_built(self) -> None:
+    def remake_schedules(self) -> None:
+        """For another length of the run, before it has begun."""
+        made = self._optimization.schedules
+        made[:] = [each.remake() if each.remake else each for each in made]
+        self._note_as_built()
+
+    def _note_as_built(self) -> None:
         """What differs from the checkpoint's own note is what the user has changed."""
         optimization = self._optimization
         self._as_built: dict[str, Any] = {
@@ -34,7 +45,7 @@ class OptimizerState:
             "scheduler_states": copy.deepcopy(self._scheduler_states()),
         }
 
-    def follow_rate(self, lr_setting: Any) -> None:
+    def follow_rate(self, lr_setting: float | list[float]) -> None:
         """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
         before, self._lr_setting = self._lr_setting, copy.copy(lr_setting)
         if lr_setting == before:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
+from trainer.config import TrainerConfig
 from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.errors import SettingError
@@ -18,6 +19,8 @@ log = logging.getLogger("trainer")
 
 @dataclass
 class Schedule:
+    """A scheduler, with the optimizer that it belongs to and the unit that it counts."""
+
     scheduler: Any
     optimizer_idx: int
     unit: str  # "update", "epoch" or "evaluation"
@@ -61,7 +64,7 @@ def _unit(cls: type, after_epoch: bool) -> str:
     return "epoch" if after_epoch and not issubclass(cls, WarmupLinear) else "update"
 
 
-def from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: bool) -> list[Schedule]:
+def _from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: bool) -> list[Schedule]:
     schedules = []
     for place, scheduler in enumerate(schedulers):
         if scheduler is None:
@@ -80,7 +83,7 @@ def from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: bool
     return schedules
 
 
-def from_name(
+def _from_name(
     name: str,
     arguments: Mapping[str, Any],
     optimizers: OneOrMany,
@@ -108,7 +111,7 @@ def from_name(
         for group, before in zip(optimizers[index].param_groups, groups, strict=True):
             group.clear()
             group.update(before)
-        return from_name(name, arguments, optimizers, index, after_epoch, target_mode, run_length)
+        return _from_name(name, arguments, optimizers, index, after_epoch, target_mode, run_length)
 
     scheduler = factories.make_scheduler(name, {**arguments, missing: max(length, 1)}, optimizers[index])
     return Schedule(scheduler, index, unit, missing, length, remake)
@@ -129,3 +132,41 @@ def warn_of_long_warm_up(schedule: Schedule, length: int | None) -> None:
             if schedule.unit == "epoch"
             else "Shorten it: scheduler_after_epoch does not apply, as this schedule already counts updates.",
         )
+
+
+def make_schedules(given: Any, optimizers: OneOrMany, config: TrainerConfig) -> list[Schedule]:
+    """From schedulers, or from functions that make one of an optimizer."""
+
+    def is_maker(each: Any) -> bool:
+        return callable(each) and not hasattr(each, "step")
+
+    made = OneOrMany.of([given] * len(optimizers) if is_maker(given) else given)
+    made[:] = [each(optimizers[min(i, len(optimizers) - 1)]) if is_maker(each) else each for i, each in enumerate(made)]
+    return _from_objects(made, optimizers, config.scheduler_after_epoch)
+
+
+def make_named_schedules(
+    names: str | list[str] | None,
+    optimizers: OneOrMany,
+    config: TrainerConfig,
+    target_mode: str,
+    run_length: Callable[[str], int | None],
+) -> list[Schedule]:
+    each_name = names if isinstance(names, list) else [names or ""] * len(optimizers)
+    if len(each_name) != len(optimizers):
+        raise SettingError(f"lr_scheduler has {len(each_name)} names, for {len(optimizers)} optimizer(s).")
+    if config.lr_scheduler_params and not any(each_name):
+        log.warning("lr_scheduler_params has no effect, because lr_scheduler is not set.")
+    settings = (config.scheduler_after_epoch, target_mode, run_length)
+    arguments = config.lr_scheduler_params or {}
+    return [_from_name(name, arguments, optimizers, index, *settings) for index, name in enumerate(each_name) if name]
+
+
+def public_schedulers(made: list[Schedule], optimizers: OneOrMany) -> OneOrMany:
+    """An entry per optimizer, None where it has no schedule, so that the indices agree."""
+    by_index = {schedule.optimizer_idx: schedule.scheduler for schedule in made}
+    if not made or len(by_index) < len(made):
+        return OneOrMany(schedule.scheduler for schedule in made)
+    schedulers = OneOrMany(by_index.get(index) for index in range(len(optimizers)))
+    schedulers.names = optimizers.names
+    return schedulers

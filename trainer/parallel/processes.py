@@ -26,6 +26,8 @@ def launched_count() -> int:
 
 
 class Processes:
+    """This process's place in the job. Every process must make the same calls, in the same order."""
+
     def __init__(self, rank: int = 0, world_size: int = 1, group: Any = None) -> None:
         self.rank = rank
         self.world_size = world_size

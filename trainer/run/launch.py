@@ -1,10 +1,12 @@
 """What this launch is: its settings, its processes, and the run that it continues, if any."""
 
+import contextlib
 import logging
 import os
 import sys
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints import provenance, run_folder
@@ -12,24 +14,48 @@ from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
 from trainer.errors import CheckpointError, SettingError, unknown
+from trainer.logging.messages import Messages
 from trainer.parallel import environment
 from trainer.parallel.processes import Processes
+from trainer.scoring.target import Target
 from trainer.settings import flags
 from trainer.settings.values import as_data, assign, check_values, differences, merge
 
 log = logging.getLogger("trainer")
 
 _OF_THIS_LAUNCH = ("output_path", "device")  # they say where it runs, so a run's stored values do not apply
-_COQUI_EXTRAS = ("restore_path", "github_branch")
+
+
+@dataclass(frozen=True)
+class ForeignRuns:
+    """How to read the run folders of another trainer."""
+
+    stamp: run_folder.Stamp
+    extra_settings: tuple[str, ...]  # in its `config.json`, and no settings
+    upgrade: Callable[
+        [dict[str, Any], str, int, Target], dict[str, Any]
+    ]  # a file, its path, the optimizers, the target
+    best_in: Callable[[dict[str, Any]], float | None]
 
 
 class Launch:
-    def __init__(self, args: Any, config: Any, read_command_line: bool, gpu: int | None, accelerator: Any) -> None:
+    """Owns the settled settings, the processes and the run folder. It makes no folder until asked to."""
+
+    def __init__(
+        self,
+        args: TrainerArgs | None,
+        config: TrainerConfig | storage.Location | Mapping[str, Any] | None,
+        read_command_line: bool,
+        gpu: int | None,
+        accelerator: Any,
+        foreign: ForeignRuns,
+    ) -> None:
+        self.foreign = foreign
         self.args: TrainerArgs = TrainerArgs() if args is None else args
         self._has_config = config is not None
         if isinstance(config, str | os.PathLike | Mapping) and not isinstance(config, TrainerArgs | TrainerConfig):
             config = TrainerConfig.load(config)
-        self.config: TrainerConfig = TrainerConfig() if config is None else config
+        self.config: TrainerConfig = TrainerConfig() if config is None else cast(TrainerConfig, config)
         self._check()
         self._from_script: dict[str, Any] = {
             "config": as_data(self.config),
@@ -47,9 +73,12 @@ class Launch:
         gpu = gpu if self.args.gpu is None else self.args.gpu
         self.device = environment.choose_device(self.config, gpu, accelerator)
         self.processes = Processes.join(self.device, self.config.distributed_backend)
+        self.messages = Messages(self.processes.is_main)
         self.folder: RunFolder | None = None
+        self.continues_in_place = False  # in the folder of an earlier launch
+        self.log_files: list[str] = []
         self.checkpoint_path: str | None = None
-        self.saved: dict[str, Any] | None = None
+        self._saved: dict[str, Any] | None = None
         self._written_config: dict[str, Any] | None = None
         self._model_settings: dict[str, Any] = {}
 
@@ -57,14 +86,43 @@ class Launch:
         check_values(self.args, TrainerArgs)
         check_values(self.config, TrainerConfig)
 
-    def find_run(self, output_path: storage.Location | None, log_files: list[str]) -> None:
+    def accelerator(self) -> Any:
+        """The one that was given, or else one that is made on first use."""
+        if self._accelerator is None:
+            self._accelerator = environment.make_accelerator(self.device)
+        return self._accelerator
+
+    @contextlib.contextmanager
+    def starting(self, output_path: storage.Location | None, log_files: list[str]) -> Iterator[None]:
+        """Around the building of a trainer. If that fails, the run is left free for another."""
+        with self.messages.attached():
+            try:
+                self._find_run(output_path, log_files)
+                yield
+            except BaseException:
+                self.release_folder()
+                raise
+
+    def release_folder(self) -> None:
+        if self.folder is not None and self.folder.lock is not None:
+            self.folder.lock.release()
+
+    def read_checkpoint(self, path: str, mesh: Any, optimizers: int, target: Target) -> dict[str, Any]:
+        """The checkpoint to continue from, in our format. The copy that the search has read is let go."""
+        saved, self._saved = self._saved, None
+        if saved is None or saved.get("shards"):
+            saved = checkpoint_format.read(path, mesh=mesh)
+        return saved if "state" in saved else self.foreign.upgrade(saved, path, optimizers, target)
+
+    def _find_run(self, output_path: storage.Location | None, log_files: list[str]) -> None:
         """Open the run to continue, and settle the settings."""
         from_flag = "output_path" in self._config_flags
         self._output_path = self.config.output_path if output_path is None or from_flag else output_path
-        self._log_files = log_files
+        self.log_files = log_files
         path, self.checkpoint_path, stored, earlier = self.processes.on_main(self._search)
         if path is not None and self.folder is None:
             self.folder = RunFolder(path, is_main=False)
+        self.continues_in_place = path is not None
         if self.checkpoint_path is not None:
             self._merge(stored, earlier)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
@@ -78,7 +136,7 @@ class Launch:
         if not start and self.args.auto_resume:
             if self.config.run_name == TrainerConfig.run_name:
                 raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
-            start = run_folder.newest(self._output_path, self.config.run_name) or ""
+            start = run_folder.newest(self._output_path, self.config.run_name, self.foreign.stamp) or ""
         if not start:
             return None, None, None, None
         path: str | None = start
@@ -93,18 +151,22 @@ class Launch:
                 candidates = [checkpoint_format.locate(start)]
         if path is not None:
             self.folder = RunFolder(path, is_main=True)
-            self.folder.take_over(self._log_files)
+            self.folder.take_over(self.log_files)
         if not candidates:  # killed before its first checkpoint: it starts over in the same folder
             return path, None, None, None
-        chosen, self.saved = _first_readable(candidates)
+        chosen, self._saved = _first_readable(candidates)
         stored = path and run_folder.read_json(path, CONFIG_FILE)
         earlier = path and run_folder.read_json(path, LAUNCH_FILE)
-        return path, chosen, stored or self.saved.get("config") or {}, earlier or self.saved.get("launch")
+        return path, chosen, stored or self._saved.get("config") or {}, earlier or self._saved.get("launch")
 
     def _merge(self, stored: dict[str, Any], earlier: dict[str, Any] | None) -> None:
         """A flag wins, then what the script has changed since its last launch, then the run's `config.json`."""
         script: Any = self._from_script["config"]
-        for name in stored.keys() - script.keys() - {*_COQUI_EXTRAS, *(earlier["script"]["config"] if earlier else ())}:
+        for name in (
+            stored.keys()
+            - script.keys()
+            - {*self.foreign.extra_settings, *(earlier["script"]["config"] if earlier else ())}
+        ):
             if earlier:
                 raise SettingError(f"{CONFIG_FILE}: {unknown('setting', name, script)}")
             log.warning("The run's %s has the setting %r, which this config lacks.", CONFIG_FILE, name)

@@ -1,56 +1,93 @@
 """What a run says about itself, and when."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainer.core.state import crossed
+from torch import nn
+
+from trainer.checkpoints.store import CheckpointStore
+from trainer.core.state import RunState, crossed
 from trainer.core.storage import without_credentials
 from trainer.core.weights import count_parameters
-from trainer.engine.update import Workbench
+from trainer.hooks.dispatcher import Dispatcher
 from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.console_logger import ConsoleLogger, step_line
 from trainer.logging.files import MetricFiles
-from trainer.logging.messages import Messages, is_interactive, log
-from trainer.scoring.averages import Averages, read_numbers
+from trainer.logging.messages import is_interactive, log
+from trainer.optim.optimization import Optimization
+from trainer.run.activity import Activity, ActivityClock
+from trainer.run.launch import Launch
+from trainer.scoring.averages import Averages, Term, read_numbers
+from trainer.scoring.metric_set import MetricSet
 
 _DATA_SHARE_WORTH_ADVICE = 0.4
 
 
 class Reporter:
+    """Owns the running means, and writes to the console, the metric files and the dashboards from the main process.
+
+    Every process must call it all the same, since means are gathered.
+    """
+
     def __init__(
         self,
-        bench: Workbench,
-        console: Any,
-        messages: Messages,
-        journal: MetricFiles,
+        launch: Launch,
+        model: nn.Module,
+        state: RunState,
+        optimization: Optimization,
+        metrics: MetricSet,
+        hooks: Dispatcher,
+        console: ConsoleLogger,
+        metric_files: MetricFiles,
         dashboards: AsyncDashboards,
         log_record: Callable[[dict[str, Any], int], None],
     ) -> None:
-        self._bench = bench
-        self._is_main = bench.processes.is_main
-        self._messages = messages
+        self._launch = launch
+        self._config = launch.config
+        self._processes = launch.processes
+        self._is_main = launch.processes.is_main
+        self._folder = launch.open_folder()
+        self._model = model
+        self._state = state
+        self._optimization = optimization
+        self._metrics = metrics
+        self._hooks = hooks
         self._log_record = log_record  # the trainer's `log`, which a subclass may replace
         self.console = console
-        self.journal = journal
+        self.metric_files = metric_files
         self.dashboards = dashboards
         self.averages = Averages()
-        self.seconds = dict.fromkeys(("waiting for data", "computing", "evaluating", "saving"), 0.0)
+        self.clock = ActivityClock()
         self.steps_per_epoch: int | None = None
-        self._rates: list[float] = []
-        self._plot_due = self._print_due = False
         self.is_due = False  # the current update ends with a record or a line
-        self._speed_since = (0.0, 0)
+        self._plot_due = False
+        self._print_due = False
+        self._rates: list[float] = []
+        self._speed_since = (0.0, 0)  # training seconds and samples
         self._epoch_began = time.perf_counter()
+        self._has_rewound = False
 
-    @contextlib.contextmanager
-    def timing(self, activity: str) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[activity] += time.perf_counter() - began
+    # The logs
+
+    def open_logs(self, store: CheckpointStore) -> None:
+        """Once it is certain that this launch adds to the run: drop what was written after its checkpoint."""
+        if self._has_rewound:
+            return
+        self._has_rewound = True
+        step = self._state.steps_done
+        if self._launch.continues_in_place:
+            self._processes.on_main(lambda: store.set_aside_later(step, self._launch.log_files))
+        self.dashboards.rewind(step)
+        self.dashboards.add_config(self._config)
+
+    def flush_logs(self) -> None:
+        self.dashboards.flush()
+        self._folder.send_logs()
+
+    def close_logs(self) -> None:
+        self.dashboards.finish()
+        self._folder.send_logs()
 
     def write(self, logs: Mapping[str, Any], step: int) -> None:
         """The default `log`: to the metric files and the dashboards."""
@@ -58,118 +95,147 @@ class Reporter:
         for name, value in values.items():
             if not isinstance(value, int | float | str):
                 raise TypeError(f"log takes numbers and text, but {name!r} is a {type(value).__name__}.")
-        self.journal.add(values, step, self._bench.state.epoch)
+        self.metric_files.add(values, step, self._state.epoch)
         self.dashboards.log({name: value for name, value in values.items() if not isinstance(value, str)}, step)
 
     def _record(self, scope: str, values: Mapping[str, Any]) -> None:
         if self._is_main:
             numbers = {f"{scope}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
-            with self._bench.hooks.on_main_only():
-                self._log_record(numbers, self._bench.state.steps_done)
+            with self._hooks.on_main_only():
+                self._log_record(numbers, self._state.steps_done)
 
-    def epoch_started(self, output_path: Any) -> None:
-        self._epoch_began = time.perf_counter()
-        self._speed_since = (self._training_seconds(), self._bench.state.samples_seen)
+    def let_model_draw(self, draw: Callable[[object, int], None]) -> None:
         if self._is_main:
-            self.console.print_epoch_start(self._bench.state.epoch, self._bench.config.epochs, output_path)
+            with self._hooks.on_main_only():
+                draw(self.dashboards.for_models, self._state.steps_done)
+
+    # Training
+
+    def epoch_started(self, output_path: object) -> None:
+        self._epoch_began = time.perf_counter()
+        self._speed_since = (self.clock.training_seconds, self._state.samples_seen)
+        if self._is_main:
+            self.console.print_epoch_start(self._state.epoch, self._config.epochs, output_path)
             self.console.print_train_start()
 
-    def _training_seconds(self) -> float:
-        return self.seconds["waiting for data"] + self.seconds["computing"]
-
-    def before_update(self, steps_before: int, steps_after: int) -> None:
-        config, optimization = self._bench.config, self._bench.optimization
-        self._plot_due = crossed(config.plot_step, steps_before, steps_after)
-        self._print_due = crossed(config.print_step, steps_before, steps_after)
-        self.is_due = optimization.wants_norms = self._plot_due or self._print_due
+    def before_update(self, steps: int) -> None:
+        before = self._state.steps_done
+        self._plot_due = crossed(self._config.plot_step, before, before + steps)
+        self._print_due = crossed(self._config.print_step, before, before + steps)
+        self.is_due = self._optimization.wants_norms = self._plot_due or self._print_due
         if self.is_due:
-            self._rates = optimization.rates()  # those that this update uses, before its schedule moves on
-            optimization.norms.clear()
+            self._rates = self._optimization.rates()  # those that this update uses, before its schedule moves on
+            self._optimization.norms.clear()
 
-    def after_update(self) -> None:
+    def after_update(self, terms: list[Term]) -> None:
+        self.averages.add(terms)
         if not self.is_due:
             return
-        bench, state = self._bench, self._bench.state
-        values = self.train_means("recent")
-        suffixes = [""] if len(self._rates) == 1 else [f"_{index}" for index in range(len(self._rates))]
-        values |= {f"lr{suffix}": rate for suffix, rate in zip(suffixes, self._rates, strict=True)}
-        norms = bench.optimization.norms
-        values |= {f"grad_norm{suffixes[i]}": n for i, n in zip(norms, read_numbers([*norms.values()]), strict=True)}
-        seconds, samples = self._training_seconds(), state.samples_seen
-        values["samples_per_second"] = (samples - self._speed_since[1]) / max(seconds - self._speed_since[0], 1e-9)
+        values = self._recent_values()
         if self._print_due:
-            line = (self.steps_per_epoch, state.batch_idx + 1, state.steps_done, values)
-            own_console = type(self.console) is not ConsoleLogger
-            means = self.train_means() if own_console else {}
-            if self._is_main and (own_console or (bench.config.progress and not is_interactive())):
-                self.console.print_train_step(*line, means)
-            else:
-                self._messages.note(step_line(*line))
+            self._print_step(values)
         if self._plot_due:
             self._record("train", values)
             self.averages.reset("recent")
-            self._speed_since = (seconds, samples)
+            self._speed_since = (self.clock.training_seconds, self._state.samples_seen)
 
-    def train_means(self, span: str = "whole") -> dict[str, Any]:
-        return self._bench.measures.finish(self.averages.means(self._bench.processes, span))
+    def _recent_values(self) -> dict[str, float]:
+        values = self._train_means("recent")
+        suffixes = [""] if len(self._rates) == 1 else [f"_{index}" for index in range(len(self._rates))]
+        values |= {f"lr{suffix}": rate for suffix, rate in zip(suffixes, self._rates, strict=True)}
+        norms = self._optimization.norms
+        values |= {f"grad_norm{suffixes[i]}": n for i, n in zip(norms, read_numbers([*norms.values()]), strict=True)}
+        seconds = self.clock.training_seconds - self._speed_since[0]
+        samples = self._state.samples_seen - self._speed_since[1]
+        return values | {"samples_per_second": samples / max(seconds, 1e-9)}
+
+    def _print_step(self, values: Mapping[str, float]) -> None:
+        line = (self.steps_per_epoch, self._state.batch_idx + 1, self._state.steps_done, values)
+        own_console = type(self.console) is not ConsoleLogger
+        means = self._train_means() if own_console else {}
+        if self._is_main and (own_console or (self._config.progress and not is_interactive())):
+            self.console.print_train_step(*line, means)
+        else:
+            self._launch.messages.note(step_line(*line))
+
+    def _train_means(self, span: str = "whole") -> dict[str, float]:
+        return self._metrics.finish(self.averages.means(self._processes, span))
+
+    def latest_values(self, read_device: bool) -> dict[str, float]:
+        if read_device:
+            self.averages.fold()
+        return self._metrics.finish(dict(self.averages.latest))
 
     def epoch_means(self) -> dict[str, Any]:
-        state = self._bench.state
-        return {**self.train_means(), "skipped_updates": state.skipped_in_epoch, "split_updates": state.split_in_epoch}
+        state = self._state
+        return {**self._train_means(), "skipped_updates": state.skipped_in_epoch, "split_updates": state.split_in_epoch}
 
-    def epoch_trained(self, means: Mapping[str, Any]) -> None:
-        bench, state = self._bench, self._bench.state
-        self._record("epoch", means)
+    def epoch_trained(self) -> None:
+        state = self._state
+        self._record("epoch", state.train_means)
         if self._is_main:
             seconds = time.perf_counter() - self._epoch_began
-            self.console.print_train_epoch_end(state.steps_done, state.epoch, seconds, dict(means))
-            if bench.config.model_param_stats:
-                self.dashboards.model_weights(bench.modules[0], state.steps_done)
-        if state.skipped_in_epoch and not any(bench.optimization.stepped_in_epoch):
+            self.console.print_train_epoch_end(state.steps_done, state.epoch, seconds, dict(state.train_means))
+            if self._config.model_param_stats:
+                self.dashboards.model_weights(self._model, state.steps_done)
+        if state.skipped_in_epoch and not any(self._optimization.stepped_in_epoch):
             log.warning("No update was applied in epoch %d.", state.epoch + 1)
+        self.averages.reset("whole")
+
+    # Evaluation
+
+    def evaluation_started(self) -> None:
+        if self._is_main:
+            self.console.print_eval_start()
 
     def evaluation_step(self, step: int, averages: Averages) -> None:
-        if self._bench.config.print_eval:
-            means = self._bench.measures.finish(averages.means(self._bench.processes))
+        if self._config.print_eval:
+            means = self._metrics.finish(averages.means(self._processes))
             if self._is_main:
-                self.console.print_eval_step(step, self._bench.measures.finish(dict(averages.latest)), means)
+                self.console.print_eval_step(step, self._metrics.finish(dict(averages.latest)), means)
 
     def evaluated(self, means: Mapping[str, float], record: bool) -> None:
         if record:
             self._record("eval", means)
         if self._is_main:
-            self.console.print_epoch_end(self._bench.state.epoch, dict(means))
+            self.console.print_epoch_end(self._state.epoch, dict(means))
 
-    def summarise(self, best: Mapping[str, Any] | None, best_path: str | None, last: str | None) -> None:
-        state, total = self._bench.state, sum(self.seconds.values())
+    # The first and the last words
+
+    def introduce(self, facts: Mapping[str, str], accumulation: int) -> None:
+        """`facts` holds the lines that the reporter cannot tell."""
+        config, model, optimization = self._config, self._model, self._optimization
+        total, trainable = count_parameters(model), count_parameters(model, trainable_only=True)
+        rates = zip(optimization.optimizers, optimization.rates(unscheduled=True), strict=True)
+        schedules = (f"{type(each.scheduler).__name__}, advancing per {each.unit}" for each in optimization.schedules)
+        precision = config.precision if config.mixed_precision else "full precision"
+        processes = self._processes.world_size
+        limit = f", at most {config.max_updates} updates" if config.max_updates else ""
+        lines = {
+            "Run": self._folder.path,
+            "About": config.run_description,
+            "Model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
+            **facts,
+            "Optimizer": ", ".join(f"{type(each).__name__} at lr {rate:.3g}" for each, rate in rates),
+            "Schedule": ", ".join(schedules),
+            "Update": f"{accumulation} batch(es) x {processes} process(es); {self._launch.device}, {precision}",
+            "Length": f"{config.epochs} epoch(s){limit}",
+        }
+        log.info(
+            "%s", without_credentials("\n".join(f"{name + ':':<11}{text}" for name, text in lines.items() if text))
+        )
+
+    def summarise(self, store: CheckpointStore, last_checkpoint: str | None) -> None:
+        state, seconds = self._state, self.clock.seconds
         lines = [f"Done: {state.epoch} epoch(s), {state.steps_done} steps, {state.updates_done} updates."]
-        if best and best_path:
+        if (best := store.best) and (best_path := store.best_path):
             lines.append(f"Best {best['name']}: {best['value']:.5g} at step {best['step']}, saved in {best_path}")
-        if last:
-            lines.append(f"Last checkpoint: {last}")
-        if self._training_seconds():
-            shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in self.seconds.items())
+        if last_checkpoint:
+            lines.append(f"Last checkpoint: {last_checkpoint}")
+        if self.clock.training_seconds:
+            total = sum(seconds.values())
+            shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
             lines.append(f"Time: {total:.1f} s ({shares}).")
-            if self.seconds["waiting for data"] > _DATA_SHARE_WORTH_ADVICE * self._training_seconds():
+            if seconds[Activity.LOADING] > _DATA_SHARE_WORTH_ADVICE * self.clock.training_seconds:
                 lines.append("Data is the bottleneck: raise num_loader_workers, or make the samples cheaper to load.")
         log.info("%s", without_credentials("\n".join(lines)))
-
-
-def describe_run(bench: Workbench, facts: Mapping[str, Any], accumulation: int) -> str:
-    """The start-up summary. `facts` holds the lines that the workbench cannot tell."""
-    config, model, optimization = bench.config, bench.modules[0], bench.optimization
-    total, trainable = count_parameters(model), count_parameters(model, trainable_only=True)
-    rates = zip(optimization.optimizers, optimization.rates(unscheduled=True), strict=True)
-    precision = config.precision if config.mixed_precision else "full precision"
-    lines = {
-        "Run": facts["Run"],
-        "About": config.run_description,
-        "Model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
-        **facts,
-        "Optimizer": ", ".join(f"{type(each).__name__} at lr {rate:.3g}" for each, rate in rates),
-        "Schedule": ", ".join(f"{type(s.scheduler).__name__}, advancing per {s.unit}" for s in optimization.schedules),
-        "Update": f"{accumulation} batch(es) x {bench.processes.world_size} process(es); {bench.device}, {precision}",
-        "Length": f"{config.epochs} epoch(s)"
-        + (f", at most {config.max_updates} updates" if config.max_updates else ""),
-    }
-    return without_credentials("\n".join(f"{name + ':':<11}{text}" for name, text in lines.items() if text))

@@ -2,19 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.coqui import checkpoints as coqui_checkpoints
 from trainer.core import storage, torch_internals
 from trainer.core.weights import load_plain_state, plain_state
 from trainer.errors import CheckpointError
 from trainer.export import hub
 from trainer.export import weights as export_weights
-from trainer.scoring.metric_set import Target
+from trainer.scoring.target import Target
 
 log = logging.getLogger("trainer")
 
@@ -55,10 +54,10 @@ def read_weights(path: str) -> dict[str, Any]:
     return weights
 
 
-def best_to_beat(path: str, target: Target) -> dict[str, Any]:
+def best_to_beat(path: str, target: Target, foreign_best: Callable[[dict[str, Any]], float | None]) -> dict[str, Any]:
     """The best result of another run, as this run's starting record."""
     saved = checkpoint_format.read(checkpoint_format.locate(path, prefer_best=True))
-    best = saved.get("keeper", {}).get("best") or {**vars(target), "value": coqui_checkpoints.best_in(saved)}
+    best = saved.get("keeper", {}).get("best") or {**vars(target), "value": foreign_best(saved)}
     if best["name"] != target.name or best["value"] is None:
         raise CheckpointError(f"best_path={path} records no best {target.name!r}.")
     return {**vars(target), "value": best["value"], "step": None, "epoch": None, "file": None}

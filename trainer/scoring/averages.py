@@ -1,17 +1,19 @@
 """True means: values are summed with their weights, and stay on the device until someone reads them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from trainer.core.parts import Stateful
 from trainer.parallel.processes import Processes
 
 Term = tuple[str, Any, Any, bool]  # name, value, weight, and whether the value is already a weighted sum
 _MOST_PENDING = 4096
 
 
-class Averages:
+class Averages(Stateful):
     """Sums over the whole pass, and over the stretch since the last record."""
 
     def __init__(self) -> None:
@@ -52,10 +54,13 @@ class Averages:
         self.fold()
         return {span: _added([sums]) for span, sums in self._sums.items()}
 
-    def load_state_dict(self, *states: dict[str, Any]) -> None:
-        """Several states are added up, for a run that goes on with another number of processes."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reshard([state], 0)
+
+    def reshard(self, states: Sequence[dict[str, Any]], rank: int) -> None:
+        """The main process takes over all sums."""
         self._pending = []
-        self._sums = {span: _added([state[span] for state in states]) for span in self._sums}
+        self._sums = {span: _added([] if rank else [state[span] for state in states]) for span in self._sums}
 
 
 def _added(parts: list[dict[str, list[float]]]) -> dict[str, list[float]]:

@@ -1,11 +1,10 @@
-"""What is measured from a step's result, and which measure decides on the best model."""
+"""What is measured from a step's result."""
 
 import contextlib
 import logging
-import math
 import numbers
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,17 +17,21 @@ from trainer.scoring.averages import Term
 
 log = logging.getLogger("trainer")
 
-_OPTIMIZER_LOSS = re.compile(r"loss_\d+")
+OPTIMIZER_LOSS = re.compile(r"loss_\d+")
 
 
 @dataclass(frozen=True)
 class _Entry:
+    """A metric, with the keys under which a step's result holds its inputs."""
+
     metric: Any
     prediction_key: str = "logits"
     label_key: str = "labels"
 
 
 class MetricSet:
+    """The task's metrics and the user's. Metric objects hold state only during an evaluation."""
+
     def __init__(self, from_task: Any, given: Any, device: torch.device, optimizers: int) -> None:
         entries = {**_entries(from_task), **_entries(given)}
         self.names = list(entries)
@@ -72,7 +75,7 @@ class MetricSet:
     def finish(self, means: dict[str, float]) -> dict[str, float]:
         """Add what follows from the means: the mean of the optimizers' losses, roots and exponentials."""
         if self._optimizers > 1 and "loss" not in means:
-            losses = [value for name, value in means.items() if _OPTIMIZER_LOSS.fullmatch(name)]
+            losses = [value for name, value in means.items() if OPTIMIZER_LOSS.fullmatch(name)]
             means = {"loss": sum(losses) / len(losses), **means} if losses else means
         for name, entry in self._sums.items():
             if (source := "loss" if entry.metric.terms is None else name) in means:
@@ -174,29 +177,3 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
             yield from _flattened(f"{name}_{key}", item)
     else:
         yield name, float(value)
-
-
-@dataclass(frozen=True)
-class Target:
-    """The measure that picks the best model, and feeds early stopping and plateau schedules."""
-
-    name: str
-    mode: str
-
-    def check(self, known: Iterable[str]) -> None:
-        if self.name not in (known := list(known)):
-            raise SettingError(f"{unknown('target_loss', self.name, known)} It must be a value that is reported.")
-
-    def value(self, means: Mapping[str, Any]) -> float | None:
-        """None while the steps give no such loss, as before a discriminator starts."""
-        if self.name not in means:
-            waiting = self.name == "loss" or (_OPTIMIZER_LOSS.fullmatch(self.name) and "loss" in means)
-            if not waiting and any(not name.endswith("_updates") for name in means):
-                self.check(means)
-            return None
-        return float(means[self.name])
-
-    def improves(self, value: float | None, best: float | None, by: float = 0.0) -> bool:
-        if value is None or not math.isfinite(value):
-            return False
-        return best is None or (value > best + by if self.mode == "max" else value < best - by)

@@ -22,7 +22,7 @@ NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
 
 
 class _Misfit(Exception):
-    pass
+    """A value does not fit the type that was tried. It never leaves this module."""
 
 
 class Numeral(str):

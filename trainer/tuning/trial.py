@@ -1,78 +1,85 @@
 """Real updates that leave no trace."""
 
 import contextlib
-import copy
 import itertools
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainer.core import torch_internals
+from trainer.core.attributes import AttributeSnapshot
+from trainer.core.state import RunState
+from trainer.core.torch_internals import buffers_of, unsaved_buffer_names
 from trainer.data.loaders import LoaderSlot
 from trainer.data.window import Window, checked_weight
-from trainer.engine.update import Updater, Workbench
+from trainer.engine.update import Updater
+from trainer.hooks.dispatcher import Dispatcher
+from trainer.optim.optimization import Optimization
+from trainer.parallel.processes import Processes
 from trainer.scoring.averages import Averages
+from trainer.scoring.metric_set import MetricSet
 
-_CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)
 
-
+@dataclass
 class Trial:
-    def __init__(self, bench: Workbench, updater: Updater, data: LoaderSlot, steps_per_update: int) -> None:
-        self.optimization = bench.optimization
-        self._bench = bench
-        self._updater = updater
-        self._data = data
-        self._steps = steps_per_update
+    """Updates on this process alone, through an updater and hooks of its own. Whoever opens it undoes them."""
+
+    updater: Updater
+    hooks: Dispatcher
+    optimization: Optimization
+    metrics: MetricSet
+    modules: list[nn.Module]
+    state: RunState
+    data: LoaderSlot
+    weigh: Callable[[Any], float]
+    steps_per_update: int
 
     def updates(self, distinct: int) -> Iterator[tuple[bool, float]]:
         """Without end, over the run's next `distinct` windows: whether each update was applied, and its loss."""
-        bench, source = self._bench, self._data.source
-        source.start(bench.state.epoch)
-        batches = [batch for batch, _ in source.peek(distinct * self._steps)]
+        source, steps = self.data.source, self.steps_per_update
+        source.start(self.state.epoch)
+        batches = [batch for batch, _ in source.peek(distinct * steps)]
         if not batches:
             raise ValueError(
-                f"Epoch {bench.state.epoch + 1} has no batch left to try. If the run stands at its end, call "
+                f"Epoch {self.state.epoch + 1} has no batch left to try. If the run stands at its end, call "
                 "train_epoch() and end_epoch() first, or start from its weights with restore_path."
             )
-        bench.hooks.fire("before_epoch")
-        for module in bench.modules:
+        self.hooks.fire("before_epoch")
+        for module in self.modules:
             module.train()
-        bench.hooks.fire("on_train_epoch_start")
-        for first in itertools.cycle(range(0, len(batches), self._steps)):
-            taken = batches[first : first + self._steps]
-            weights = [checked_weight(bench.overrides.batch_weight(batch)) for batch in taken]
-            outcome = self._updater.run(Window(taken, weights, len(taken), sum(weights), 0))
-            bench.state.steps_done += 1
+        self.hooks.fire("on_train_epoch_start")
+        for first in itertools.cycle(range(0, len(batches), steps)):
+            taken = batches[first : first + steps]
+            weights = [checked_weight(self.weigh(batch)) for batch in taken]
+            result = self.updater.run(Window(taken, weights, len(taken), sum(weights), 0))
+            self.state.count_step()
             averages = Averages()
-            averages.add(outcome.terms)
-            yield outcome.applied, bench.measures.finish(averages.means(bench.processes)).get("loss", math.nan)
+            averages.add(result.terms)
+            yield result.applied, self.metrics.finish(averages.means(Processes())).get("loss", math.nan)
+
+
+def refuse_lazy_layers(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, model.state_dict().values())):
+        raise ValueError("The model has lazy layers, which a trial cannot put back. Run it on one batch first.")
 
 
 @contextlib.contextmanager
 def attributes_kept(modules: list[nn.Module]) -> Iterator[None]:
-    """Put back what modules keep outside their `state_dict`, one container deep, and which parameters are frozen."""
-    containers: list[Any] = []
-    tensors: list[Any] = []
-    for each in (each for module in modules for each in module.modules()):
-        containers += [vars(each), *(value for value in vars(each).values() if type(value) in _CONTAINERS)]
-        tensors += [
-            *vars(each).values(),
-            *map(torch_internals.buffers_of(each).get, torch_internals.unsaved_buffer_names(each)),
-        ]
-    contents = [(each, copy.copy(each)) for each in containers]
-    dense = [each for each in tensors if type(each) is torch.Tensor and each.layout == torch.strided]
+    """Put back what no checkpoint holds: the modules' attributes, one container deep, and their frozen flags."""
+    everything = [each for module in modules for each in module.modules()]
+    attributes = AttributeSnapshot(everything)
+    held = [value for each in everything for value in vars(each).values()]
+    held += [buffers_of(each).get(name) for each in everything for name in unsaved_buffer_names(each)]
+    dense = [each for each in held if type(each) is torch.Tensor and each.layout == torch.strided]
     values = [(each, each.detach().to("cpu", copy=True)) for each in dense if not each.is_meta]
     trainable = [(each, each.requires_grad) for module in modules for each in module.parameters()]
     try:
         yield
     finally:
-        for container, content in contents:
-            container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(content)
+        attributes.restore()
         for tensor, value in values:
             if not torch.equal(tensor.cpu(), value):
                 tensor.data = value.to(tensor.device)

@@ -1,0 +1,498 @@
+"""Making a trainer's parts in order, and the one table of its saved state."""
+
+import contextlib
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.checkpoints.provenance import Provenance
+from trainer.checkpoints.store import CheckpointStore
+from trainer.config import TrainerConfig
+from trainer.coqui import callbacks as coqui_callbacks
+from trainer.coqui.adapters import NOT_GIVEN, adapter_for, optimizer_class
+from trainer.coqui.steps import ModelSteps
+from trainer.core import rng, storage, torch_internals
+from trainer.core.model_record import record_of
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.parts import Part, Scope, StateTable
+from trainer.core.state import RunState, StepContext
+from trainer.core.weights import is_sharded
+from trainer.engine import steps
+from trainer.engine.automatic_update import AutomaticUpdate
+from trainer.engine.evaluation import Evaluator
+from trainer.engine.gradient_watch import GradientWatch
+from trainer.engine.manual_update import ManualUpdate
+from trainer.engine.oom import OomPolicy, PieceSize
+from trainer.engine.optimizer_step import OptimizerStep
+from trainer.engine.protocols import Overrides, Step, StepFunction
+from trainer.engine.unshared import UnsharedTensors
+from trainer.engine.update import Updater
+from trainer.engine.update_style import UpdateStyle
+from trainer.errors import SettingError
+from trainer.export.exporter import Exporter
+from trainer.hooks import BaseHook, ProgressBarHook
+from trainer.hooks.dispatcher import Dispatcher
+from trainer.logging.async_dashboards import AsyncDashboards
+from trainer.logging.console_logger import ConsoleLogger
+from trainer.logging.dashboards import Given, check_dashboards, open_dashboards
+from trainer.logging.files import MetricFiles
+from trainer.optim import factories, schedules
+from trainer.optim.guard import Guard
+from trainer.optim.optimization import Optimization
+from trainer.optim.optimizer_state import OptimizerState
+from trainer.parallel import environment
+from trainer.parallel.fsdp import Fsdp, FsdpAlone
+from trainer.parallel.processes import Processes
+from trainer.parallel.strategy import Feature, Replicated, Strategy
+from trainer.run import restore
+from trainer.run.checkpointer import Checkpointer
+from trainer.run.control import Control
+from trainer.run.datasets import Datasets, GivenData
+from trainer.run.launch import Launch
+from trainer.run.length import RunLength
+from trainer.run.model_state import AboutModel, CriterionWeights, OutsideParameters, TrainableFlags, Weights
+from trainer.run.opening import OpeningEvents
+from trainer.run.partial_epoch import PartialEpoch
+from trainer.run.reporter import Reporter
+from trainer.run.session import Session
+from trainer.run.validation import Validation
+from trainer.scoring.metric_set import MetricSet
+from trainer.scoring.target import Target
+from trainer.tasks import Task
+from trainer.tuning.trial import Trial, attributes_kept, refuse_lazy_layers
+from trainer.tuning.tuner import Tuner
+
+log = logging.getLogger("trainer")
+
+
+def check_arguments(model: object, train: GivenData, evaluation: GivenData, **others: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise SettingError(f"model must be a torch.nn.Module, not {model!r:.80}.")
+    pairs = [{name: others[name] for name in ("task", other)} for other in ("train_step", "criterion")]
+    for group in (train.by_argument("train"), evaluation.by_argument("eval"), *pairs):
+        if len(present := [name for name, value in group.items() if value is not None]) > 1:
+            raise SettingError(f"{' and '.join(present)} conflict. Pass only one of them.")
+
+
+class Parts:
+    """The parts of one trainer, which calls the `make_` methods once each, in the order in which they stand.
+
+    Only the trainer holds this object. A part is handed the few others that it needs, and the trainer itself only to
+    pass on to the user's code.
+    """
+
+    def __init__(self, trainer: Any, launch: Launch, model: nn.Module, state: RunState, context: StepContext) -> None:
+        self._trainer = trainer
+        self._launch = launch
+        self._config = launch.config
+        self._processes = launch.processes
+        self._model = model
+        self._state = state
+        self._context = context
+        self.hooks = Dispatcher(trainer, launch.processes.is_main)
+
+    def _state_table(self) -> StateTable:
+        """All that a checkpoint holds. A new piece of state is a `Stateful` class and a line here."""
+        model, modules = self._model, self._modules
+        parts = [
+            Part("model", Weights(model), Scope.LEARNED),
+            Part("criteria", CriterionWeights(modules[1:]), Scope.LEARNED),
+            Part("trainable", TrainableFlags(model), Scope.LEARNED),
+            Part(OptimizerState.KEYS, self.optimizer_state, Scope.LEARNED),
+            Part("outside_parameters", self._outside_parameters, Scope.LEARNED),
+            Part("hooks", self.hooks, Scope.LEARNED),
+            Part("guard", self.guard, Scope.LEARNED),
+            Part("tensors", self.unshared, Scope.LEARNED, per_rank=True, overlay=True),
+            Part("hooks", self.hooks.per_rank, Scope.LEARNED, per_rank=True, overlay=True),
+            Part("state", self._state, Scope.POSITION),
+            Part("rng", self.generators, Scope.POSITION, per_rank=True),
+            Part("data", self.datasets.train, Scope.POSITION, per_rank=True),
+            Part("averages", self.reporter.averages, Scope.POSITION, per_rank=True),
+            Part("pieces", self._piece_size, Scope.POSITION, per_rank=True),
+            Part("about_model", AboutModel(model), Scope.RECORD),
+            Part("provenance", self.provenance, Scope.RECORD),
+            Part("last_record", self.reporter.metric_files, Scope.RECORD),
+            Part("keeper", self.store, Scope.RECORD),
+        ]
+        return StateTable(parts, self._processes.rank, self._processes.world_size)
+
+    # The job. A mistake in it is found before the run folder is made.
+
+    def make_data(self, train: GivenData, evaluation: GivenData, assets: dict[str, Any], dashboards: Given) -> None:
+        if dashboards is None or isinstance(dashboards, str):
+            check_dashboards(dashboards or self._config.dashboard_logger)
+        self.adapter = adapter_for(self._model, self._trainer, assets, self._processes)
+        self.datasets = Datasets(self._trainer, self._launch, train, evaluation, self.adapter.has_loaders())
+        self.length = RunLength(self._launch.args, self._config, self._state, self.datasets.train)
+
+    def make_criteria(self, given: Any) -> OneOrMany:
+        """Seeds the generators first: from here on, the model's own code may draw numbers."""
+        environment.set_backend_flags(self._config)
+        if self._launch.args.use_accelerate:
+            self._launch.accelerator()
+        self.adapter.import_libraries()
+        rng.seed_all(self._config.training_seed, self._launch.device)
+        self.adapter.prepare_for_training()
+        given = self.adapter.ask("get_criterion") if given is None else given
+        self._criteria = OneOrMany.of(None if given is NOT_GIVEN else given)
+        for criterion in self._criteria:
+            if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
+                raise SettingError(f"A criterion must be a loss object or a function, not {criterion!r:.80}.")
+        modules = [each.to(self._launch.device) for each in self._criteria if isinstance(each, nn.Module)]
+        self._modules = [self._model, *modules]
+        return self._criteria
+
+    def make_strategy(self, optimizer: object) -> None:
+        """Puts the model on its device, and spreads it over the processes."""
+        config, model, processes = self._config, self._model, self._processes
+        if not getattr(model, "hf_device_map", None):  # one that Transformers has spread over devices stays
+            model.to(self._launch.device)
+        if config.channels_last:
+            for tensor in (each for each in model.parameters() if each.ndim == 4):
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+        self._take_weights_from_main()
+        self.strategy: Strategy
+        if config.sharding == "fsdp":
+            self.strategy = (Fsdp if processes.is_distributed else FsdpAlone)(processes, config, self._launch.device)
+        else:
+            self.strategy = (Replicated if processes.is_distributed else Strategy)(processes)
+        if not isinstance(optimizer, str | None):
+            self.strategy.require(Feature.BUILT_OPTIMIZER)
+        if self.adapter.has("optimize"):
+            self.strategy.require(Feature.MANUAL_UPDATE)
+        self.strategy.prepare(model)
+
+    def _take_weights_from_main(self) -> None:
+        tensors = (tensor for module in self._modules for tensor in (*module.parameters(), *module.buffers()))
+        self._processes.broadcast_tensors(each for each in tensors if not is_sharded(each))
+
+    def make_task(self, given: object) -> Task | None:
+        if given is not None and not isinstance(given, Task):
+            raise SettingError(f"task must be a Task object, such as Classifier(), not {given!r:.80}.")
+        own = getattr(self._model, "task", None)
+        self._task = given or (own if isinstance(own, Task) else None)
+        return self._task
+
+    def make_optimizers(self, given: Any, default: str) -> None:
+        """From the argument, else the model, else the config."""
+        if not isinstance(given, str | None):
+            self._launch.warn_of_idle_flags("optimizer", ("lr", "optimizer", "optimizer_params"))
+        given = self.adapter.ask("get_optimizer") if given is None else given
+        if given is None or given is NOT_GIVEN:
+            given = factories.single_value("optimizer", self._config.optimizer) or default
+        self._optimizers = factories.checked_optimizers(
+            self._named_optimizer(given) if isinstance(given, str) else given
+        )
+        if len(self._optimizers) > 1:
+            self.strategy.require(Feature.SEVERAL_OPTIMIZERS)
+
+    def _named_optimizer(self, name: str) -> object:
+        rate = self.adapter.ask("get_lr")
+        rate = factories.single_value("lr", self._config.lr if rate is NOT_GIVEN or rate is None else rate)
+        arguments = factories.single_value("optimizer_params", self._config.optimizer_params) or {}
+        if not (parameters := list(self._model.parameters())):
+            raise SettingError("The model has no parameters to train.")
+        cls = optimizer_class(name)
+        if self.strategy.allows_fused_kernels:
+            arguments = factories.fused_if_possible(cls, arguments, self._model)
+        return factories.make_optimizer(cls, arguments, rate, parameters)
+
+    def make_target(self, metrics: object) -> Target:
+        from_task = self._task and self._task.metrics()
+        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self._optimizers))
+        name = self._config.target_loss or "loss"
+        self._target = Target(name, self._config.target_mode or self._metrics.mode_of(name))
+        return self._target
+
+    def make_schedules(self, given: Any, default: str | None) -> None:
+        """From the argument, else the model, else the config."""
+        config, optimizers = self._config, self._optimizers
+        if not isinstance(given, str | None):
+            self._launch.warn_of_idle_flags("lr_scheduler", ("lr_scheduler", "lr_scheduler_params"))
+        given = self.adapter.ask("get_scheduler", self.adapter.shaped(optimizers)) if given is None else given
+        if isinstance(given, str) or given is NOT_GIVEN:
+            names = given if isinstance(given, str) else config.lr_scheduler or default
+            made = schedules.make_named_schedules(names, optimizers, config, self._target.mode, self.length.total)
+        else:
+            made = schedules.make_schedules(given, optimizers, config)
+        fuse = self.strategy.allows_fused_kernels
+        self.optimization = Optimization(optimizers, made, config, self._launch.device, fuse)
+
+    def make_step(self, overrides: Overrides, given_model: nn.Module, train_step: object, eval_step: object) -> None:
+        self.overrides = overrides
+        is_compiled = torch_internals.COMPILED_MODULE in torch_internals.children_of(given_model)
+        self.defaults = steps.Defaults(
+            self._model, given_model if is_compiled else self._model, self._task, self._criteria
+        )
+        plain = steps.forward_step(overrides.forward, overrides.compute_loss, self.defaults.labels)
+        self.step = step = self._choose_step(plain, train_step)
+        if eval_step is not None:
+            step.evaluate = steps.function_step(eval_step, "eval_step", self._trainer)
+        self._is_manual = step.owns_update and "training_step" not in overrides.replaced
+        is_evaluated = self._config.run_eval and self.datasets.eval.exists
+        if is_evaluated and not overrides.replaced & {"training_step", "evaluation_step"}:
+            if step.evaluate is None:
+                raise SettingError("There is evaluation data, but the model defines optimize and no eval_step.")
+            if step.evaluate is plain and not self._metrics.has_objects:
+                self._target.check(["loss", *self._metrics.names])
+        if not step.calls_forward:
+            step.train = self.strategy.around_step(self._model, step.train)
+            step.evaluate = step.evaluate and self.strategy.around_step(self._model, step.evaluate)
+        if self._config.compile:
+            self._compile()
+
+    def _choose_step(self, plain: StepFunction, train_step: object) -> Step:
+        """An override on the trainer wins, then a function, then the model's own methods."""
+        count = self.optimization.count
+        if self.overrides.replaced & {"forward", "compute_loss"}:
+            return Step(plain, plain, "the trainer's overrides", calls_forward=True)
+        if train_step is not None:
+            train = steps.function_step(train_step, "train_step", self._trainer)
+            return Step(train, steps.for_each_optimizer(train, count, self._context, self.adapter), "a function")
+        own = ModelSteps(self.adapter, self._criteria, count, self._context)
+        source = f"the task {type(self._task).__name__}" if self._task else "the model's forward"
+        return own.step() or Step(plain, own.evaluation() or plain, source, calls_forward=True)
+
+    def _compile(self) -> None:
+        # With dynamic shapes, the kernel would depend on the batches seen before, and a continued run could differ.
+        if self._is_manual:
+            for child in self._model.children():
+                child.compile(dynamic=False)
+        elif "training_step" in self.overrides.replaced:
+            vars(self._trainer)["backward"] = torch.compiler.disable(self.overrides.backward)
+            self.overrides.training_step = torch.compile(self.overrides.training_step, dynamic=False)
+        else:
+            self.step.train = torch.compile(self.step.train, dynamic=False)
+
+    @property
+    def steps_per_update(self) -> int:
+        return 1 if self._is_manual else self._launch.args.grad_accum_steps
+
+    def make_hooks(self, hooks: Iterable[BaseHook] | BaseHook, callbacks: Mapping[str, Any] | None) -> None:
+        if self._processes.is_main:
+            coqui_callbacks.listen_to_train_log(self.hooks, self.adapter)
+            if self._config.log_model_step:
+                coqui_callbacks.listen_to_saves(self.hooks)
+        coqui_callbacks.listen_to_methods(self.hooks, [self._model, *self._criteria, *self._optimizers])
+        self.hooks.add_callbacks(callbacks)
+        for hook in [hooks] if isinstance(hooks, BaseHook) else hooks:
+            self.hooks.add_hook(hook)
+        if self._config.progress and not any(isinstance(each, ProgressBarHook) for each in self.hooks.hooks):
+            self.hooks.add_hook(ProgressBarHook())
+
+    # The run
+
+    def make_reporter(self, given_dashboards: Given, console: ConsoleLogger | None, csv_name: str) -> None:
+        """Makes the run folder, unless the run goes on in one."""
+        launch, is_main = self._launch, self._processes.is_main
+        local = launch.open_folder().local
+        launch.messages.write_to(local)
+        if launch.checkpoint_path is None:
+            launch.write_settings()
+        self.reporter = Reporter(
+            launch=launch,
+            model=self._model,
+            state=self._state,
+            optimization=self.optimization,
+            metrics=self._metrics,
+            hooks=self.hooks,
+            console=console or ConsoleLogger(),
+            metric_files=MetricFiles(local if is_main else None, csv_name),
+            dashboards=open_dashboards(self._config, local, given_dashboards) if is_main else AsyncDashboards(),
+            log_record=self._trainer.log,
+        )
+
+    def make_checkpointer(self) -> None:
+        config, launch, state = self._config, self._launch, self._state
+        self.optimizer_state = OptimizerState(self.optimization, config.lr)
+        self._outside_parameters = OutsideParameters(self._modules, self.optimization)
+        self.guard = Guard(self.optimization, config, self._processes)
+        self.unshared = UnsharedTensors(self._modules, self.optimization, self.strategy)
+        self.generators = rng.GlobalGenerators(
+            launch.device, lambda rank: rng.derive_seed(config.training_seed, rank, state.steps_done)
+        )
+        self._piece_size = PieceSize()
+        self.provenance = Provenance()
+        self.store = CheckpointStore(
+            launch.open_folder(), config, self._processes, self.strategy.splits_weights, self.reporter.flush_logs
+        )
+        self._table = self._state_table()
+        self.checkpointer = Checkpointer(
+            table=self._table,
+            store=self.store,
+            launch=launch,
+            strategy=self.strategy,
+            model=self._model,
+            state=state,
+            target=self._target,
+            hooks=self.hooks,
+            guard=self.guard,
+            clock=self.reporter.clock,
+        )
+        self.control = Control(self._processes, self.hooks, self._context, self.checkpointer)
+        if record := record_of(self._model):
+            record.earlier_history = record.earlier_history + record.history
+            record.history = state.history
+            record.training_state = lambda: self.checkpointer.single_file(self.control.is_in_step)
+
+    def make_loop(self) -> None:
+        """The parts that the loop drives."""
+        config, state, context, hooks = self._config, self._state, self._context, self.hooks
+        checkpointer, reporter, datasets = self.checkpointer, self.reporter, self.datasets
+        oom = OomPolicy(config, self._piece_size)
+        self.updater = self._updater(self.strategy, hooks, self.guard, oom, self._may_have_requests)
+        self.evaluator = Evaluator(
+            config,
+            self._modules,
+            self.optimization,
+            self.strategy,
+            self.unshared,
+            self._metrics,
+            self.overrides,
+            hooks,
+            context,
+        )
+        self.validation = Validation(
+            config,
+            datasets.eval,
+            self.evaluator,
+            self.adapter,
+            hooks,
+            self.control,
+            checkpointer,
+            reporter,
+            state,
+            context,
+        )
+        self.partial_epoch = PartialEpoch(
+            state, self._target, self.validation, checkpointer, reporter, hooks, self._processes
+        )
+        self.opening = OpeningEvents(hooks, self._table, self.generators, state, self._modules, datasets.train)
+        closers = [
+            self.opening.close_fit,
+            self.generators.pause,
+            context.release_batch,
+            datasets.train.close,
+            datasets.eval.close,
+            self.store.writer.release,
+            reporter.close_logs,
+        ]
+        self.session = Session(self._launch, self.control, checkpointer, hooks, state, reporter.flush_logs, closers)
+
+    def _may_have_requests(self) -> bool:
+        """Asked just before an optimizer steps: whether there is a request, or user code to come that may make one."""
+        if not self._processes.is_distributed:
+            return True  # agreeing costs nothing
+        user_code = "optimization_step" in self.overrides.replaced or self.hooks.listens("after_update", "after_step")
+        return user_code or self.reporter.is_due or self.control.has_requests()
+
+    def _updater(
+        self, strategy: Strategy, hooks: Dispatcher, guard: Guard, oom: OomPolicy, may_have_requests: Callable[[], bool]
+    ) -> Updater:
+        optimization, overrides, adapter = self.optimization, self.overrides, self.adapter
+        state, context, processes = self._state, self._context, strategy.processes
+        single_backward = optimization.count == 1 and not adapter.edits_losses and not self._is_manual
+        reducer = strategy.reducer(self._model, optimization.all_parameters, single_backward)
+        step = OptimizerStep(optimization, guard, reducer, hooks, adapter, state, context, may_have_requests)
+        style: UpdateStyle
+        if self._is_manual:
+            style = ManualUpdate(step, optimization, reducer, guard, processes, overrides, hooks, state, context)
+        else:
+            is_ours = self.step.calls_forward and not overrides.replaced & {"training_step", "compute_loss"}
+            watch = None if is_ours else GradientWatch(optimization)
+            style = AutomaticUpdate(
+                step, optimization, reducer, strategy, overrides, adapter, hooks, state, context, watch
+            )
+        return Updater(
+            style, oom, self._modules, optimization, reducer, processes, self._metrics, overrides, hooks, state, context
+        )
+
+    def restore(self) -> None:
+        """Continue the run, or take the weights that it starts from."""
+        launch, args = self._launch, self._launch.args
+        self.hooks.fire("on_init_start")
+        if launch.checkpoint_path is not None:
+            self._continue_from(launch.checkpoint_path)
+        elif args.restore_path:
+            weights = restore.read_weights(args.restore_path)
+            restore.restore_weights(
+                self._model, args.restore_path, weights, self.adapter.layers_to_reinit(self._config)
+            )
+        if args.best_path and self.store.best is None:
+            self.store.best = restore.best_to_beat(args.best_path, self._target, launch.foreign.best_in)
+        self.opening.end_construction(continued=launch.checkpoint_path is not None)
+        launch.hold_model_settings()
+        if launch.checkpoint_path is None and self._processes.is_distributed:
+            self._take_weights_from_main()
+            self._processes.broadcast_tensors(self._outside_parameters.state_dict())
+            if not self._processes.is_main:  # its own dropout and augmentation
+                rng.seed_all(rng.derive_seed(self._config.training_seed, self._processes.rank), launch.device)
+
+    def _continue_from(self, path: str) -> None:
+        launch = self._launch
+        saved = launch.read_checkpoint(path, self.strategy.mesh, self.optimization.count, self._target)
+        self.checkpointer.load(saved, path, launch.continues_in_place)
+        log.info("Continuing from %s.", storage.without_credentials(path))
+        launch.report_changes(saved)
+        launch.write_settings()
+        if storage.split(path)[1].startswith("best_model_"):  # a kill may have come before its copy
+            self._processes.on_main(self.store.point_at_best)
+
+    # Made when they are asked for
+
+    def exporter(self) -> Exporter:
+        return Exporter(
+            args=self._launch.args,
+            config=self._config,
+            model=self._model,
+            state=self._state,
+            target=self._target,
+            optimization=self.optimization,
+            optimizer_state=self.optimizer_state,
+            hooks=self.hooks,
+            strategy=self.strategy,
+            folder=self._launch.open_folder(),
+            store=self.store,
+            provenance=self.provenance,
+        )
+
+    def tuner(self) -> Tuner:
+        return Tuner(self._launch, self._state, self.datasets, self.optimizer_state, self.hooks)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Trial]:
+        """Real updates, on this process alone and unseen by hooks, that are undone afterwards."""
+        self.strategy.require(Feature.TRIAL_UPDATES)
+        refuse_lazy_layers(self._model)
+        hooks = Dispatcher(self._trainer)
+        coqui_callbacks.listen_to_methods(hooks, [self._model])
+        config: TrainerConfig = copy.copy(self._config)
+        config.on_oom = "raise"
+        config.on_nonfinite = "off"
+        guard = Guard(self.optimization, config, Processes())
+        own_updater = self.updater
+        self.updater = self._updater(Strategy(Processes()), hooks, guard, OomPolicy(config, PieceSize()), lambda: True)
+        try:
+            with (
+                self.control.requests_dropped(),
+                self._table.undone(Scope.LEARNED, Scope.POSITION),
+                attributes_kept(self._modules),
+            ):
+                yield Trial(
+                    updater=self.updater,
+                    hooks=hooks,
+                    optimization=self.optimization,
+                    metrics=self._metrics,
+                    modules=self._modules,
+                    state=self._state,
+                    data=self.datasets.train,
+                    weigh=self.overrides.batch_weight,
+                    steps_per_update=self.steps_per_update,
+                )
+        finally:
+            self.updater = own_updater
+            self._context.release()

@@ -1,0 +1,27 @@
+"""What a `TrainerModel` carries besides its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+
+@dataclass
+class ModelRecord:
+    """What a model knows of its making and its training."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    unrecorded: list[str] = field(default_factory=list)  # arguments that were not plain data
+    earlier_history: list[dict[str, Any]] = field(default_factory=list)  # of runs before the current one
+    history: list[dict[str, Any]] = field(default_factory=list)
+    inference_state: dict[str, Any] = field(default_factory=dict)
+    training_state: Callable[[], dict[str, Any] | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "training_state": None}  # a copy of the model does not drag the trainer along
+
+
+def record_of(model: nn.Module) -> ModelRecord | None:
+    record: ModelRecord | None = vars(model).get("_training_record")
+    return record

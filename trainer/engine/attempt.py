@@ -1,0 +1,57 @@
+"""The fields of one update while it is being tried. None of this is saved."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from trainer.optim.guard import Verdict
+from trainer.scoring.averages import Term
+
+
+class Piece(NamedTuple):
+    """What one step runs on: a raw batch, or part of one after memory has run out."""
+
+    raw: Any
+    weight: float  # the number of items that its mean loss covers
+    factor: float  # what its loss is multiplied by, for its share of the update
+    is_last: bool  # of this process, in this update
+    is_padding: bool = False  # borrowed, so that this process takes part in the step's collectives
+
+
+WHOLE_BATCH = Piece(None, 1.0, 1.0, is_last=False)
+
+
+@dataclass(slots=True)
+class Attempt:
+    """What an update has gathered so far. `restart` drops what a redo gathers again, and keeps what is past undoing."""
+
+    is_weightless: bool = False  # no process has an item to learn from
+    losses: dict[int, list[torch.Tensor]] = field(default_factory=dict)  # by optimizer
+    without_loss: set[int] = field(default_factory=set)  # optimizers for which a step gave none
+    terms: list[Term] = field(default_factory=list)
+    was_split: bool = False
+
+    steps_announced: int = 0  # `before_step` has fired for them
+    steps_ended: int = 0  # and `after_step`
+    batch_versions: list[list[int]] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    is_stepping: bool = False  # an optimizer is at work
+    is_dropped: bool = False  # for lack of memory
+
+    def restart(self) -> None:
+        self.losses = {}
+        self.without_loss = set()
+        self.terms = []
+        self.was_split = False
+
+
+@dataclass(slots=True)
+class UpdateResult:
+    """What came of an update. With several optimizers it can be applied and skipped at once."""
+
+    applied: bool
+    skipped: bool
+    split: bool
+    terms: list[Term]
+    is_spoilt: bool = False  # by a NaN or lack of memory: it must leave no trace in buffers or means

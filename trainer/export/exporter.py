@@ -1,0 +1,175 @@
+"""Exporting a live run: to a folder, or to the Hub with a model card."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from trainer.checkpoints.provenance import Provenance
+from trainer.checkpoints.run_folder import RunFolder
+from trainer.checkpoints.store import CheckpointStore
+from trainer.config import TrainerArgs, TrainerConfig
+from trainer.core import storage
+from trainer.core.model_record import record_of
+from trainer.core.state import RunState
+from trainer.core.weights import with_averages
+from trainer.export import curves as export_curves
+from trainer.export import folder as export_folder
+from trainer.export import hub, install, model_card
+from trainer.export.folder import Contents, Names
+from trainer.export.privacy import Redactor
+from trainer.export.weights import gathered
+from trainer.hooks.dispatcher import Dispatcher
+from trainer.logging.files import JSONL_FILE, read_rows
+from trainer.optim.optimization import Optimization
+from trainer.optim.optimizer_state import OptimizerState
+from trainer.parallel.strategy import Strategy
+from trainer.scoring.target import Target
+from trainer.settings.values import as_data
+from trainer.version import __version__
+
+log = logging.getLogger("trainer")
+
+T = TypeVar("T")
+_UNSENT_FOLDER = "unsent_export"
+
+
+class ExportRequest(NamedTuple):
+    """What the caller adds to an export, and what it leaves out."""
+
+    names: Names
+    preprocessor: Any
+    dataset: Any
+    with_model: bool = True
+    with_optimizer: bool = True
+    with_logs: bool = True
+
+
+class Exporter:
+    """Reads the run and changes nothing of it. The main process writes; the others matter only if weights are split."""
+
+    def __init__(
+        self,
+        args: TrainerArgs,
+        config: TrainerConfig,
+        model: nn.Module,
+        state: RunState,
+        target: Target,
+        optimization: Optimization,
+        optimizer_state: OptimizerState,
+        hooks: Dispatcher,
+        strategy: Strategy,
+        folder: RunFolder,
+        store: CheckpointStore,
+        provenance: Provenance,
+    ) -> None:
+        self._args = args
+        self._config = config
+        self._model = model
+        self._state = state
+        self._target = target
+        self._optimization = optimization
+        self._optimizer_state = optimizer_state
+        self._hooks = hooks
+        self._strategy = strategy
+        self._processes = strategy.processes
+        self._folder = folder
+        self._store = store
+        self._provenance = provenance
+
+    def save(self, path: storage.Location, request: ExportRequest) -> None:
+        def write(contents: Contents) -> None:
+            export_folder.save(path, contents, request.names)
+            log.info("Exported to %s.", storage.without_credentials(os.fspath(path)))
+
+        self._export(request, write)
+
+    def push(
+        self, repo_id: str, request: ExportRequest, message: str | None, private: bool, token: str | None
+    ) -> str | None:
+        def send(contents: Contents) -> str:
+            redact = Redactor(self._provenance.records)
+            default_message = f"Upload the model at step {self._state.steps_done}"
+            with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
+                export_folder.write(Path(scratch), contents, request.names, redact)
+                self._write_card(Path(scratch), contents, request.names, redact)
+                try:
+                    url = hub.push(Path(scratch), repo_id, message or default_message, private, token)
+                except hub.HubError as error:
+                    raise hub.HubError(f"{error} {self._keep_unsent(Path(scratch))}") from error.__cause__
+            log.info("Pushed %s", url)
+            return url
+
+        return self._export(request, send)
+
+    def _export(self, request: ExportRequest, use: Callable[[Contents], T]) -> T | None:
+        if self._strategy.splits_weights:
+            contents = self._contents(request)
+            return self._processes.on_main(lambda: use(contents))
+        # No message here: a call behind `if trainer.is_main:` must not wait for the others.
+        return use(self._contents(request)) if self._processes.is_main else None
+
+    def _contents(self, request: ExportRequest) -> Contents:
+        model, is_main = self._model, self._processes.is_main
+        record, model_config = record_of(model), getattr(model, "config", None)
+        if model_config is None and record and record.arguments:
+            model_config = record.arguments
+        weights = with_averages(model, self._hooks.averaged_weights()) if request.with_model else None
+        learning = self._optimizer_state.state_dict() if request.with_optimizer else {}
+        dataset = request.dataset
+        while isinstance(dataset, torch.utils.data.Subset):
+            dataset = dataset.dataset
+        return Contents(
+            weights=gathered(weights, keep=is_main),
+            model=model,
+            model_config=model_config,
+            inference_state=record and model.inference_state,
+            preprocessor=request.preprocessor,
+            config=self._config,
+            dataset_config=getattr(dataset, "config", None),
+            optimizers=gathered(learning.get("optimizer", []), keep=is_main),
+            schedulers=learning.get("scheduler", []),
+            state=export_folder.summary_of(self._state.state_dict(), self._store.best),
+            log_file=storage.join(self._folder.local, request.names.logs) if request.with_logs else None,
+        )
+
+    def _write_card(self, folder: Path, contents: Contents, names: Names, redact: Redactor) -> None:
+        rows = [row for row in read_rows(self._folder.local / JSONL_FILE) if row["step"] <= self._state.steps_done]
+        curves = export_curves.from_rows(rows) if rows else export_curves.from_history(self._state.history)
+        shown = [name for name in dict.fromkeys(["loss", self._target.name]) if name in curves]
+        curve = str(PurePosixPath(names.subfolder, model_card.CURVE_FILE)) if shown else None
+        if curve:
+            drawing = export_curves.as_svg({redact(name): curves[name] for name in shown}, "step" if rows else "epoch")
+            storage.write_bytes(folder / curve, drawing.encode())
+        optimizers = [
+            f"{type(each).__name__} at lr {float(each.param_groups[0].get('initial_lr', rate)):.3g}"
+            for each, rate in zip(self._optimization.optimizers, self._optimization.rates(), strict=True)
+        ]
+        facts = {
+            "Class": type(self._model).__name__,
+            "Parameters": f"{sum(each.numel() for each in self._model.parameters()):,}",
+            "Weights": "a moving average" if self._hooks.averaged_weights() else "as trained",
+            "Optimizer": ", ".join(optimizers),
+            "Batches per update": f"{self._args.grad_accum_steps} on each of {self._processes.world_size} process(es)",
+            "Software": f"steady-trainer {__version__}, torch {torch.__version__}",
+        }
+        from_transformers = any(base.__module__.startswith("transformers.") for base in type(self._model).__mro__)
+        library = "transformers" if from_transformers else "pytorch"
+        card = model_card.render(redact(as_data(self._config)), redact(as_data(contents.state)), facts, curve, library)
+        storage.write_bytes(folder / model_card.CARD_FILE, card.encode())
+
+    def _keep_unsent(self, folder: Path) -> str:
+        """A script often ends with the push, and its weights would end with it."""
+        target = self._folder.file(_UNSENT_FOLDER)
+        try:
+            with install.staged(target) as staged:
+                for name in install.files_in(folder):
+                    storage.copy(folder / name, staged / name)
+        except OSError:
+            return "The run is unchanged: push again, or call save."
+        return f"The run is unchanged, and the files are kept in {storage.without_credentials(target)}"

@@ -1,0 +1,63 @@
+"""How a model is spread over the processes. The rest of the trainer asks a `Strategy`, and knows no DDP or FSDP."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from trainer.core.weights import has_sparse_gradients
+from trainer.parallel.processes import Processes
+from trainer.parallel.reducers import AfterBackward, DuringBackward, Reducer
+
+T = TypeVar("T")
+
+
+class Feature(enum.Enum):
+    """What a job may use, and a strategy may be unable to serve."""
+
+    BUILT_OPTIMIZER = enum.auto()  # made by the script, before the trainer
+    MANUAL_UPDATE = enum.auto()
+    SEVERAL_OPTIMIZERS = enum.auto()
+    TRIAL_UPDATES = enum.auto()
+    SINGLE_FILE = enum.auto()  # `TrainerModel.save`
+    MAIN_PROCESS_PASS = enum.auto()  # running the model on the main process alone
+    STEP_WITHOUT_LOSS = enum.auto()
+
+
+class Strategy:
+    """One process with the whole model. A subclass changes only what it has to."""
+
+    splits_weights = False  # if true, every process takes part in each pass, save and export
+    allows_fused_kernels = True  # they need plain tensors
+    mesh: Any = None  # over which a checkpoint's shards are spread as they are read
+
+    def __init__(self, processes: Processes) -> None:
+        self.processes = processes
+
+    def require(self, feature: Feature) -> None:
+        """Raise if the feature cannot be served."""
+
+    def prepare(self, model: nn.Module) -> None:
+        """Called once the model is on its device with the same weights everywhere, and before it has an optimizer."""
+
+    def around_step(self, model: nn.Module, step: Callable[[Any], T]) -> Callable[[Any], T]:
+        """Wrap a step that uses the model's weights without calling the model."""
+        return step
+
+    def after_evaluation(self, model: nn.Module) -> None:
+        """Undo what forward passes without a backward pass leave behind."""
+
+    def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
+        """`single_backward` says that one backward pass per batch gives all gradients."""
+        return Reducer()
+
+
+class Replicated(Strategy):
+    """Each process has the whole model, and gradients are averaged: by DDP where it can, else after the fact."""
+
+    def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
+        all_parameters = all(isinstance(each, nn.Parameter) for each in parameters())
+        if single_backward and all_parameters and not has_sparse_gradients(model):
+            return DuringBackward(parameters)
+        return AfterBackward(self.processes)

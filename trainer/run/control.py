@@ -1,0 +1,117 @@
+"""Requests to stop or save, which all processes must agree on, and whether the state can be saved right now."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from trainer.core.signals import Interrupted, Signals
+from trainer.core.state import StepContext
+from trainer.hooks.dispatcher import Dispatcher
+from trainer.parallel.processes import Processes
+from trainer.run.checkpointer import Checkpointer
+
+log = logging.getLogger("trainer")
+
+
+class Control:
+    """Anyone may make a request at any time. It takes effect only through `agree`, on all processes at once."""
+
+    def __init__(
+        self, processes: Processes, hooks: Dispatcher, context: StepContext, checkpointer: Checkpointer
+    ) -> None:
+        self._processes = processes
+        self._hooks = hooks
+        self._context = context
+        self._checkpointer = checkpointer
+        self.signals = Signals()
+        self.is_running = False
+        self.is_stopping = False  # agreed by all processes
+        self._is_half_changed = False
+        self._stop_requested = False
+        self._save_requested = False
+
+    # Consistency
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether the parts' states fit together, so that a checkpoint of them would continue exactly."""
+        return not self._is_half_changed and self._hooks.is_consistent
+
+    @property
+    def is_in_step(self) -> bool:
+        """Inside an update or an evaluation, where the state is not the one that a checkpoint needs."""
+        return self.is_running and (self._is_half_changed or not self._context.training)
+
+    @property
+    def must_wait_for_safe_point(self) -> bool:
+        """A hook may run on some processes only, so on several its requests always wait."""
+        in_hook = self._hooks.depth > 0 or self._hooks.is_on_main_only
+        return self.is_in_step or (self._processes.is_distributed and in_hook)
+
+    @contextlib.contextmanager
+    def inconsistent(self) -> Iterator[None]:
+        """In the block, saves wait. After an error in it, nothing is saved."""
+        self._is_half_changed = True
+        yield
+        self._is_half_changed = False
+
+    def mark(self, consistent: bool) -> None:
+        """For a stretch that is no block of ours, such as an inner loop that the user has written."""
+        self._is_half_changed = not consistent
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if self._is_half_changed:
+            log.warning("The last call broke off inside an update. To go on exactly, use continue_path instead.")
+        self._is_half_changed = False
+        self._hooks.is_consistent = True
+        self.is_running = True
+        try:
+            with self.signals.handled():
+                yield
+        finally:
+            self.is_running = False
+
+    @contextlib.contextmanager
+    def requests_dropped(self) -> Iterator[None]:
+        """For trial updates: a request is put off as inside an update, and then forgotten."""
+        before = dict(vars(self))
+        self.is_running = self._is_half_changed = True
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    # Requests
+
+    def request_stop(self) -> None:
+        self._stop_requested = True
+
+    def request_save(self) -> None:
+        self._save_requested = True
+
+    def forget_stop(self) -> None:
+        """The stop has been carried out, and the next call trains on."""
+        self._stop_requested = self.is_stopping = False
+
+    def has_requests(self) -> bool:
+        return any(self._local_requests())
+
+    def _local_requests(self) -> tuple[int, bool, bool, bool]:
+        save = self._save_requested or self._checkpointer.is_due_by_the_clock()
+        return self.signals.received, self._stop_requested, save, self._checkpointer.has_news
+
+    def agree(self) -> bool:
+        """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
+        signalled, stop, save, news = self._processes.sum(self._local_requests())
+        if signalled:
+            self.check_signals()
+        self.is_stopping = stop > 0
+        self._save_requested = False
+        if news:
+            self._checkpointer.announce()
+        return save > 0
+
+    def check_signals(self) -> None:
+        if self._processes.any(self.signals.received != 0):
+            raise Interrupted(max(self._processes.gather(self.signals.received)))

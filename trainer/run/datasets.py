@@ -1,0 +1,111 @@
+"""From the data arguments of a trainer to its loaders."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from trainer.core import rng
+from trainer.data.loaders import LoaderSlot, check_data
+from trainer.data.source import Source
+from trainer.data.sources import Repeated, make_source
+from trainer.errors import SettingError
+from trainer.run.launch import Launch
+from trainer.settings.values import as_data
+
+_DATASET_SETTINGS = {
+    "train": ("batch_size", "shuffle", "drop_last", "num_loader_workers"),
+    "eval": ("eval_batch_size", "num_eval_loader_workers"),
+}
+
+
+class GivenData(NamedTuple):
+    """The three forms in which training or evaluation data can be passed. At most one is not None."""
+
+    dataset: Any
+    loader: Any
+    samples: Any
+
+    def by_argument(self, kind: str) -> dict[str, Any]:
+        return {f"{kind}_{form}": value for form, value in zip(self._fields, self, strict=True)}
+
+
+class Datasets:
+    """Owns the two loader slots. It reads datasets from the trainer and builds through it, so that changes apply."""
+
+    def __init__(
+        self, trainer: Any, launch: Launch, train: GivenData, evaluation: GivenData, model_has_loaders: bool
+    ) -> None:
+        self._trainer = trainer
+        self._launch = launch
+        self._args = launch.args
+        self._config = launch.config
+        self._model_has_loaders = model_has_loaders
+        for name, given in (train.by_argument("train") | evaluation.by_argument("eval")).items():
+            if given is not None:
+                check_data(name, given)
+                if name.endswith("samples") and not model_has_loaders:
+                    raise SettingError(f"{name} is for a model with get_data_loader. Pass a dataset or a loader.")
+        model_has_data = all(each is None for each in train)
+        self.train = self._slot("train", train, model_has_data)
+        self.eval = self._slot("eval", evaluation, model_has_data)
+
+    def _slot(self, kind: str, given: GivenData, model_has_data: bool) -> LoaderSlot:
+        dataset, loader, samples = given
+        if isinstance(dataset, DataLoader):
+            dataset, loader = None, dataset
+        build: Callable[[], Any] | None = None
+        settings = self._all_settings
+        if loader is not None:
+            self._launch.warn_of_idle_flags(f"{kind}_loader", _DATASET_SETTINGS[kind])
+        elif dataset is not None:
+            build = functools.partial(self._from_dataset, kind)
+            settings = functools.partial(self._dataset_settings, kind)
+        elif self._model_has_loaders and (samples is not None or model_has_data):
+            build = functools.partial(self._from_samples, kind)
+        source = functools.partial(self._source, purpose=kind)
+        seed = rng.derive_seed(self._config.training_seed, kind)
+        return LoaderSlot(
+            f"{kind}_loader", loader, build, settings, source, seed, samples if dataset is None else dataset
+        )
+
+    def _from_dataset(self, kind: str) -> Any:
+        return getattr(self._trainer, f"create_{kind}_dataloader")(getattr(self._trainer, f"{kind}_dataset"))
+
+    def _from_samples(self, kind: str) -> Any:
+        samples, limit = getattr(self._trainer, f"{kind}_samples"), self._args.small_run
+        samples = samples[:limit] if limit and isinstance(samples, list | tuple) else samples
+        return getattr(self._trainer, f"get_{kind}_dataloader")(samples, verbose=self._launch.processes.is_main)
+
+    def _dataset_settings(self, kind: str) -> object:
+        values = [getattr(self._config, name) for name in _DATASET_SETTINGS[kind]]
+        return values, self._args.small_run, id(getattr(self._trainer, f"{kind}_dataset"))
+
+    def _all_settings(self) -> object:
+        """A model that builds its own loader may have read any of them."""
+        return as_data(self._config), self._args.small_run
+
+    def _source(self, loader: Any, purpose: str, whole: bool = False) -> Source:
+        seed = self._config.training_seed
+        limit = None if whole else self._args.small_run
+        if purpose == "train" and self._args.overfit_batch:
+            loader, limit = Repeated(loader, seed, limit), None
+        return make_source(loader, seed, self._launch.processes, limit, purpose, pin=self._launch.device.type == "cuda")
+
+    def source_for(self, data: Any, purpose: str) -> Source:
+        """For data that is passed to `evaluate` or `predict`."""
+        check_data("The dataset", data)
+        with rng.isolated(self._config.training_seed):
+            if isinstance(data, list) and self._model_has_loaders and self._trainer.train_dataset is None:
+                data = self._trainer.get_eval_dataloader(data, verbose=False)
+            elif not isinstance(data, DataLoader):
+                data = self._trainer.create_eval_dataloader(data)
+        return self._source(data, purpose, whole=True)
+
+    def limit_samples(self, size: int | None) -> None:
+        """Change `small_run`."""
+        if size != self._args.small_run:
+            self._args.small_run = size
+            for slot in (self.train, self.eval):
+                slot.loader = None if slot.build else slot.loader

@@ -1,0 +1,91 @@
+"""The parts of a run's state that live in the model, its criteria, or tensors beside them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.checkpoints import format as checkpoint_format
+from trainer.core.parts import Stateful
+from trainer.core.weights import load_plain_state, plain_parameters, plain_state
+from trainer.errors import CheckpointError
+from trainer.optim.optimization import Optimization
+
+
+class Weights(Stateful):
+    """The model's `state_dict`, without the names of wrappers. A state must fit it exactly."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        return plain_state(self._model)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        try:
+            load_plain_state(self._model, state)
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"The checkpoint does not fit this model. Use restore_path to take the weights that do. {error}"
+            ) from error
+
+
+class CriterionWeights(Stateful):
+    """The state of each criterion that is a module. A criterion may gain or lose keys between launches."""
+
+    def __init__(self, criteria: Sequence[nn.Module]) -> None:
+        self._criteria = criteria
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [plain_state(each) for each in self._criteria]
+
+    def load_state_dict(self, state: Sequence[Mapping[str, Any]]) -> None:
+        for criterion, own in zip(self._criteria, state, strict=False):
+            load_plain_state(criterion, own, strict=False)
+
+
+class TrainableFlags(Stateful):
+    """The `requires_grad` flags that have changed since the trainer was built. The others stay the script's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._as_built = self._flags()
+
+    def _flags(self) -> dict[str, bool]:
+        return {name: each.requires_grad for name, each in plain_parameters(self._model).items()}
+
+    def state_dict(self) -> dict[str, bool]:
+        return {name: flag for name, flag in self._flags().items() if flag != self._as_built.get(name)}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        for name, parameter in plain_parameters(self._model).items():
+            parameter.requires_grad_(state.get(name, parameter.requires_grad))
+
+
+class OutsideParameters(Stateful):
+    """What is optimized but belongs to no module, such as a learnt temperature."""
+
+    def __init__(self, modules: Sequence[nn.Module], optimization: Optimization) -> None:
+        self._modules = modules
+        self._optimization = optimization
+
+    def state_dict(self) -> list[Tensor]:
+        owned = {id(each) for module in self._modules for each in module.parameters()}
+        return [each for each in self._optimization.all_parameters() if id(each) not in owned]
+
+    def load_state_dict(self, state: Sequence[Tensor]) -> None:
+        for own, value in zip(self.state_dict(), state, strict=False):
+            own.detach().copy_(value)
+
+
+class AboutModel(Stateful):
+    """The model's class and size and, of a `TrainerModel`, its arguments, `inference_state` and earlier history."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint_format.about_model(self._model)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        checkpoint_format.load_about_model(self._model, state)
