@@ -393,3 +393,12 @@ def test_a_kill_before_the_best_model_was_copied():
     second = make(net(), **TASK, continue_path=first.output_path)
     second.restore_best()
     same(second.model, first.model)
+
+
+@pytest.mark.filterwarnings("error:Detected call of")
+def test_a_run_that_goes_on_at_the_end_of_its_first_epoch_steps_its_schedule_without_a_warning():
+    job = {**TASK, "lr_scheduler": "ExponentialLR", "lr_scheduler_params": {"gamma": 0.5}}
+    first = make(net(), **job, hooks=[at_step(6, send())])
+    with pytest.raises(SystemExit):
+        first.fit()
+    assert fit(net(), **job, continue_path=first.output_path).learning_rates == [0.05]

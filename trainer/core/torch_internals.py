@@ -78,6 +78,11 @@ def closed_form_rates(scheduler: LRScheduler) -> list[float] | None:
     return compute() if compute else None
 
 
+def mark_as_stepped(optimizer: Any) -> None:
+    """Or a scheduler's first step warns that it comes before the optimizer's."""
+    optimizer._opt_called = True
+
+
 def set_last_rates(scheduler: LRScheduler, rates: Sequence[Any]) -> None:
     """Set what `get_last_lr` returns."""
     scheduler._last_lr = list(rates)

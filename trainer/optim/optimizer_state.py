@@ -1,6 +1,7 @@
 """Saving optimizers and schedules, and loading them so that a changed setting is applied."""
 
 import copy
+import itertools
 import logging
 from typing import Any
 
@@ -105,6 +106,8 @@ class OptimizerState(Stateful):
             optimization.scaler.load_state_dict(saved["scaler"])
         if own:
             optimization.stepped_in_epoch = list(own["stepped_in_epoch"])
+            for optimizer in itertools.compress(optimization.optimizers, own["stepped_in_epoch"]):
+                torch_internals.mark_as_stepped(optimizer)  # in the launch that saved
             for place, parameter in enumerate(optimization.all_parameters()):
                 gradient = own["gradients"].get(place)
                 parameter.grad = None if gradient is None else _fitted(parameter, gradient).clone()
