@@ -58,6 +58,7 @@ from trainer.run.model_state import AboutModel, CriterionWeights, OutsideParamet
 from trainer.run.opening import OpeningEvents
 from trainer.run.partial_epoch import PartialEpoch
 from trainer.run.reporter import Reporter
+from trainer.run.rewind import Rewinder
 from trainer.run.session import Session
 from trainer.run.validation import Validation
 from trainer.scoring.metric_set import MetricSet
@@ -382,6 +383,16 @@ class Parts:
             reporter.close_logs,
         ]
         self.session = Session(self._launch, self.control, checkpointer, hooks, state, reporter.flush_logs, closers)
+        self.rewinder = Rewinder(
+            self._launch,
+            self.session,
+            self.control,
+            checkpointer,
+            reporter,
+            self.opening,
+            self.generators,
+            datasets.train,
+        )
 
     def _may_have_requests(self) -> bool:
         """Asked just before an optimizer steps: whether there is a request, or user code to come that may make one."""

@@ -190,12 +190,14 @@ class Trainer:
             if session.outcome is EpochOutcome.AWAITS_END:
                 self.end_epoch()
             self._begin()
-            if state.has_training_left:
+            while state.has_training_left:
                 if state.is_recorded and self._has_reached_limit():
                     return {}
                 self._start_epoch()
                 means = self.inner_training_loop(state.epoch)
                 self._control.mark(consistent=True)
+                if self._parts.rewinder.load_if_agreed():
+                    continue
                 if session.outcome is EpochOutcome.CUT_SHORT:
                     return means
                 self._hooks.fire("on_train_epoch_end")
@@ -278,7 +280,8 @@ class Trainer:
             self._raise_if_diverged()
         if save or self._checkpointer.is_due_by_steps(before.steps_done):
             self._checkpointer.save()
-        return has_ended or control.is_stopping or self._has_reached_max_updates()
+        is_leaving = control.is_stopping or self._checkpointer.to_load is not None
+        return has_ended or is_leaving or self._has_reached_max_updates()
 
     def end_epoch(self) -> dict[str, Any]:
         """Advance the schedules, evaluate, extend the history and save the best model. Returns the history's entry."""
@@ -310,7 +313,9 @@ class Trainer:
             is_last = state.epoch == self.config.epochs
             if self._control.agree() or (is_last and self.config.save_checkpoints):
                 self._checkpointer.save(wait=is_last)
-            return state.history[-1]
+            entry = state.history[-1]
+            parts.rewinder.load_if_agreed()
+            return entry
 
     # What the loop calls
 
@@ -388,10 +393,11 @@ class Trainer:
 
     def _is_over(self) -> bool:
         state = self.state
+        if state.has_training_left and self._control.agree():
+            self._checkpointer.save()
+        self._parts.rewinder.load_if_agreed()
         if not state.has_training_left:  # the epoch's end is still to come
             return False
-        if self._control.agree():
-            self._checkpointer.save()
         if self._control.is_stopping or state.epoch >= self.config.epochs:
             return True
         return state.is_recorded and self._has_reached_limit()
@@ -511,6 +517,13 @@ class Trainer:
         with self._launch.messages.attached():
             self._checkpointer.save(wait=True)
         return self.last_checkpoint
+
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Take the run back to one of its own checkpoints, from which it goes on exactly.
+
+        While the run is training, it is put off to the next boundary. Otherwise every process must call it.
+        """
+        self._parts.rewinder.request(path)
 
     def restore_best(self) -> None:
         """Load the best model's weights into `model`."""

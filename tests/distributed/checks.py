@@ -315,6 +315,24 @@ def check_resume_is_exact():
         assert outcome(continued) == outcome(unbroken)
 
 
+def check_one_process_takes_all_back_to_a_checkpoint():
+    for sharding in ("none", "fsdp"):
+        job = {"train_dataset": data(40), "eval_dataset": data(9), "optimizer": "adam", "lr": 0.01, "epochs": 2}
+        job |= {"task": Classifier(), "save_step": 3, "sharding": sharding}
+        steps = []
+
+        def go_back(trainer, steps=steps):
+            steps.append(trainer.total_steps_done)
+            if RANK == 1 and len(steps) == 8:
+                trainer.load_checkpoint(trainer.output_path / "checkpoint_3.pth")
+
+        unbroken = fit(net(0.2, norm=True), **job, hooks=[EMAHook(0.5)])
+        rewound = fit(net(0.2, norm=True), **job, hooks=[EMAHook(0.5), LambdaHook(on_train_step_end=go_back)])
+        assert steps == [*range(1, 9), *range(4, 11)]
+        same(full(rewound.model), full(unbroken.model))
+        assert rewound.history == unbroken.history
+
+
 def check_fsdp():
     job = {"train_dataset": data(19), "eval_dataset": data(5), "shuffle": False, "grad_clip": 0.5, "epochs": 2}
     job |= {"sharding": "fsdp", "optimizer_params": {"momentum": 0.9}, "grad_accum_steps": 2, "eval_batch_size": 4}

@@ -21,6 +21,7 @@ from torch.utils.data import (
 )
 
 from trainer.core import batches, rng
+from trainer.core.attributes import AttributeSnapshot
 from trainer.data.fetch import Fetcher, Order
 from trainer.data.source import Item, Source, has_state, length_of
 from trainer.parallel.processes import Processes
@@ -39,6 +40,10 @@ def is_indexed(loader: Any) -> bool:
         and (length_of(loader) or 0) < _MOST_BATCHES
         and length_of(loader) is not None
     )
+
+
+def _is_torchs(sampler: object) -> bool:
+    return type(sampler).__module__.startswith("torch.")
 
 
 def _content_of(dataset: Any, depth: int = 0) -> int:
@@ -76,6 +81,14 @@ class IndexedSource(Source):
         self._all_edges: Sequence[int] = (0,)
         self._batches_used = 0
         self._batches: Iterator[Any] | None = None
+        self._opaque_samplers = [each for each in self._samplers if not (_is_torchs(each) or has_state(each))]
+        self._stateful = [*self._stateful_samplers, *self._stateful_data] if purpose == "train" else []
+        self._states_as_given = self._capture(self._generators, self._stateful)
+        self._attributes_as_given = AttributeSnapshot(self._opaque_samplers if purpose == "train" else ())
+
+    def rewind(self) -> None:
+        self._attributes_as_given.restore()
+        self._restore(self._generators, self._stateful, self._states_as_given)
 
     def start(self, epoch: int) -> None:
         if self._epoch != epoch or self._purpose != "train":
@@ -123,7 +136,7 @@ class IndexedSource(Source):
 
     def _catch_up(self, epoch: int) -> None:
         """Draw the epochs that a new sampler has missed, unless it is known to keep nothing from one to the next."""
-        if any(not (type(each).__module__.startswith("torch.") or has_state(each)) for each in self._samplers):
+        if self._opaque_samplers:
             while self._epochs_drawn < epoch and self._purpose == "train":
                 self._draw(self._epochs_drawn)
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core import batches, rng
 from trainer.core.parts import Stateful
-from trainer.data.source import Source, length_of
+from trainer.data.source import Source, has_state, length_of
 
 
 class _AsStream(IterableDataset[Any]):
@@ -140,6 +140,14 @@ class LoaderSlot(Stateful):
     def close(self) -> None:
         if self._source is not None:
             self._source.close()
+
+    @property
+    def can_be_read_again(self) -> bool:
+        return not any(isinstance(each, Iterator) and not has_state(each) for each in (self._loader, self.samples))
+
+    def reset(self) -> None:
+        if self._source is not None:
+            self._source.rewind()
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved if self._source is None else self._source.state_dict()

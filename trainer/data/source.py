@@ -86,6 +86,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
 
+    @abc.abstractmethod
+    def rewind(self) -> None:
+        """Put the loader back as it was given, so that a new source can take it to an earlier position."""
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes effect at the next `start`."""
         self.close()

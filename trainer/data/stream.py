@@ -30,6 +30,11 @@ class StreamSource(Source):
         self._rng: dict[str, Any] = {}
         self._at_start: dict[str, Any] = {}
         self._at_position: dict[str, Any] | None = None
+        self._as_given: dict[str, Any] | None = None  # known once a pass has started from no saved state
+
+    def rewind(self) -> None:
+        if self._as_given is not None:
+            self._restore(self._generators, self._stateful, self._as_given)
 
     def start(self, epoch: int) -> None:
         if self._epoch == epoch and not self._restarts:
@@ -51,6 +56,8 @@ class StreamSource(Source):
                 self._resume(saved)
             else:
                 self._at_start = self._capture(self._generators, self._stateful)
+                if not saved and self._as_given is None:
+                    self._as_given = self._at_start
                 self._iterator = iter(with_fresh_workers(self.loader))
             self._rng = rng.capture()
         if saved and midway and saved["processes"] is None and saved["compared"]:

@@ -54,6 +54,7 @@ class Checkpointer:
         self._guard = guard
         self._clock = clock
         self.last_checkpoint: str | None = None
+        self.to_load: str | None = None  # agreed by all processes; nothing is pruned until it has been loaded
         self._gathered: tuple[int, list[dict[str, Any]]] | None = None  # a step, and the other processes' states at it
         self._saved_at: tuple[object, ...] = self._place()
 
@@ -158,7 +159,8 @@ class Checkpointer:
         except OSError as error:
             log.warning("The changed config could not be written: %s", error)
         # While updates fail, the weights may be the cause, and the older files the only good ones.
-        self.store.save(name, contents, prune and not self._guard.has_failing_streak, best)
+        prune = prune and not self._guard.has_failing_streak and self.to_load is None
+        self.store.save(name, contents, prune, best)
 
     def announce(self, wait: bool = False, insist: bool = False) -> None:
         for path in self._processes.on_main(lambda: self.store.collect(wait, insist)):
@@ -202,6 +204,21 @@ class Checkpointer:
         self._saved_at = self._place() if in_its_folder else (None,)
         self._gathered = None
         self.last_checkpoint = path
+
+    def read_own(self, path: str) -> dict[str, Any]:
+        """One of the run's own files, once those that are being written are complete."""
+        self.announce(wait=True)
+        saved = checkpoint_format.read(path, verify=True)
+        if saved.get("shards"):
+            saved = checkpoint_format.read(path, mesh=self._strategy.mesh)
+        if "state" not in saved:
+            raise CheckpointError(f"{storage.without_credentials(path)} holds no position in the run to go back to.")
+        return saved
+
+    def reload(self, saved: dict[str, Any], path: str) -> None:
+        """Load into a run that has already moved."""
+        self._table.reset()
+        self.load(saved, path, in_its_folder=True)
 
     def _report_changes(self, saved: dict[str, Any]) -> None:
         if self._processes.is_main:

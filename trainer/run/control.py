@@ -1,4 +1,4 @@
-"""Requests to stop or save, which all processes must agree on, and whether the state can be saved right now."""
+"""Requests to stop, save or load, which all processes must agree on, and whether the state can be saved right now."""
 
 import contextlib
 import logging
@@ -29,6 +29,7 @@ class Control:
         self._is_half_changed = False
         self._stop_requested = False
         self._save_requested = False
+        self._load_requested: str | None = None
 
     # Consistency
 
@@ -90,6 +91,9 @@ class Control:
     def request_save(self) -> None:
         self._save_requested = True
 
+    def request_load(self, path: str) -> None:
+        self._load_requested = path
+
     def forget_stop(self) -> None:
         """The stop has been carried out, and the next call trains on."""
         self._stop_requested = self.is_stopping = False
@@ -97,17 +101,21 @@ class Control:
     def has_requests(self) -> bool:
         return any(self._local_requests())
 
-    def _local_requests(self) -> tuple[int, bool, bool, bool]:
+    def _local_requests(self) -> tuple[int, bool, bool, bool, bool]:
         save = self._save_requested or self._checkpointer.is_due_by_the_clock()
-        return self.signals.received, self._stop_requested, save, self._checkpointer.has_news
+        load = self._load_requested is not None
+        return self.signals.received, self._stop_requested, save, load, self._checkpointer.has_news
 
     def agree(self) -> bool:
         """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
-        signalled, stop, save, news = self._processes.sum(self._local_requests())
+        signalled, stop, save, load, news = self._processes.sum(self._local_requests())
         if signalled:
             self.check_signals()
         self.is_stopping = stop > 0
         self._save_requested = False
+        if load:
+            self._checkpointer.to_load = next(filter(None, self._processes.gather(self._load_requested)))
+            self._load_requested = None
         if news:
             self._checkpointer.announce()
         return save > 0

@@ -61,6 +61,9 @@ class TrainableFlags(Stateful):
         for name, parameter in plain_parameters(self._model).items():
             parameter.requires_grad_(state.get(name, parameter.requires_grad))
 
+    def reset(self) -> None:
+        self.load_state_dict(self._as_built)
+
 
 class OutsideParameters(Stateful):
     """What is optimized but belongs to no module, such as a learnt temperature."""

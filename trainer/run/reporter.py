@@ -66,15 +66,15 @@ class Reporter:
         self._rates: list[float] = []
         self._speed_since = (0.0, 0)  # training seconds and samples
         self._epoch_began = time.perf_counter()
-        self._has_rewound = False
+        self.has_opened_logs = False
 
     # The logs
 
     def open_logs(self, store: CheckpointStore) -> None:
         """Once it is certain that this launch adds to the run: drop what was written after its checkpoint."""
-        if self._has_rewound:
+        if self.has_opened_logs:
             return
-        self._has_rewound = True
+        self.has_opened_logs = True
         step = self._state.steps_done
         if self._launch.continues_in_place:
             self._processes.on_main(lambda: store.set_aside_later(step, self._launch.log_files))
