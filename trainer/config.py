@@ -1,9 +1,10 @@
 """The settings of a run. `from __future__ import annotations` must stay out of here: coqpit cannot read it."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from coqpit import Coqpit
 
@@ -12,6 +13,7 @@ from trainer.settings.files import read_settings
 from trainer.settings.values import assign, check_values
 
 T = TypeVar("T")
+Settings = TypeVar("Settings", bound="_Settings")
 
 
 def _setting(default: T, text: str, **limits: Any) -> T:
@@ -134,3 +136,20 @@ class TrainerConfig(_Settings):
 def _belongs_elsewhere(name: str, given: type) -> str:
     other = TrainerConfig if issubclass(given, TrainerArgs) else TrainerArgs
     return f" {name!r} is a field of {other.__name__}." if name in other.__dataclass_fields__ else ""
+
+
+class _View:
+    """Shares the attributes of a settings object."""
+
+
+def quick_view(settings: Settings) -> Settings:
+    """The same live fields, for code that reads them in every update. It has no methods.
+
+    Coqpit checks each read in Python, which adds up to a fortieth of a small model's step.
+    """
+    own = (*TrainerConfig.__dataclass_fields__, *TrainerArgs.__dataclass_fields__)
+    if any(inspect.isdatadescriptor(getattr(type(settings), name, None)) for name in own):  # a subclass computes one
+        return settings
+    view = _View()
+    view.__dict__ = vars(settings)
+    return cast(Settings, view)

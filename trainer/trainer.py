@@ -15,7 +15,7 @@ from trainer.coqui.checkpoints import COQUI_RUNS
 from trainer.core import rng, serialization, storage
 from trainer.core.forwarding import Forwarded
 from trainer.core.one_or_many import OneOrMany
-from trainer.core.state import Phase, Progress, RunState, StepContext, crossed
+from trainer.core.state import Phase, RunState, StepContext
 from trainer.core.weights import unwrap
 from trainer.data.loaders import dataset_loader
 from trainer.data.source import Source
@@ -211,11 +211,11 @@ class Trainer:
         source = self._train_data.source
         source.start(epoch_num)
         self._reporter.steps_per_epoch = source.length()
-        stop = self._between_updates(source, self.state.progress)  # a continued run may owe an evaluation
+        stop = self._between_updates(source, self.state.steps_done)  # a continued run may owe an evaluation
         while not stop and (window := self._next_window(source)):
-            before = self.state.progress
+            steps_before = self.state.steps_done
             self._update(source, window)
-            stop = self._between_updates(source, before)
+            stop = self._between_updates(source, steps_before)
         if stop and self._has_more(source):
             self._session.outcome = EpochOutcome.CUT_SHORT
         if not stop and not self.state.batch_idx:
@@ -250,8 +250,7 @@ class Trainer:
             source.commit()
             state.count_step()
             state.count_update(window.samples, applied=result.applied, skipped=result.skipped, split=result.split)
-            is_due = crossed(self.config.run_eval_steps, steps_before, state.steps_done)
-            state.evaluation_due = is_due and self._validation.is_on
+            state.evaluation_due = self._validation.is_due(steps_before)
             reporter.after_update(result.terms)
             if result.applied:
                 self._hooks.fire("after_update")
@@ -263,10 +262,10 @@ class Trainer:
         if window.busiest is not None:
             self._parts.updater.catch_up_with(window.busiest)
 
-    def _between_updates(self, source: Source, before: Progress) -> bool:
+    def _between_updates(self, source: Source, steps_before: int) -> bool:
         """The safe point: agree, evaluate, save. Returns whether to stop."""
         state, control, guard = self.state, self._control, self._parts.guard
-        has_updated = state.steps_done != before.steps_done
+        has_updated = state.steps_done != steps_before
         is_settled = has_updated and not guard.anyone_may_have_requests  # by the update's own message
         save = not is_settled and control.agree()
         has_ended = False
@@ -278,7 +277,7 @@ class Trainer:
             has_ended = self._hooks.ends_run()
         if guard.has_failing_streak:
             self._raise_if_diverged()
-        if save or self._checkpointer.is_due_by_steps(before.steps_done):
+        if save or self._checkpointer.is_due_by_steps(steps_before):
             self._checkpointer.save()
         is_leaving = control.is_stopping or self._checkpointer.to_load is not None
         return has_ended or is_leaving or self._has_reached_max_updates()

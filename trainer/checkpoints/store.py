@@ -14,7 +14,7 @@ from trainer.checkpoints import shards
 from trainer.checkpoints.format import BEST_FILE, FORMAT_VERSION, numbered_files
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.writer import Writer
-from trainer.config import TrainerConfig
+from trainer.config import TrainerConfig, quick_view
 from trainer.core import storage
 from trainer.core.parts import Stateful
 from trainer.errors import CheckpointError
@@ -32,7 +32,7 @@ class CheckpointStore(Stateful):
         self, folder: RunFolder, config: TrainerConfig, processes: Processes, sharded: bool, flush: Callable[[], None]
     ) -> None:
         self._folder = folder
-        self._config = config
+        self._config = quick_view(config)
         self._processes = processes
         self._sharded = sharded
         self._flush_logs = flush

@@ -36,7 +36,7 @@ def capture(device: torch.device = CPU) -> dict[str, Any]:
 
 def _capture(device: torch.device, numpy: object) -> dict[str, Any]:
     state = {"torch": torch.default_generator.get_state(), "numpy": numpy, "python": random.getstate()}
-    if device.type != "cpu":
+    if device != CPU:
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Tensors
 
@@ -69,6 +70,38 @@ def with_versions_of(own_state: Mapping[str, Any], state: Mapping[str, Any]) -> 
     return versioned  # type: ignore[no-any-return]
 
 
+# Optimizers
+
+_LABELLED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+_GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+
+
+def step(optimizer: Any, idle_hook: object = None) -> None:
+    """`optimizer.step()`, without its label for the profiler where nobody would see the difference.
+
+    The label costs a twentieth of a small model's step. `idle_hook` is a pre-hook that has nothing to do in this call.
+    """
+    labelled: Any = getattr(type(optimizer), "step", None)
+    own = getattr(optimizer, "__dict__", {}).get("step")
+    if (
+        getattr(labelled, "__code__", None) is not _LABELLED_STEP
+        or not (own is None or (hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is labelled))
+        or any(hook is not idle_hook for hook in optimizer._optimizer_step_pre_hooks.values())
+        or optimizer._optimizer_step_post_hooks
+        or any(_GLOBAL_STEP_HOOKS)
+        or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+    ):
+        optimizer.step()
+    else:
+        mark_as_stepped(optimizer)
+        labelled.__wrapped__(optimizer)
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Or a scheduler's first step warns that it comes before the optimizer's."""
+    optimizer._opt_called = True
+
+
 # Schedulers
 
 
@@ -76,11 +109,6 @@ def closed_form_rates(scheduler: LRScheduler) -> list[float] | None:
     """The current rates from the scheduler's settings alone, where it can tell them."""
     compute = getattr(scheduler, "_get_closed_form_lr", None)
     return compute() if compute else None
-
-
-def mark_as_stepped(optimizer: Any) -> None:
-    """Or a scheduler's first step warns that it comes before the optimizer's."""
-    optimizer._opt_called = True
 
 
 def set_last_rates(scheduler: LRScheduler, rates: Sequence[Any]) -> None:

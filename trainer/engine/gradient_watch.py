@@ -29,6 +29,7 @@ class GradientWatch:
                     "optimization_step, or run the whole cycle in TrainerModel.optimize."
                 )
 
+        self._optimization.foreign_step_hook = refuse_early_step
         optimizers = [each for each in self._optimization.optimizers if isinstance(each, Optimizer)]
         self._handles = [each.register_step_pre_hook(refuse_early_step) for each in optimizers]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainer.config import TrainerConfig
+from trainer.config import TrainerConfig, quick_view
 from trainer.core import batches
 from trainer.core.parts import Stateful
 from trainer.data.window import Window
@@ -71,7 +71,7 @@ class OomPolicy:
     """Applies `on_oom` to an update. One that has changed weights, a batch or other processes is never redone."""
 
     def __init__(self, config: TrainerConfig, piece_size: PieceSize) -> None:
-        self._config = config
+        self._config = quick_view(config)
         self.piece_size = piece_size
 
     @property

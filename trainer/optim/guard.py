@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from trainer.config import TrainerConfig
+from trainer.config import TrainerConfig, quick_view
 from trainer.core.parts import Stateful
 from trainer.errors import NonFiniteError
 from trainer.optim.optimization import Optimization
@@ -44,7 +44,7 @@ class Guard(Stateful):
 
     def __init__(self, optimization: Optimization, config: TrainerConfig, processes: Processes) -> None:
         self._optimization = optimization
-        self._config = config
+        self._config = quick_view(config)
         self._processes = processes
         self._in_a_row = [0] * optimization.count
         # These two ride on the same message as the verdict.

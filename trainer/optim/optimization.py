@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from trainer.config import TrainerConfig
+from trainer.config import TrainerConfig, quick_view
 from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
@@ -29,7 +29,7 @@ class Optimization:
         self.schedules = schedules
         self.count = len(optimizers)
         self._each = list(optimizers)  # a plain list is quicker to index
-        self._config = config
+        self._config = quick_view(config)
         self.device = device
         self._device_type = device.type
         self.dtype = None
@@ -44,6 +44,7 @@ class Optimization:
         self._quick_check: tuple[torch.Tensor, torch.Tensor] | None = None
         if fuse and device.type == "cpu":
             self._quick_check = (torch.zeros(1, dtype=torch.float32), torch.ones(1, dtype=torch.float32))
+        self.foreign_step_hook: object = None  # a pre-hook that is meant for steps other than ours
         self.wants_norms = False  # measure them even if no check or clipping does
         self.shared_gradients = SharedGradients(self.parameters, self.count)
         self.stepped_in_epoch = [False] * self.count
@@ -154,7 +155,7 @@ class Optimization:
             torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, torch.as_tensor(norm))
 
     def step(self, index: int) -> None:
-        self._each[index].step()
+        torch_internals.step(self._each[index], self.foreign_step_hook)
 
     def zero(self, index: int) -> None:
         if not self._zero_directly[index]:

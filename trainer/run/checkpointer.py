@@ -8,6 +8,7 @@ from torch import nn
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.format import BEST_FILE
 from trainer.checkpoints.store import CheckpointStore, is_finite
+from trainer.config import quick_view
 from trainer.core import serialization, storage
 from trainer.core.parts import StateTable
 from trainer.core.state import Phase, RunState, crossed
@@ -43,7 +44,7 @@ class Checkpointer:
         self._table = table
         self.store = store
         self._launch = launch
-        self._config = launch.config
+        self._config = quick_view(launch.config)
         self._folder = launch.open_folder()
         self._strategy = strategy
         self._processes = strategy.processes
@@ -97,7 +98,7 @@ class Checkpointer:
         state = self._state
         last = state.history[-1] if state.history else {"train": {}, "eval": {}}
         return {
-            "config": as_data(self._config),
+            "config": as_data(self._launch.config),
             "launch": self._launch.record(),
             "step": state.steps_done,
             "epoch": state.epoch,

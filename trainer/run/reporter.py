@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoints.store import CheckpointStore
+from trainer.config import quick_view
 from trainer.core.state import RunState, crossed
 from trainer.core.storage import without_credentials
 from trainer.core.weights import count_parameters
@@ -44,7 +45,7 @@ class Reporter:
         log_record: Callable[[dict[str, Any], int], None],
     ) -> None:
         self._launch = launch
-        self._config = launch.config
+        self._config = quick_view(launch.config)
         self._processes = launch.processes
         self._is_main = launch.processes.is_main
         self._folder = launch.open_folder()
@@ -79,7 +80,7 @@ class Reporter:
         if self._launch.continues_in_place:
             self._processes.on_main(lambda: store.set_aside_later(step, self._launch.log_files))
         self.dashboards.rewind(step)
-        self.dashboards.add_config(self._config)
+        self.dashboards.add_config(self._launch.config)
 
     def flush_logs(self) -> None:
         self.dashboards.flush()

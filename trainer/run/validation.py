@@ -3,8 +3,8 @@
 import contextlib
 import functools
 
-from trainer.config import TrainerConfig
-from trainer.core.state import RunState, StepContext
+from trainer.config import TrainerConfig, quick_view
+from trainer.core.state import RunState, StepContext, crossed
 from trainer.data.loaders import LoaderSlot
 from trainer.data.source import Source
 from trainer.engine import results
@@ -36,7 +36,7 @@ class Validation:
         state: RunState,
         context: StepContext,
     ) -> None:
-        self._config = config
+        self._config = quick_view(config)
         self._data = data
         self._evaluator = evaluator
         self._adapter = adapter
@@ -54,6 +54,9 @@ class Validation:
     @property
     def is_on(self) -> bool:
         return self._config.run_eval and self._data.exists
+
+    def is_due(self, steps_before: int) -> bool:
+        return crossed(self._config.run_eval_steps, steps_before, self._state.steps_done) and self.is_on
 
     def run(self, record: bool = True) -> dict[str, float]:
         """An evaluation that is part of the run. A signal or an error in it finds the run ready to be saved."""
