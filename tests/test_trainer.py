@@ -436,7 +436,8 @@ def test_labels_per_token_whose_count_equals_the_number_of_classes():
 
 
 def test_ignored_labels_without_a_weight_for_them_are_pointed_out(caplog):
-    fit(net(), criterion=nn.CrossEntropyLoss(), train_loader=[(torch.ones(2, 4), torch.tensor([1, -100]))] * 2)
+    batches = [(torch.ones(2, 4), torch.tensor([1, -100]))] * 2
+    fit(net(), criterion=lambda logits, labels: F.cross_entropy(logits, labels), train_loader=batches)
     assert caplog.text.count("override batch_weight") == 1
 
 

@@ -17,17 +17,23 @@ from trainer.coqui.adapters import NOT_GIVEN, adapter_for, optimizer_class
 from trainer.coqui.steps import ModelSteps
 from trainer.core import rng, storage, torch_internals
 from trainer.core.model_record import record_of
+from trainer.core.modes import TrainingModes
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.parts import Part, Scope, StateTable
 from trainer.core.state import RunState, StepContext
 from trainer.core.weights import is_sharded
+from trainer.data.counter import SampleCounter
+from trainer.data.window import Weigher
 from trainer.engine import steps
 from trainer.engine.automatic_update import AutomaticUpdate
+from trainer.engine.defaults import Defaults
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.gradient_watch import GradientWatch
+from trainer.engine.labels import Labels
 from trainer.engine.manual_update import ManualUpdate
 from trainer.engine.oom import OomPolicy, PieceSize
 from trainer.engine.optimizer_step import OptimizerStep
+from trainer.engine.prediction import Predictor
 from trainer.engine.protocols import Overrides, Step, StepFunction
 from trainer.engine.unshared import UnsharedTensors
 from trainer.engine.update import Updater
@@ -36,12 +42,14 @@ from trainer.errors import SettingError
 from trainer.export.exporter import Exporter
 from trainer.hooks import BaseHook, ProgressBarHook
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.console_logger import ConsoleLogger
 from trainer.logging.dashboards import Given, check_dashboards, open_dashboards
 from trainer.logging.files import MetricFiles
 from trainer.optim import factories, schedules
 from trainer.optim.guard import Guard
+from trainer.optim.modes import OptimizerModes
 from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.parallel import environment
@@ -49,7 +57,8 @@ from trainer.parallel.fsdp import Fsdp, FsdpAlone
 from trainer.parallel.processes import Processes
 from trainer.parallel.strategy import Feature, Replicated, Strategy
 from trainer.run import restore
-from trainer.run.checkpointer import Checkpointer
+from trainer.run.audit import Audit
+from trainer.run.checkpointer import Checkpointer, will_save
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
 from trainer.run.launch import Launch
@@ -95,6 +104,9 @@ class Parts:
         self._state = state
         self._context = context
         self.hooks = Dispatcher(trainer, launch.processes.is_main)
+        self.generators = rng.GlobalGenerators(
+            launch.device, lambda rank: rng.derive_seed(launch.config.training_seed, rank, state.steps_done)
+        )
 
     def _state_table(self) -> StateTable:
         """All that a checkpoint holds. A new piece of state is a `Stateful` class and a line here."""
@@ -114,6 +126,7 @@ class Parts:
             Part("data", self.datasets.train, Scope.POSITION, per_rank=True),
             Part("averages", self.reporter.averages, Scope.POSITION, per_rank=True),
             Part("pieces", self._piece_size, Scope.POSITION, per_rank=True),
+            Part("fields", self._counter, Scope.POSITION, per_rank=True),
             Part("about_model", AboutModel(model), Scope.RECORD),
             Part("provenance", self.provenance, Scope.RECORD),
             Part("last_record", self.reporter.metric_files, Scope.RECORD),
@@ -128,6 +141,7 @@ class Parts:
             check_dashboards(dashboards or self._config.dashboard_logger)
         self.adapter = adapter_for(self._model, self._trainer, assets, self._processes)
         self.datasets = Datasets(self._trainer, self._launch, train, evaluation, self.adapter.has_loaders())
+        self._counter = SampleCounter()
         self.length = RunLength(self._launch.args, self._config, self._state, self.datasets.train)
 
     def make_criteria(self, given: Any) -> OneOrMany:
@@ -204,7 +218,8 @@ class Parts:
 
     def make_target(self, metrics: object) -> Target:
         from_task = self._task and self._task.metrics()
-        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self._optimizers))
+        self._labels = Labels(self._model, self._task)
+        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self._optimizers), self._labels.of)
         name = self._config.target_loss or "loss"
         self._target = Target(name, self._config.target_mode or self._metrics.mode_of(name))
         return self._target
@@ -226,14 +241,24 @@ class Parts:
     def make_step(self, overrides: Overrides, given_model: nn.Module, train_step: object, eval_step: object) -> None:
         self.overrides = overrides
         is_compiled = torch_internals.COMPILED_MODULE in torch_internals.children_of(given_model)
-        self.defaults = steps.Defaults(
-            self._model, given_model if is_compiled else self._model, self._task, self._criteria
+        call = given_model if is_compiled else self._model
+        self.defaults = Defaults(
+            self._model, call, self._task, self._criteria, self._labels, self._counter, self._context
         )
-        plain = steps.forward_step(overrides.forward, overrides.compute_loss, self.defaults.labels)
+        self.weigher = Weigher(self._counter, overrides.batch_weight, overrides.split_batch)
+        plain = steps.forward_step(overrides.forward, overrides.compute_loss, self._labels.of)
         self.step = step = self._choose_step(plain, train_step)
+        self._is_default_step = step.calls_forward and not overrides.replaced & {"training_step", "compute_loss"}
+        if self._is_default_step:
+            self.defaults.take_charge_of_loss()
+            self._metrics.loss_is_summed = self.defaults.loss_is_summed
+            self._counter.passes_over_none = not overrides.replaced & {"forward", "prepare_input_batch"}
         if eval_step is not None:
             step.evaluate = steps.function_step(eval_step, "eval_step", self._trainer)
         self._is_manual = step.owns_update and "training_step" not in overrides.replaced
+        steps_it = not (self._is_manual or "optimization_step" in overrides.replaced)
+        for each in self._optimizers:
+            factories.refuse_other_protocols(each, steps_it, will_save(self._config))
         is_evaluated = self._config.run_eval and self.datasets.eval.exists
         if is_evaluated and not overrides.replaced & {"training_step", "evaluation_step"}:
             if step.evaluate is None:
@@ -313,9 +338,8 @@ class Parts:
         self._outside_parameters = OutsideParameters(self._modules, self.optimization)
         self.guard = Guard(self.optimization, config, self._processes)
         self.unshared = UnsharedTensors(self._modules, self.optimization, self.strategy)
-        self.generators = rng.GlobalGenerators(
-            launch.device, lambda rank: rng.derive_seed(config.training_seed, rank, state.steps_done)
-        )
+        self._optimizer_modes = OptimizerModes(list(self._optimizers), self._model)
+        self._weights = EvaluationWeights(self._model, self.hooks, self._optimizer_modes)
         self._piece_size = PieceSize()
         self.provenance = Provenance()
         self.store = CheckpointStore(
@@ -331,6 +355,8 @@ class Parts:
             state=state,
             target=self._target,
             hooks=self.hooks,
+            weights=self._weights,
+            optimization=self.optimization,
             guard=self.guard,
             clock=self.reporter.clock,
         )
@@ -353,6 +379,8 @@ class Parts:
             self.strategy,
             self.unshared,
             self._metrics,
+            self.weigher,
+            self._weights,
             self.overrides,
             hooks,
             context,
@@ -369,20 +397,23 @@ class Parts:
             state,
             context,
         )
-        self.partial_epoch = PartialEpoch(
-            state, self._target, self.validation, checkpointer, reporter, hooks, self._processes
+        self.partial_epoch = PartialEpoch(state, self._target, self.validation, checkpointer, reporter, self._processes)
+        self.audit = Audit(self._modules, self.optimization, state, self._is_manual)
+        self._modes = TrainingModes(self._modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
+        self.opening = OpeningEvents(
+            hooks, self._table, self.generators, state, self._modes, self._optimizer_modes, datasets.train
         )
-        self.opening = OpeningEvents(hooks, self._table, self.generators, state, self._modules, datasets.train)
         closers = [
             self.opening.close_fit,
-            self.generators.pause,
             context.release_batch,
             datasets.train.close,
             datasets.eval.close,
             self.store.writer.release,
             reporter.close_logs,
         ]
-        self.session = Session(self._launch, self.control, checkpointer, hooks, state, reporter.flush_logs, closers)
+        self.session = Session(
+            self._launch, self.control, checkpointer, hooks, state, self.generators, reporter.flush_logs, closers
+        )
         self.rewinder = Rewinder(
             self._launch,
             self.session,
@@ -392,6 +423,7 @@ class Parts:
             self.opening,
             self.generators,
             datasets.train,
+            hooks,
         )
 
     def _may_have_requests(self) -> bool:
@@ -406,21 +438,37 @@ class Parts:
     ) -> Updater:
         optimization, overrides, adapter = self.optimization, self.overrides, self.adapter
         state, context, processes = self._state, self._context, strategy.processes
-        single_backward = optimization.count == 1 and not adapter.edits_losses and not self._is_manual
+        has_one_loss = optimization.count == 1 or self._optimizers_share_a_loss()
+        single_backward = has_one_loss and not adapter.edits_losses and not self._is_manual
         reducer = strategy.reducer(self._model, optimization.all_parameters, single_backward)
         step = OptimizerStep(optimization, guard, reducer, hooks, adapter, state, context, may_have_requests)
         style: UpdateStyle
         if self._is_manual:
             style = ManualUpdate(step, optimization, reducer, guard, processes, overrides, hooks, state, context)
         else:
-            is_ours = self.step.calls_forward and not overrides.replaced & {"training_step", "compute_loss"}
-            watch = None if is_ours else GradientWatch(optimization)
+            watch = None if self._is_default_step else GradientWatch(optimization)
             style = AutomaticUpdate(
-                step, optimization, reducer, strategy, overrides, adapter, hooks, state, context, watch
+                step, optimization, reducer, strategy, overrides, adapter, hooks, state, context, watch, has_one_loss
             )
         return Updater(
-            style, oom, self._modules, optimization, reducer, processes, self._metrics, overrides, hooks, state, context
+            style,
+            oom,
+            self.weigher,
+            self._modules,
+            optimization,
+            reducer,
+            processes,
+            self._metrics,
+            overrides,
+            hooks,
+            state,
+            context,
         )
+
+    def _optimizers_share_a_loss(self) -> bool:
+        """A task or a criterion gives each the same. User code in the step may tell them apart, by `optimizer_idx`."""
+        user_code = self.overrides.replaced & {"forward", "backward"} or self.adapter.edits_losses
+        return self._is_default_step and not (user_code or self.optimization.have_parameters_in_common())
 
     def restore(self) -> None:
         """Continue the run, or take the weights that it starts from."""
@@ -464,11 +512,16 @@ class Parts:
             target=self._target,
             optimization=self.optimization,
             optimizer_state=self.optimizer_state,
-            hooks=self.hooks,
+            weights=self._weights,
             strategy=self.strategy,
             folder=self._launch.open_folder(),
             store=self.store,
             provenance=self.provenance,
+        )
+
+    def predictor(self) -> Predictor:
+        return Predictor(
+            self.evaluator, self.weigher, self.overrides, self.optimization, self._processes, self._context
         )
 
     def tuner(self) -> Tuner:
@@ -487,9 +540,11 @@ class Parts:
         guard = Guard(self.optimization, config, Processes())
         own_updater = self.updater
         self.updater = self._updater(Strategy(Processes()), hooks, guard, OomPolicy(config, PieceSize()), lambda: True)
+        self.optimization.holds_schedules = True
         try:
             with (
                 self.control.requests_dropped(),
+                self.generators.in_use(),
                 self._table.undone(Scope.LEARNED, Scope.POSITION),
                 attributes_kept(self._modules),
             ):
@@ -498,12 +553,14 @@ class Parts:
                     hooks=hooks,
                     optimization=self.optimization,
                     metrics=self._metrics,
-                    modules=self._modules,
+                    modes=copy.copy(self._modes),
+                    optimizer_modes=self._optimizer_modes,
                     state=self._state,
                     data=self.datasets.train,
-                    weigh=self.overrides.batch_weight,
+                    weigher=self.weigher,
                     steps_per_update=self.steps_per_update,
                 )
         finally:
             self.updater = own_updater
+            self.optimization.holds_schedules = False
             self._context.release()

@@ -25,7 +25,8 @@ class MeanMetric:
 
 def _hits(logits: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
     if is_binary(logits, labels):
-        return ((logits.reshape(labels.shape) > 0) == (labels > 0.5)).sum(), labels.numel()
+        counted = labels != IGNORED_LABEL
+        return (((logits.reshape(labels.shape) > 0) == (labels > 0.5)) & counted).sum(), counted.sum()
     if labels.shape == logits.shape:  # class probabilities
         labels = labels.argmax(1)
     if logits.is_cpu and logits.dtype is torch.float32 and labels.dtype is torch.int64 and labels.numel() <= _FEW:

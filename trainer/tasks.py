@@ -34,7 +34,7 @@ def logits_of(outputs: Any) -> Any:
     if isinstance(outputs, torch.Tensor):
         return outputs
     if isinstance(outputs, tuple | list) and outputs and not hasattr(outputs, "logits"):
-        return outputs[0]
+        return outputs[1] if len(outputs) > 1 and getattr(outputs[0], "ndim", None) == 0 else outputs[0]  # after a loss
     return outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
 
 
@@ -47,13 +47,27 @@ def _required(task: Task, outputs: Any, labels: Any) -> torch.Tensor:
     return logits
 
 
-def count_labels(labels: torch.Tensor) -> int:
-    if labels.is_cpu and not labels.is_pinned():  # on so few values, NumPy takes a third of torch's time
-        return int(np.count_nonzero(np.from_dlpack(labels) != IGNORED_LABEL))
-    return int((labels != IGNORED_LABEL).sum())
+def count_labels(labels: torch.Tensor, ignored: int = IGNORED_LABEL) -> int:
+    if labels.is_cpu and labels.dtype is torch.int64 and not labels.is_pinned():
+        return int(np.count_nonzero(np.from_dlpack(labels) != ignored))  # a third of torch's time, on so few values
+    if labels.ndim == 1 and not labels.is_cpu and ignored == IGNORED_LABEL:
+        return labels.numel()  # counting would wait for the device at each step, and a sample's label is seldom ignored
+    return int((labels.to(torch.promote_types(labels.dtype, torch.int32)) != ignored).sum())
 
 
-class Classifier(Task):
+class CountingTask(Task):
+    """A task whose loss is a mean over labels. The trainer finds them, for the loss, the weight and the metrics."""
+
+    def count_items(self, labels: Any) -> float | None:
+        """None leaves the batch to count for its samples."""
+        raise NotImplementedError
+
+    def batch_weight(self, batch: Any) -> float | None:
+        labels = self.labels(batch)
+        return self.count_items(batches.labels_of(batch) if labels is None else labels)
+
+
+class Classifier(CountingTask):
     """Cross-entropy and accuracy. A single logit per sample means two classes; the label -100 is ignored."""
 
     def __init__(self, label_smoothing: float = 0.0) -> None:
@@ -62,8 +76,10 @@ class Classifier(Task):
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
         logits = _required(self, outputs, labels)
         if is_binary(logits, labels):
-            targets = labels.to(logits.dtype) * (1 - self.label_smoothing) + self.label_smoothing / 2
-            return functional.binary_cross_entropy_with_logits(logits.reshape(labels.shape), targets)
+            counted = (labels != IGNORED_LABEL).to(logits.dtype)
+            targets = labels.to(logits.dtype) * counted * (1 - self.label_smoothing) + self.label_smoothing / 2
+            mean = functional.binary_cross_entropy_with_logits(logits.reshape(labels.shape), targets, counted)
+            return torch.div(mean, counted.mean(dtype=mean.dtype))
         if labels.shape != logits.shape:
             labels = labels if labels.dtype is torch.int64 else labels.long()
             logits = logits if class_axis(logits, labels) == 1 else logits.movedim(-1, 1)
@@ -72,12 +88,11 @@ class Classifier(Task):
     def metrics(self) -> Mapping[str, Any]:
         return {"accuracy": accuracy}
 
-    def batch_weight(self, batch: Any) -> float | None:
-        labels = batches.labels_of(batch)
-        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+    def count_items(self, labels: Any) -> float | None:
+        if not isinstance(labels, torch.Tensor) or not labels.ndim:
             return None
-        # Counting would wait for the device at each step, and a label per sample is seldom ignored.
-        return labels.numel() if labels.ndim == 1 and not labels.is_cpu else count_labels(labels)
+        has_probabilities = labels.is_floating_point() and labels.numel() != len(labels)
+        return None if has_probabilities else count_labels(labels)
 
 
 class Regressor(Task):
@@ -95,7 +110,7 @@ class Regressor(Task):
         return {"rmse": rmse}
 
 
-class LanguageModel(Task):
+class LanguageModel(CountingTask):
     """Next-token cross-entropy and perplexity. The labels are shifted here; without any, the inputs serve."""
 
     def labels(self, batch: Any) -> Any:
@@ -116,6 +131,5 @@ class LanguageModel(Task):
     def metrics(self) -> Mapping[str, Any]:
         return {"perplexity": perplexity}
 
-    def batch_weight(self, batch: Any) -> float | None:
-        labels = self.labels(batch)
+    def count_items(self, labels: Any) -> float | None:
         return None if labels is None else count_labels(torch.as_tensor(labels)[..., 1:])

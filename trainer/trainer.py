@@ -13,13 +13,13 @@ from trainer import build
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.coqui.checkpoints import COQUI_RUNS
 from trainer.core import rng, serialization, storage
-from trainer.core.forwarding import Forwarded
+from trainer.core.forwarding import Forwarded, Live
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import Phase, RunState, StepContext
 from trainer.core.weights import unwrap
 from trainer.data.loaders import dataset_loader
 from trainer.data.source import Source
-from trainer.data.window import Window, next_window
+from trainer.data.window import Window
 from trainer.engine import results
 from trainer.engine.protocols import Overrides
 from trainer.errors import NonFiniteError
@@ -65,10 +65,13 @@ class Trainer:
     trainer_state_file = Names.state
 
     # What hooks and overrides read
-    batch = Forwarded[Any]("_context.batch", writable=True)
-    result = Forwarded[dict[str, Any]]("_context.result", writable=True)
-    training = Forwarded[bool]("_context.training", writable=True)
-    optimizer_idx = Forwarded[int]("_context.optimizer_idx", writable=True)
+    args = Live[TrainerArgs]()
+    config = Live[TrainerConfig]()
+    batch = Forwarded[Any]("_step_context.batch", writable=True)
+    result = Forwarded[dict[str, Any]]("_step_context.result", writable=True)
+    training = Forwarded[bool]("_step_context.training", writable=True)
+    is_padding = Forwarded[bool]("_step_context.is_padding")
+    optimizer_idx = Forwarded[int]("_step_context.optimizer_idx", writable=True)
     total_steps_done = Forwarded[int]("state.steps_done", writable=True)
     epochs_done = Forwarded[int]("state.epoch", writable=True)
     history = Forwarded[list[dict[str, Any]]]("state.history")
@@ -132,11 +135,12 @@ class Trainer:
         self.preprocessor = preprocessor
         self.training_assets = training_assets or {}
         self.state = RunState()
-        self._context = StepContext()
-        self._parts = parts = build.Parts(self, launch, self.model, self.state, self._context)
+        self._step_context = StepContext()
+        self._parts = parts = build.Parts(self, launch, self.model, self.state, self._step_context)
         self._hooks = parts.hooks
 
-        with launch.starting(output_path, [LOG_FILE, JSONL_FILE, self.trainer_csv_log_file, RUN_IDS]):
+        log_files = [LOG_FILE, JSONL_FILE, self.trainer_csv_log_file, RUN_IDS]
+        with launch.starting(output_path, log_files), parts.generators.in_use():
             parts.make_data(train_data, eval_data, self.training_assets, dashboard_logger)
             self.criterion = parts.make_criteria(criterion)
             parts.make_strategy(optimizer)
@@ -151,11 +155,11 @@ class Trainer:
             parts.make_loop()
             self.output_path: Any = launch.open_folder().public_path
             self._train_data = parts.datasets.train
-            self._session = parts.session
-            self._control = parts.control
+            self._run_session = parts.session
+            self._run_control = parts.control
             self._checkpointer = parts.checkpointer
             self._reporter = parts.reporter
-            self._validation = parts.validation
+            self._evaluations = parts.validation
             parts.restore()
 
     def _overrides(self) -> Overrides:
@@ -168,8 +172,8 @@ class Trainer:
     def fit(self) -> None:
         """Train to the end of the run, from wherever it stands."""
         self._parts.opening.close_fit()
-        self._session.outcome = EpochOutcome.NONE
-        with self._session.running(whole_run=True):
+        self._run_session.outcome = EpochOutcome.NONE
+        with self._run_session.running(whole_run=True):
             self._begin()
             if self.args.skip_train_epoch:
                 self._parts.partial_epoch.close_without_training()
@@ -185,7 +189,7 @@ class Trainer:
 
     def train_epoch(self) -> dict[str, Any]:
         """Train on what is left of the current epoch, and return its means. `end_epoch` comes next."""
-        state, session = self.state, self._session
+        state, session = self.state, self._run_session
         with session.running():
             if session.outcome is EpochOutcome.AWAITS_END:
                 self.end_epoch()
@@ -195,7 +199,8 @@ class Trainer:
                     return {}
                 self._start_epoch()
                 means = self.inner_training_loop(state.epoch)
-                self._control.mark(consistent=True)
+                self._run_control.mark(consistent=True)
+                self._parts.audit.end_epoch()
                 if self._parts.rewinder.load_if_agreed():
                     continue
                 if session.outcome is EpochOutcome.CUT_SHORT:
@@ -214,67 +219,71 @@ class Trainer:
         stop = self._between_updates(source, self.state.steps_done)  # a continued run may owe an evaluation
         while not stop and (window := self._next_window(source)):
             steps_before = self.state.steps_done
-            self._update(source, window)
+            self._train_update(source, window)
             stop = self._between_updates(source, steps_before)
         if stop and self._has_more(source):
-            self._session.outcome = EpochOutcome.CUT_SHORT
+            self._run_session.outcome = EpochOutcome.CUT_SHORT
         if not stop and not self.state.batch_idx:
             raise ValueError(
                 f"The training data gave no batch in epoch {epoch_num + 1}. A generator can be read only once: pass "
-                "something that can be iterated again. With drop_last, there must be one full batch."
+                "something that can be iterated again. With drop_last, there must be one full batch. "
+                "A batch that is None does not count."
             )
         return self._reporter.epoch_means()
 
     def _next_window(self, source: Source) -> Window | None:
         """The batches of the next update, or None at the end of the data."""
-        parts = self._parts
-        # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
-        generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
-        try:
-            with self._reporter.clock.doing(Activity.LOADING):
-                weigh, pad = parts.overrides.batch_weight, parts.updater.needs_padding
-                return next_window(source, parts.steps_per_update, weigh, self._launch.processes, pad)
-        except BaseException:
-            self._control.mark(consistent=source.can_retake)
-            if generators is not None:
-                generators.restore()
-            raise
+        parts, processes = self._parts, self._launch.processes
+        while True:
+            # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
+            generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
+            try:
+                with self._reporter.clock.doing(Activity.LOADING):
+                    may_be_edited = self._hooks.may_edit_batches
+                    window = parts.weigher.next_window(source, parts.steps_per_update, processes, may_be_edited)
+            except BaseException:
+                self._run_control.mark(consistent=source.can_retake)
+                if generators is not None:
+                    generators.restore()
+                raise
+            if window is None or window.steps:
+                return window
+            source.commit()  # the collator has dropped all of its samples
 
-    def _update(self, source: Source, window: Window) -> None:
+    def _train_update(self, source: Source, window: Window) -> None:
         state, reporter = self.state, self._reporter
         steps_before = state.steps_done
         reporter.before_update(window.steps)
-        with self._control.inconsistent():  # saves wait, and an error in here saves nothing
+        with self._run_control.inconsistent():  # saves wait, and an error in here saves nothing
             with reporter.clock.doing(Activity.COMPUTING):
                 result = self._parts.updater.run(window)
             source.commit()
             state.count_step()
             state.count_update(window.samples, applied=result.applied, skipped=result.skipped, split=result.split)
-            state.evaluation_due = self._validation.is_due(steps_before)
+            state.evaluation_due = self._evaluations.is_due(steps_before)
             reporter.after_update(result.terms)
             if result.applied:
                 self._hooks.fire("after_update")
         try:
-            if window.has_events(window.steps - 1):
-                self._hooks.fire("after_step")
+            self._hooks.fire("after_step")
         finally:
             state.leave_step()
-        if window.busiest is not None:
-            self._parts.updater.catch_up_with(window.busiest)
+            self._step_context.is_padding = False
+        if result.applied and self._parts.audit.is_due:
+            self._look_at_first_update()
+        elif reporter.is_due:
+            self._parts.audit.check_rates()
 
     def _between_updates(self, source: Source, steps_before: int) -> bool:
         """The safe point: agree, evaluate, save. Returns whether to stop."""
-        state, control, guard = self.state, self._control, self._parts.guard
+        state, control, guard = self.state, self._run_control, self._parts.guard
         has_updated = state.steps_done != steps_before
         is_settled = has_updated and not guard.anyone_may_have_requests  # by the update's own message
         save = not is_settled and control.agree()
-        has_ended = False
-        if state.evaluation_due:
-            if self._evaluate_within_epoch(source):
-                has_ended = self._hooks.ends_run()
-                save = control.agree() or save
-        elif not has_updated:
-            has_ended = self._hooks.ends_run()
+        has_evaluated = state.evaluation_due and self._evaluate_within_epoch(source)
+        has_ended = control.has_ended()
+        if has_evaluated:
+            save = control.agree() or save
         if guard.has_failing_streak:
             self._raise_if_diverged()
         if save or self._checkpointer.is_due_by_steps(steps_before):
@@ -285,9 +294,9 @@ class Trainer:
     def end_epoch(self) -> dict[str, Any]:
         """Advance the schedules, evaluate, extend the history and save the best model. Returns the history's entry."""
         state, parts = self.state, self._parts
-        with self._session.running():
-            if self._session.outcome is EpochOutcome.AWAITS_END:
-                self._session.outcome = EpochOutcome.NONE
+        with self._run_session.running():
+            if self._run_session.outcome is EpochOutcome.AWAITS_END:
+                self._run_session.outcome = EpochOutcome.NONE
             if state.phase == Phase.TRAINING:
                 self._finish()
             if state.has_training_left:
@@ -309,9 +318,14 @@ class Trainer:
             self._hooks.fire("after_epoch")
             state.next_epoch()
 
-            is_last = state.epoch == self.config.epochs
-            if self._control.agree() or (is_last and self.config.save_checkpoints):
+            save = self._run_control.agree()
+            # A loop of the user's own has no end for a stop to lead to, so the stop is carried out here.
+            is_stopped = self._run_control.is_stopping and not self._run_session.is_whole_run
+            is_last = is_stopped or state.epoch == self.config.epochs
+            if save or (is_last and self.config.save_checkpoints):
                 self._checkpointer.save(wait=is_last)
+            if is_stopped:
+                self._run_control.forget_stop()
             entry = state.history[-1]
             parts.rewinder.load_if_agreed()
             return entry
@@ -330,36 +344,45 @@ class Trainer:
         is_new = not self.state.has_begun
         parts.opening.open_fit()
         self._checkpointer.watch_weights()
-        parts.generators.resume()
-        if args.start_with_eval and self._validation.has_data and not args.skip_train_epoch:
+        self._checkpointer.check_state()
+        if args.start_with_eval and self._evaluations.has_data and not args.skip_train_epoch:
             if is_new:
                 self._reporter.open_logs(parts.store)
-            self._validation.run_extra(record=is_new)
+            self._evaluations.run_extra(record=is_new)
 
     def _start_epoch(self) -> None:
         parts = self._parts
         self._reporter.open_logs(parts.store)
         parts.partial_epoch.reopen()
-        self._session.outcome = EpochOutcome.NONE
+        self._run_session.outcome = EpochOutcome.NONE
         parts.provenance.record(self.state.epoch)
         parts.opening.open_epoch()
         self._reporter.epoch_started(self.output_path)
         parts.optimizer_state.follow_rate(self.config.lr)
         parts.updater.buffers.find()
         parts.length.stretch(parts.optimization.schedules)
+        parts.audit.start_epoch()
         self.state.enter_epoch()
+
+    def _look_at_first_update(self) -> None:
+        """Of each epoch. Lazy layers have their shapes by now, and optimizers their state."""
+        self._parts.updater.buffers.find()
+        self._parts.audit.after_update()
+        if self.state.updates_done == 1:
+            self._checkpointer.check_state(self._train_data)
 
     def _evaluate_within_epoch(self, source: Source) -> bool:
         """Returns whether it did. At the end of the data it does not, since the epoch brings its own evaluation."""
-        means = self._validation.run() if self._has_more(source) else None
+        means = self._evaluations.run() if self._has_more(source) else None
         self.state.evaluation_due = False
         if means is not None:
             self.state.eval_means = means
+            self.state.evaluated_at = self.state.steps_done
             self._record_score(self.target.value(means))
         return means is not None
 
     def _evaluate_epoch(self) -> None:
-        state, validation = self.state, self._validation
+        state, validation = self.state, self._evaluations
         self._checkpointer.gather()
         means = validation.run() if validation.is_on else {}
         validation.test()
@@ -388,16 +411,16 @@ class Trainer:
         return self.state.updates_done >= (self.config.max_updates or math.inf)
 
     def _has_reached_limit(self) -> bool:
-        return self._has_reached_max_updates() or self._hooks.ends_run()
+        return self._has_reached_max_updates() or self._run_control.has_ended()
 
     def _is_over(self) -> bool:
         state = self.state
-        if state.has_training_left and self._control.agree():
+        if state.has_training_left and self._run_control.agree():
             self._checkpointer.save()
         self._parts.rewinder.load_if_agreed()
         if not state.has_training_left:  # the epoch's end is still to come
             return False
-        if self._control.is_stopping or state.epoch >= self.config.epochs:
+        if self._run_control.is_stopping or state.epoch >= self.config.epochs:
             return True
         return state.is_recorded and self._has_reached_limit()
 
@@ -425,7 +448,7 @@ class Trainer:
         step, style = self._parts.step, self._parts.updater.style
         if step.owns_update and not style.is_manual:
             raise TypeError("An override of training_step replaces the model's optimize, so it cannot call super().")
-        self._context.result = result = step.train(input_batch)
+        self._step_context.result = result = step.train(input_batch)
         if not style.is_manual and result.get("loss") is not None:
             style.expect_last_backward()
             self.backward(result["loss"])
@@ -439,7 +462,7 @@ class Trainer:
         """Clip, step and clear the gradients of `self.optimizer_idx`. They are complete, unscaled and finite."""
         style = self._parts.updater.style
         if not style.is_in_update:  # an inner loop written from scratch: we know no position within its epoch
-            self._control.mark(consistent=not self._control.is_running)
+            self._run_control.mark(consistent=not self._run_control.is_running)
             if self.is_distributed and not self.total_steps_done:
                 log.warning("A loop of your own over train_loader is not sharded. Give it a DistributedSampler.")
         style.step_optimizer()
@@ -486,7 +509,7 @@ class Trainer:
 
     def print_info(self) -> None:
         """Print the start-up summary."""
-        parts, evaluates = self._parts, self._validation.is_on
+        parts, evaluates = self._parts, self._evaluations.is_on
         data = [parts.datasets.train, parts.datasets.eval] if evaluates else [parts.datasets.train]
         facts = {
             "Step": "the trainer's training_step" if "training_step" in parts.overrides.replaced else parts.step.source,
@@ -503,17 +526,18 @@ class Trainer:
 
     def request_stop(self) -> None:
         """Stop after the current update, with a checkpoint. The run can be continued."""
-        self._control.request_stop()
+        self._run_control.request_stop()
 
     def save_checkpoint(self) -> str | None:
         """Write a checkpoint, and return its path once it is complete. Every process must call it.
 
         Inside an update, or from a hook on several processes, it is put off to the next boundary and None is returned.
         """
-        if self._control.must_wait_for_safe_point:
-            self._control.request_save()
+        if self._run_control.must_wait_for_safe_point:
+            self._run_control.request_save()
             return None
         with self._launch.messages.attached():
+            self._parts.rewinder.settle()
             self._checkpointer.save(wait=True)
         return self.last_checkpoint
 
@@ -534,12 +558,12 @@ class Trainer:
         with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
             datasets.eval.refresh()
             source = datasets.eval.source if eval_dataset is None else datasets.source_for(eval_dataset, "eval")
-            return self._validation.measure(source)
+            return self._evaluations.measure(source)
 
     def predict(self, dataset: Any) -> Any:
         """The outputs of `forward` for each sample, in the dataset's order, on the CPU."""
-        with self._parts.evaluator.with_whoever_is_here():
-            return self._parts.evaluator.predict(self._parts.datasets.source_for(dataset, "predict"))
+        with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
+            return self._parts.predictor().predict(self._parts.datasets.source_for(dataset, "predict"))
 
     # Tuning
 

@@ -111,3 +111,44 @@ def test_the_file_that_was_asked_for_is_not_pruned_meanwhile():
 
     trainer = fit(net(), **TASK, save_step=2, save_n_checkpoints=1, hooks=[LambdaHook(after_step=ask)])
     assert (steps, files(trainer)) == ([1, 2, 3, 4, 3, 4, 5, 6], [6])
+
+
+def test_a_stream_goes_back_twice_and_files_may_be_named_without_their_folder():
+    trainer = make(net(0.2), task=Classifier(), **DATA["stateful stream"](), epochs=2, save_step=4)
+    trainer.save_checkpoint()
+    trainer.fit()
+    expected = outcome(trainer)
+    for name in ("checkpoint_4.pth", "checkpoint_0.pth"):
+        trainer.load_checkpoint(name)
+        trainer.fit()
+        assert outcome(trainer) == expected
+
+
+def test_a_save_after_going_back_is_where_the_run_continues():
+    trainer = fit(net(), **TASK, save_step=2)
+    trainer.load_checkpoint("checkpoint_2.pth")
+    trainer.save_checkpoint()
+    assert make(net(), **TASK, continue_path=trainer.output_path).total_steps_done == 2
+
+
+def test_a_file_that_no_longer_fits_changes_nothing():
+    trainer = fit(net(), **TASK, save_step=2)
+    trainer.optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
+    expected = outcome(trainer)
+    with pytest.raises(CheckpointError, match="parameter groups"):
+        trainer.load_checkpoint("checkpoint_2.pth")
+    assert outcome(trainer) == expected
+
+
+def test_a_request_from_the_constructor_waits_and_one_after_the_last_boundary_is_told(caplog):
+    first, steps = fit(net(), **TASK, save_step=2), []
+    expected = outcome(first)
+    hook = LambdaHook(
+        on_init_end=lambda trainer: trainer.load_checkpoint("checkpoint_4.pth"),
+        after_step=lambda trainer: steps.append(trainer.total_steps_done),
+        after_fit=lambda trainer: trainer.load_checkpoint("checkpoint_2.pth"),
+    )
+    trainer = fit(net(), **TASK, save_step=2, continue_path=first.output_path, hooks=[hook])
+    trainer.fit()
+    assert (steps, outcome(trainer)) == ([5, 6], expected)
+    assert "had no effect" in caplog.text

@@ -1,6 +1,8 @@
 """Run by torchrun: each check here runs on every process, and compares with a loop on one."""
 
+import contextlib
 import copy
+import logging
 import math
 import os
 import sys
@@ -361,7 +363,7 @@ def check_fsdp():
     assert "fp16" in raises(ValueError, lambda: make(net(), sharding="fsdp", mixed_precision=True))
 
 
-def check_step_hooks_reach_a_process_that_sat_out_a_step():
+def check_step_hooks_reach_a_process_without_a_batch():
     def warm_up(trainer):
         trainer.optimizer.param_groups[0]["lr"] = 0.1 * (trainer.total_steps_done + 1)
 
@@ -379,6 +381,106 @@ def check_step_hooks_reach_a_process_that_sat_out_a_step():
         trainer = written_as(way, net(), **job, hooks=hooks)
         trainer.fit()
         check(trainer.model, expected)
+
+
+@contextlib.contextmanager
+def warnings_heard():
+    heard, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: heard.append(record.getMessage())
+    logging.getLogger("trainer").addHandler(handler)
+    yield heard
+    logging.getLogger("trainer").removeHandler(handler)
+
+
+def check_a_step_with_collectives_runs_on_an_odd_number_of_batches():
+    padded = []
+
+    def step(batch, trainer):
+        padded.append(trainer.is_padding)
+        count = torch.tensor(0 if trainer.is_padding else len(batch[0]))
+        dist.all_reduce(count)
+        return {"loss": loss_of(trainer.model, batch), "global_size": count}
+
+    job = {"train_dataset": data(4 * COUNT + 4), "eval_dataset": data(4 * COUNT + 4), "eval_batch_size": 4}
+    with warnings_heard() as heard:
+        trainer = fit(net(), train_step=step, **job, shuffle=False)
+    check(trainer.model, by_hand(net(), chunks(job["train_dataset"], 4 * COUNT)))
+    assert (padded, heard) == ([False, RANK > 0] * 2, [])
+    for kind in ("train", "eval"):
+        assert math.isclose(trainer.history[0][kind]["global_size"], (4 * COUNT * COUNT + 4) / (COUNT + 1))
+
+
+def check_padding_leaves_no_trace():
+    def note(trainer):
+        seen.append((torch.get_rng_state(), [each.clone() for each in trainer.model.buffers()]))
+
+    seen = []
+    trainer = fit(net(0.5, norm=True), **TASK, train_dataset=data(4 * COUNT + 4), hooks=[LambdaHook(after_step=note)])
+    assert trainer.state.samples_seen == 4 * COUNT + 4
+    if RANK:
+        same(seen[1], seen[0])
+    else:
+        assert not torch.equal(seen[1][0], seen[0][0])
+
+
+def check_batches_without_weight_or_content():
+    batches = chunks(data(16 * COUNT), 4)
+    ignored = [(x, torch.full_like(y, -100)) for x, y in batches]
+    given = [*ignored[:COUNT], batches[0], *ignored[1:COUNT], *[None] * (2 * COUNT - 1), batches[1]]
+    for sharding in ("none", "fsdp"):
+        with warnings_heard() as heard:
+            trainer = fit(net(), **TASK, train_loader=given, optimizer_params={"weight_decay": 0.1}, sharding=sharding)
+        expected = net()
+        check(
+            trainer.model,
+            by_hand(expected, batches[:2], 1, torch.optim.SGD(expected.parameters(), 0.1, weight_decay=0.1)),
+        )
+        assert heard == []
+
+
+def check_a_batch_that_one_process_shortens():
+    shorten = at_step(0, lambda t: RANK == 1 and setattr(t, "batch", [each[:1] for each in t.batch]), "before_step")
+    trainer = fit(net(), **TASK, train_dataset=data(8 * COUNT), grad_accum_steps=2, hooks=[shorten])
+    check(trainer.model, by_hand(net(), [data(8 * COUNT)[[i for i in range(8 * COUNT) if i not in (5, 6, 7)]]]))
+
+
+def check_a_summed_loss_and_two_optimizers_on_it():
+    def optimizers(model):
+        return [torch.optim.SGD(model[0].parameters(), lr=0.01), torch.optim.SGD(model[3].parameters(), lr=0.03)]
+
+    model, expected, criterion = net(), net(), nn.CrossEntropyLoss(reduction="sum")
+    for x, y in chunks(data(19), 4 * COUNT):
+        criterion(expected(x), y).backward()
+        for each in optimizers(expected):
+            each.step()
+            each.zero_grad()
+    fit(model, criterion=criterion, optimizer=optimizers(model), train_dataset=data(19), shuffle=False)
+    check(model, expected)
+
+
+def check_replicas_that_drift_are_told():
+    def add_noise(trainer):
+        trainer.model[3].weight.grad += torch.randn(3, 8)
+
+    with warnings_heard() as heard:
+        fit(net(), **TASK, train_dataset=data(), epochs=2, hooks=[LambdaHook(before_update=add_noise)])
+    assert ["different values of" in each for each in heard] == [True] * (RANK == 0)
+
+
+def check_one_process_ends_the_run():
+    class Ending(MainProcessHook):
+        def ends_run(self, trainer):
+            return trainer.total_steps_done >= 2
+
+    assert fit(net(), **TASK, train_dataset=data(99), hooks=[Ending()]).total_steps_done == 2
+
+
+def check_an_optimizer_with_spread_state_is_refused():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = net()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    assert "fsdp" in raises(ValueError, lambda: make(model, optimizer=optimizer))
 
 
 def check_a_dataset_that_the_user_has_split_is_not_split_again():

@@ -39,6 +39,7 @@ class CheckpointStore(Stateful):
         self.writer = Writer()
         self.best: dict[str, Any] | None = None  # name, mode, value, step, epoch and file
         self.must_be_finite: list[str] = []
+        self.pinned: str | None = None  # the path of a file that is about to be loaded, and is not pruned
         self._own: dict[str, str | None] = {}  # the files that this run wrote, each with its folder of shards
         self._finished: deque[tuple[str, BaseException | None]] = deque()
         self._failures_in_a_row = 0
@@ -110,7 +111,8 @@ class CheckpointStore(Stateful):
             present = numbered_files(self._folder.path, kind)
             own = [name for number, name in present if name in self._own and number <= step]
             gone = {name for name in self._own if name.startswith(kind)} - {name for _, name in present}
-            for name in [*(own[keep:] if prune and keep else ()), *gone]:
+            surplus = [name for name in own[keep:] if self._folder.file(name) != self.pinned] if prune and keep else []
+            for name in [*surplus, *gone]:
                 for each in filter(None, (name, self._own[name])):
                     storage.remove(self._folder.file(each))
                 self._own = {other: folder for other, folder in self._own.items() if other != name}

@@ -53,10 +53,11 @@ def _as_list(states: Any) -> list[Any]:
 
 
 def _evaluation_weights(source: Run) -> dict[str, Any]:
-    """The weights with an `EMAHook`'s averages in place. A best model's file has them there already."""
+    """The weights with an `EMAHook`'s or an optimizer's averages in place, as a best model's file has them."""
     weights = dict(source.saved["model"])
     states = [each for each in source.part("hooks").values() if isinstance(each, dict)]
     averages: dict[str, Any] = next((each["averages"] for each in states if isinstance(each.get("averages"), dict)), {})
+    averages = source.part("evaluation_weights") or averages
     if "training_model" in source.saved:
         return weights
     raw = {name: weights[name] for name in averages if name in weights}

@@ -16,6 +16,7 @@ from trainer.core import batches
 from trainer.core.methods import own_method, parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.engine.protocols import Result
+from trainer.model import TrainerModel
 from trainer.optim import factories
 from trainer.parallel.processes import Processes
 
@@ -52,6 +53,11 @@ class Coqui04Adapter:
     @functools.cached_property
     def edits_gradients(self) -> bool:
         return self.has("before_gradient_clipping")
+
+    @property
+    def trains_all_modules(self) -> bool:
+        """Coqui's trainer puts the whole model in train mode, whatever its constructor left in eval mode."""
+        return isinstance(self.model, TrainerModel)
 
     def has(self, name: str) -> bool:
         return own_method(self.model, name) is not None

@@ -6,8 +6,8 @@ from typing import Any
 from trainer.coqui.adapters import Coqui04Adapter
 from trainer.core import rng
 from trainer.core.methods import own_method
+from trainer.core.modes import modes_kept
 from trainer.core.state import crossed
-from trainer.core.weights import modes_kept
 from trainer.hooks.base import CALLBACKS
 from trainer.hooks.dispatcher import Dispatcher, Listener
 

@@ -46,7 +46,7 @@ class Scope(enum.Enum):
 
     LEARNED = enum.auto()  # what training changes: weights, optimizers, hooks
     POSITION = enum.auto()  # how far the run has come: counters, generators, data
-    RECORD = enum.auto()  # what the run has written down; never undone
+    RECORD = enum.auto()  # what the run has written down, which trials and replayed events leave alone
 
 
 @dataclass(frozen=True)

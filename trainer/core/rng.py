@@ -108,15 +108,44 @@ class RngSnapshot:
 
 
 class GlobalGenerators(Stateful):
-    """The run's place in the global generators. While the run is paused, what others draw does not move it."""
+    """The run's place in the global generators. The script has its own, and gets it back whenever a call returns.
+
+    Otherwise each model that a script builds after a run would start from the same "random" weights.
+    """
 
     def __init__(self, device: torch.device, seed_for: Callable[[int], int]) -> None:
         self._device = device
         self._seed_for = seed_for  # a process that the saved run did not have, by its rank
         self._paused: dict[str, Any] | None = None
+        self._is_in_use = False
+        self._left_to_script: torch.Tensor | None = None  # while the script may still seed the run
 
-    def pause(self) -> None:
-        self._paused = self.state_dict()
+    @contextlib.contextmanager
+    def in_use(self, open_to_seeding: bool = True) -> Iterator[None]:
+        """With `open_to_seeding`, a `torch.manual_seed` between this block and the next one seeds the run."""
+        if self._is_in_use:
+            yield
+            return
+        scripts = capture(self._device)
+        if self._has_been_seeded(scripts["torch"]):
+            self._paused = None
+        self.resume()
+        self._is_in_use = True
+        try:
+            yield
+        finally:
+            was_loaded = self._paused is not None
+            self._paused = self.state_dict()
+            self._is_in_use = False
+            self._left_to_script = scripts["torch"] if open_to_seeding and not was_loaded else None
+            restore(scripts, self._device)
+
+    def _has_been_seeded(self, now: torch.Tensor) -> bool:
+        if self._left_to_script is None or torch.equal(now, self._left_to_script):
+            return False
+        earlier = torch.Generator().set_state(self._left_to_script)
+        fresh = torch.Generator().manual_seed(torch.initial_seed())
+        return earlier.initial_seed() != torch.initial_seed() or torch.equal(now, fresh.get_state())
 
     def resume(self) -> None:
         if self._paused is not None:
@@ -127,11 +156,12 @@ class GlobalGenerators(Stateful):
         return self._paused or capture(self._device)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes effect at `resume`."""
+        """Takes effect at `resume`, or when the generators are next in use."""
         self._paused = state
+        self._left_to_script = None
 
     def reshard(self, states: Sequence[dict[str, Any]], rank: int) -> None:
-        self._paused = states[0]
+        self.load_state_dict(states[0])
         if rank:
             with isolated(self._seed_for(rank), self._device):
                 self._paused = capture(self._device)

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import io
 import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -44,6 +45,8 @@ def encode(value: Any, where: str = "state", tensor: TensorRule = _on_cpu) -> An
     if isinstance(value, set | frozenset | collections.deque | bytes):
         kind = "set" if isinstance(value, set | frozenset) else "bytes" if isinstance(value, bytes) else "deque"
         return {TAG: kind, "data": encode(list(value), where, tensor), "maxlen": getattr(value, "maxlen", None)}
+    if isinstance(value, io.BytesIO):
+        return {TAG: "buffer", "data": torch.from_numpy(np.frombuffer(value.getvalue(), np.uint8).copy())}
     if isinstance(value, pathlib.PurePath):
         return {TAG: "path", "data": str(value)}
     if isinstance(value, enum.Enum):
@@ -68,6 +71,8 @@ def decode(value: Any) -> Any:
     kind = value.get(TAG)
     if kind == "array":
         return np.frombuffer(value["data"].numpy().tobytes(), value["dtype"]).reshape(value["shape"]).copy()
+    if kind == "buffer":
+        return io.BytesIO(value["data"].numpy().tobytes())
     if kind == "deque":
         return collections.deque(decode(value["data"]), value["maxlen"])
     makers: dict[Any, Any] = {"set": set, "bytes": bytes, "path": pathlib.Path}

@@ -13,7 +13,7 @@ from trainer.core.parts import Stateful
 STORED_KEYS = (
     *("epoch", "batch_idx", "steps_done", "steps_before_epoch", "updates_done", "samples_seen"),
     *("evaluations_done", "target_value", "phase", "evaluation_due", "skipped_in_epoch", "split_in_epoch"),
-    *("train_means", "eval_means", "history", "before_closing"),
+    *("train_means", "eval_means", "evaluated_at", "history", "before_closing"),
 )
 
 
@@ -53,6 +53,7 @@ class RunState(Stateful):
     split_in_epoch: int = 0
     train_means: dict[str, Any] = field(default_factory=dict)
     eval_means: dict[str, Any] = field(default_factory=dict)
+    evaluated_at: int | None = None  # the step of `eval_means`
     history: list[dict[str, Any]] = field(default_factory=list)
     # Set while the history ends with part of an epoch: what to put back if the run trains on.
     before_closing: dict[str, Any] | None = None
@@ -109,6 +110,7 @@ class RunState(Stateful):
         self.batch_idx = self.skipped_in_epoch = self.split_in_epoch = 0
         self.train_means = {}
         self.eval_means = {}
+        self.evaluated_at = None
 
     @contextlib.contextmanager
     def as_at_epoch_start(self) -> Iterator[None]:
@@ -139,6 +141,8 @@ class StepContext:
     result: dict[str, Any] = field(default_factory=dict)
     optimizer_idx: int = 0
     training: bool = True
+    is_padding: bool = False  # the batch is borrowed, and counts for nothing
+    is_predicting: bool = False
 
     def release_batch(self) -> None:
         self.batch = None

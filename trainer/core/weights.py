@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from trainer.core import torch_internals
-from trainer.core.torch_internals import COMPILED_MODULE, buffers_of, children_of
+from trainer.core.torch_internals import COMPILED_MODULE, buffers_of, children_of, parameters_of
 
 
 def _inner_name(module: nn.Module) -> str | None:
@@ -52,7 +52,26 @@ def load_plain_state(model: nn.Module, state: Mapping[str, Any], strict: bool = 
     for name, value in state.items():
         key = keys.get(name, name)
         renamed[key] = laid_out_like(own[key], value) if is_sharded(own.get(key)) else value
-    model.load_state_dict(torch_internals.with_versions_of(own, renamed), strict=strict)
+    with _tensors_kept_in_place(model):
+        model.load_state_dict(torch_internals.with_versions_of(own, renamed), strict=strict)
+
+
+@contextlib.contextmanager
+def _tensors_kept_in_place(model: nn.Module) -> Iterator[None]:
+    """A model's own loading may assign new tensors. Their values go into the old ones, which the optimizers hold."""
+    registries: list[Any] = [each(module) for module in model.modules() for each in (parameters_of, buffers_of)]
+    held = [(registry, name, tensor) for registry in registries for name, tensor in registry.items()]
+    try:
+        yield
+    finally:
+        for registry, name, old in held:
+            if old is None or (new := registry.get(name)) is None or new is old or old.is_meta:
+                continue
+            if not nn.parameter.is_lazy(old) and old.shape == new.shape:
+                old.detach().copy_(new.detach())
+            else:
+                old.data = new.data.to(old.device, copy=True)
+            registry[name] = old
 
 
 def is_sharded(value: Any) -> bool:
@@ -72,40 +91,18 @@ def laid_out_like(target: Any, value: torch.Tensor) -> torch.Tensor:
     return value.to(target.device)
 
 
-@contextlib.contextmanager
-def modes_kept(*modules: nn.Module) -> Iterator[None]:
-    """Put back each submodule's own train or eval mode."""
-    modes = [(each, each.training) for module in modules for each in module.modules()]
-    try:
-        yield
-    finally:
-        for each, training in modes:
-            each.training = training
-
-
-@contextlib.contextmanager
-def train_mode_after(modules: list[nn.Module]) -> Iterator[None]:
-    """Call `train()` after the block, but leave in eval mode the parts, such as BatchNorm, that the block put there."""
-    for each in (each for module in modules for each in module.modules()):
-        each.training = True
-    yield
-    held = [each for module in modules if module.training for each in module.modules() if not each.training]
-    for module in modules:
-        module.train()
-    for each in held:
-        each.training = False
-
-
 def has_sparse_gradients(model: nn.Module) -> bool:
     return any(getattr(module, "sparse", False) is True for module in model.modules())
 
 
-def with_averages(model: nn.Module, averages: Mapping[str, torch.Tensor] | None) -> dict[str, Any]:
-    """The model's state, with these values in place of its parameters, under each name of a tied one."""
+def with_averages(
+    model: nn.Module, state: dict[str, Any], averages: Mapping[str, torch.Tensor] | None
+) -> dict[str, Any]:
+    """A state of the model, with these values in place of its parameters, under each name of a tied one."""
     averages = averages or {}
     by_id = {id(p): averages[name].to(p.dtype) for name, p in plain_parameters(model).items() if name in averages}
     tied = model.named_parameters(remove_duplicate=False)
-    return plain_state(model) | {plain_name(model, name): by_id[id(p)] for name, p in tied if id(p) in by_id}
+    return state | {plain_name(model, name): by_id[id(p)] for name, p in tied if id(p) in by_id}
 
 
 def count_parameters(model: nn.Module, trainable_only: bool = False) -> int:
@@ -132,44 +129,3 @@ def swapped_in(model: nn.Module, weights: Mapping[str, torch.Tensor] | None) -> 
         for parameter, value in pairs:
             parameter.detach().copy_(laid_out_like(parameter, value))
         yield
-
-
-class BufferSnapshot:
-    """A copy of the saved buffers, such as BatchNorm's statistics, to undo what a skipped update did to them."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
-        self._copies: list[torch.Tensor] = []
-        self.find()
-
-    def find(self) -> None:
-        self._places = [
-            (buffers_of(module), name)
-            for root in self._modules
-            for module in root.modules()
-            for name, value in buffers_of(module).items()
-            if value is not None and not nn.parameter.is_lazy(value)
-            if name not in torch_internals.unsaved_buffer_names(module)
-        ]
-
-    def tensors(self) -> list[torch.Tensor]:
-        return [tensor for buffers, name in self._places if (tensor := buffers.get(name)) is not None]
-
-    def take(self) -> None:
-        if not self._places:
-            return
-        live = self.tensors()
-        with torch.no_grad():
-            if [each.shape for each in live] == [each.shape for each in self._copies]:
-                torch_internals.copy_each(self._copies, live)
-            else:
-                self._copies = [each.clone() for each in live]
-
-    def restore(self) -> None:
-        with torch.no_grad():
-            for (buffers, name), value in zip(self._places, self._copies, strict=False):
-                live = buffers.get(name)
-                if live is not None and live.shape == value.shape:
-                    live.copy_(value)
-                else:
-                    buffers[name] = value.clone()

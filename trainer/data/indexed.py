@@ -4,7 +4,7 @@ import bisect
 import itertools
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from torch.utils.data import (
     TensorDataset,
 )
 
-from trainer.core import batches, rng
+from trainer.core import batches, rng, samples
 from trainer.core.attributes import AttributeSnapshot
 from trainer.data.fetch import Fetcher, Order
 from trainer.data.source import Item, Source, has_state, length_of
@@ -29,6 +29,9 @@ from trainer.parallel.processes import Processes
 log = logging.getLogger("trainer")
 
 _MOST_BATCHES = 10**8  # a longer sampler is as good as endless
+# A sampler that gives this many more than twice its length is taken to be endless.
+_SPARE_SAMPLES = 1_000_000
+_SPARE_BATCHES = 50_000
 
 
 def is_indexed(loader: Any) -> bool:
@@ -73,6 +76,7 @@ class IndexedSource(Source):
         self.uses_training_rng = self._fetcher.uses_training_rng
         self.can_retake = not self._stateful_data
         self._epochs_drawn = 0
+        self._endless: Iterator[Any] | None = None
         self._content: int | None = None
         self._length = 0
         self._at_start: dict[str, Any] = {}
@@ -80,6 +84,7 @@ class IndexedSource(Source):
         self._edges: Sequence[int] = (0,)  # where each remaining batch starts, then where the last one ends
         self._all_edges: Sequence[int] = (0,)
         self._batches_used = 0
+        self._taken = (0, 0)  # the batches and samples that will be used once the caller commits
         self._batches: Iterator[Any] | None = None
         self._opaque_samplers = [each for each in self._samplers if not (_is_torchs(each) or has_state(each))]
         self._stateful = [*self._stateful_samplers, *self._stateful_data] if purpose == "train" else []
@@ -87,6 +92,8 @@ class IndexedSource(Source):
         self._attributes_as_given = AttributeSnapshot(self._opaque_samplers if purpose == "train" else ())
 
     def rewind(self) -> None:
+        self._epochs_drawn = 0
+        self._endless = None
         self._attributes_as_given.restore()
         self._restore(self._generators, self._stateful, self._states_as_given)
 
@@ -152,7 +159,7 @@ class IndexedSource(Source):
             if self.loader.generator is not None:  # iter(loader) draws the workers' seed from it first
                 torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
             if batcher is not None and type(batcher) is not BatchSampler:
-                drawn = [list(batch) for batch in batcher]
+                drawn = self._one_pass((list(batch) for batch in batcher), len(batcher), _SPARE_BATCHES)
                 edges = [0, *itertools.accumulate(len(batch) for batch in drawn if batch)]
                 if self._limit is not None:
                     edges = edges[: bisect.bisect_left(edges, self._limit) + 1]
@@ -166,9 +173,8 @@ class IndexedSource(Source):
     def _draw_samples(self, sampler: Any) -> list[Any]:
         if self._purpose == "predict" and type(sampler) in (RandomSampler, DistributedSampler):
             return list(range(len(self.loader.dataset)))
-        indices = list(
-            sampler.indices if self._purpose == "predict" and type(sampler) is SubsetRandomSampler else sampler
-        )
+        in_order = self._purpose == "predict" and type(sampler) is SubsetRandomSampler
+        indices = list(sampler.indices) if in_order else self._one_pass(sampler, len(sampler), _SPARE_SAMPLES)
         if self._purpose == "eval" and isinstance(sampler, DistributedSampler):
             del indices[len(range(sampler.rank, length_of(sampler.dataset) or 0, sampler.num_replicas)) :]
         if self._limit is not None and len(indices) > self._limit:
@@ -177,6 +183,18 @@ class IndexedSource(Source):
                 indices = [index for index in indices if index <= largest]
             del indices[self._limit :]
         return indices
+
+    def _one_pass(self, items: Iterable[Any], length: int, spare: int) -> list[Any]:
+        """A sampler may never end, and give a length all the same. Each epoch then takes that many of its items."""
+        if self._endless is None:
+            rest, most = iter(items), 2 * length + spare
+            drawn = list(itertools.islice(rest, most))
+            if len(drawn) < most:
+                return drawn
+            if self._purpose != "train":
+                return drawn[:length]
+            self._endless = itertools.chain(drawn, rest)
+        return list(itertools.islice(self._endless, length))
 
     def _checksum(self) -> int:
         return zlib.crc32(repr((len(self._indices), self._indices[:256], self._indices[-256:])).encode())
@@ -202,7 +220,10 @@ class IndexedSource(Source):
             if source is None:
                 source = self._fetcher.fetch(self._orders())
             content, size = next(source), edges[batch + 1] - edges[batch]
-            loaded.append((content, batches.size_of(content) or 1 if self._items_are_batches else size))
+            if self._items_are_batches:
+                loaded.append((content, samples.count(content).samples, None))
+            else:
+                loaded.append((content, size, size))
         self._batches = source
         self._taken = (end, edges[end])
         return list(loaded)

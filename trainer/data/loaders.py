@@ -1,6 +1,8 @@
 """Where the training and evaluation loaders come from, and when they are built anew."""
 
 import contextlib
+import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,6 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainer.core import batches, rng
 from trainer.core.parts import Stateful
 from trainer.data.source import Source, has_state, length_of
+
+log = logging.getLogger("trainer")
 
 
 class _AsStream(IterableDataset[Any]):
@@ -36,6 +40,9 @@ def dataset_loader(
     if not isinstance(dataset, IterableDataset) and not (
         hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     ):
+        if workers > 1 and not _knows_of_workers(dataset):
+            log.info("A %s is read by one worker, since each would read all of it.", type(dataset).__name__)
+            workers = 1
         dataset = _AsStream(dataset)
     return DataLoader(
         dataset,
@@ -45,6 +52,12 @@ def dataset_loader(
         num_workers=workers,
         collate_fn=collator or batches.collate,
     )
+
+
+def _knows_of_workers(samples: object) -> bool:
+    """Whether its methods ask which worker they run in. If that is missed, the data is only read more slowly."""
+    methods = (each for cls in type(samples).__mro__ for each in vars(cls).values() if inspect.isfunction(each))
+    return any("get_worker_info" in each.__code__.co_names for each in methods)
 
 
 def _is_unformatted_hugging_face(dataset: Any) -> bool:
@@ -153,8 +166,9 @@ class LoaderSlot(Stateful):
         return self._saved if self._source is None else self._source.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.close()
-        self._saved, self._source = state, None
+        self._saved = state
+        if self._source is not None:
+            self._source.load_state_dict(state)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from trainer.core import rng
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
-Item = tuple[Any, int]  # a batch and the number of samples in it
+Item = tuple[Any, int, int | None]  # a batch, its samples, and the number that the loader put in, if that is known
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -53,7 +53,6 @@ class Source(abc.ABC):
         self._limit = limit
         self._epoch: int | None = None
         self._samples_used = 0
-        self._taken = (0, 0)  # batches and samples
         self._loaded: deque[Item] = deque()
         self._samplers = samplers_of(loader)
         self._saved: dict[str, Any] | None = None
@@ -88,7 +87,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def rewind(self) -> None:
-        """Put the loader back as it was given, so that a new source can take it to an earlier position."""
+        """Put the loader back as it was given, so that it can be taken to an earlier position."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes effect at the next `start`."""

@@ -2,14 +2,21 @@
 
 import contextlib
 import itertools
+import logging
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.core import batches, rng
+from torch.utils.data import DataLoader
+
+from trainer.core import batches, rng, samples
 from trainer.data.fetch import with_fresh_workers
 from trainer.data.source import Item, Source, has_state, length_of
+from trainer.data.stream_units import stream_units
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
+
+log = logging.getLogger("trainer")
 
 
 class StreamSource(Source):
@@ -24,8 +31,13 @@ class StreamSource(Source):
         self._generators = rng.own_generators([loader, *self._samplers, dataset])
         self._iterator: Iterator[Any] | None = None
         self._ended = False
-        self._lengths: list[Any] = []
+        self._taken = 0  # batches, on all processes that share the stream
+        self._lengths: list[int | None] = []
         self._samples_read = 0
+        self._units: deque[int] = deque()  # by how much each loaded batch moves the position
+        self._hint = loader.batch_size if isinstance(loader, DataLoader) else None
+        self._workers = loader.num_workers if isinstance(loader, DataLoader) else 0
+        self._first_prints: list[int] = []
         # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
         self._rng: dict[str, Any] = {}
         self._at_start: dict[str, Any] = {}
@@ -45,6 +57,7 @@ class StreamSource(Source):
         saved = saved if saved and saved["kind"] == type(self).__name__ else None
         midway = saved is not None and saved["epoch"] == epoch
         self._loaded.clear()
+        self._units.clear()
         self._epoch, self._ended, self._at_position = epoch, False, None
         self._samples_used = self._samples_read = 0
         self._lengths = []
@@ -83,25 +96,29 @@ class StreamSource(Source):
     def _is_same_everywhere(self) -> bool:
         """Whether each process was given the same stream, which they must then share out."""
         self._read(2)
-        prints = tuple(batches.fingerprint(batch) for batch, _ in itertools.islice(self._loaded, 2))
+        prints = tuple(batches.fingerprint(batch) for batch, _, _ in itertools.islice(self._loaded, 2))
         length = length_of(self.loader)
         same = len(set(self._processes.gather((prints, length)))) == 1
         # Constant batches prove nothing, unless the lengths agree too.
         return same and (length is not None or len(set(prints)) == len(prints))
 
-    def _skip_to(self, samples: int) -> None:
-        while self._samples_used < samples:
+    def _skip_to(self, position: int) -> None:
+        while self._samples_used < position:
             self._read(16)
             if not self._loaded:
                 break
-            while self._loaded and self._samples_used < samples:
-                self._samples_used += self._loaded.popleft()[1]
-        if self._samples_used != samples:
+            while self._loaded and self._samples_used < position:
+                self._use_one()
+        if self._samples_used != position:
             raise CheckpointError(
-                f"The checkpoint had used {samples} samples of this epoch's stream, but replaying it gives "
+                f"The checkpoint had used {position} samples of this epoch's stream, but replaying it gives "
                 f"{self._samples_used} at the nearest batch. Continue with the earlier data and batch size."
             )
         self._at_position = None
+
+    def _use_one(self) -> None:
+        self._loaded.popleft()
+        self._samples_used += self._units.popleft()
 
     def _read(self, count: int) -> None:
         """Have `count` batches loaded, or all that are left."""
@@ -117,10 +134,24 @@ class StreamSource(Source):
                 except StopIteration:
                     self._ended = True
                     return
-                size = batches.size_of(batch) or 1
-                self._loaded.append((batch, size))
+                size = samples.count(batch, self._hint).samples
+                self._loaded.append((batch, size, self._hint))
+                self._units.append(stream_units(batch))
                 self._samples_read += size
+                if self._workers > 1 and len(self._first_prints) <= self._workers:
+                    self._compare_workers(batch)
         self._iterator = iterator
+
+    def _compare_workers(self, batch: Any) -> None:
+        """The workers take turns, so the first batches are one of each. The next shows that batches differ at all."""
+        self._first_prints.append(batches.fingerprint(batch))
+        *firsts, following = self._first_prints
+        if len(firsts) == self._workers and len(set(firsts)) == 1 and following != firsts[0]:
+            log.warning(
+                "Each of the %d loader workers reads the whole stream, so every sample comes that many times. Share "
+                "it out with torch.utils.data.get_worker_info(), or use one worker.",
+                self._workers,
+            )
 
     @contextlib.contextmanager
     def _own_rng(self) -> Iterator[None]:
@@ -136,13 +167,12 @@ class StreamSource(Source):
         first, stride = (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
         self._read(count * stride)
         window = list(itertools.islice(self._loaded, count * stride))
-        self._taken = (len(window), sum(size for _, size in window))
+        self._taken = len(window)
         return window[first::stride]
 
     def commit(self) -> None:
-        for _ in range(self._taken[0]):
-            self._loaded.popleft()
-        self._samples_used += self._taken[1]
+        for _ in range(self._taken):
+            self._use_one()
         self._at_position = None
 
     def exhausted(self) -> bool:
@@ -159,7 +189,7 @@ class StreamSource(Source):
             self._lengths = self._processes.gather(length_of(self.loader))
         if None in self._lengths or self._limit is not None:
             return None
-        longest: int = max(self._lengths)
+        longest = max(each or 0 for each in self._lengths)
         return -(-longest // self._processes.world_size) if self.shared and len(set(self._lengths)) == 1 else longest
 
     def close(self) -> None:

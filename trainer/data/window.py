@@ -5,7 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.data.source import Source
+from trainer.core import batches, samples
+from trainer.core.notices import Notices
+from trainer.data.counter import SampleCounter
+from trainer.data.source import Item, Source
 from trainer.parallel.processes import Processes
 
 
@@ -14,48 +17,97 @@ class Window:
     """The batches of one update. `steps` and the totals are the same on every process."""
 
     batches: list[Any]  # this process's; it may have fewer than `steps`
+    hints: list[int | None]  # the number of samples that the loader put in each
     weights: list[float]
-    steps: int
-    total_weight: float  # on all processes, as are the samples
+    steps: int  # 0 if the loader gave only None
+    total_weight: float
     samples: int
-    # Where all processes must run each step: a borrowed batch for the steps in which this one has nothing to add.
+    may_be_edited: bool = False  # by a hook on some process
+    # No process sits a step out. This batch is borrowed for the steps in which one has nothing to add.
     padding_batch: Any = None
-    # Where a process sits out a step instead: one that does not.
-    busiest: int | None = None
-
-    def has_events(self, step: int) -> bool:
-        return step < len(self.batches) or self.padding_batch is not None
 
 
-def next_window(
-    source: Source, steps: int, weigh: Callable[[Any], float], processes: Processes, with_padding: bool = False
-) -> Window | None:
-    """Take up to `steps` batches. The caller commits them."""
-    items = source.take(steps)
-    taken = [batch for batch, _ in items]
-    weights = [checked_weight(weigh(batch)) for batch in taken]
-    total, samples = sum(weights), sum([size for _, size in items])
-    if not processes.is_distributed:
-        return Window(taken, weights, len(taken), total, samples) if taken else None
+class Weigher:
+    """Makes windows and pieces through the trainer's `batch_weight` and `split_batch`. Its weights are all valid."""
 
-    counts = [0] * (2 * processes.world_size)
-    counts[processes.rank], counts[processes.world_size + processes.rank] = len(taken), sum(w > 0 for w in weights)
-    total, all_samples, *all_counts = processes.sum([total, samples, *counts])
-    window = Window(taken, weights, int(max(all_counts)), total, int(all_samples))
-    useful = all_counts[processes.world_size :]
-    if with_padding and min(useful) < window.steps:
-        lender = useful.index(max(useful)) if total else all_counts.index(window.steps)
-        window.padding_batch = processes.broadcast(taken[weights.index(max(weights))] if taken else None, lender)
-    elif min(all_counts[: processes.world_size]) < window.steps:
-        window.busiest = all_counts.index(window.steps)
-    return window if window.steps else None
+    def __init__(
+        self, counter: SampleCounter, weigh: Callable[[Any], float], split: Callable[[Any, int], list[Any]]
+    ) -> None:
+        self._counter = counter
+        self._weigh = weigh
+        self._split = split
+        self._notices = Notices()
+
+    def weigh(self, batch: Any, hint: int | None) -> float:
+        weight = self._counter.hinted(hint, self._weigh, batch)
+        try:
+            value = float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            value = math.nan
+        if not 0 <= value < math.inf:
+            raise ValueError(f"batch_weight must return the number of items in the batch, not {weight!r:.80}.")
+        return value
+
+    def weigh_again(self, batch: Any, hint: int | None, before: float) -> float:
+        """After hooks have seen the batch. They may have given it a form that `batch_weight` was not written for."""
+        try:
+            return self.weigh(batch, hint)
+        except Exception as error:
+            self._notices.warn(
+                "batch_weight failed on the batch as a hook left it (%r), so the batch keeps its earlier weight.", error
+            )
+            return before
+
+    def split(self, batch: Any, hint: int | None, largest: int) -> list[tuple[Any, int | None]]:
+        """Pieces of at most `largest` samples, each with its own hint."""
+        size = samples.count(batch, hint).samples
+        if (parts := -(-size // largest)) <= 1:
+            return [(batch, hint)]
+        pieces = list(self._counter.hinted(hint, self._split, batches.own_copy(batch), parts))
+        hints = samples.piece_sizes(size, parts) if len(pieces) == parts else [None] * len(pieces)
+        return list(zip(pieces, hints, strict=True))
+
+    def window_of(self, items: list[Item], loader: Any, weighted: bool = True) -> Window:
+        """For one process."""
+        window = Window([], [], [], 0, 0.0, 0)
+        for batch, size, hint in items:
+            if not self._counter.is_hole(batch, loader):
+                self._counter.look_at(batch, hint)
+                weight = self.weigh(batch, hint) if weighted else 1.0
+                window.batches.append(batch)
+                window.hints.append(hint)
+                window.weights.append(weight)
+                window.steps += 1
+                window.total_weight += weight
+                window.samples += size
+        return window
+
+    def next_window(
+        self, source: Source, steps: int, processes: Processes, may_be_edited: bool = False, weighted: bool = True
+    ) -> Window | None:
+        """Take up to `steps` batches, or return None at the end of the data. The caller commits them."""
+        items = source.take(steps)
+        window = self.window_of(items, source.loader, weighted)
+        window.may_be_edited = may_be_edited
+        has_data = _agree(window, bool(items), processes) if processes.is_distributed else bool(items)
+        return window if has_data else None
 
 
-def checked_weight(weight: Any) -> float:
-    try:
-        value = float(weight)
-    except (TypeError, ValueError, RuntimeError):
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise ValueError(f"batch_weight must return the number of items in the batch, not {weight!r:.80}.")
-    return value
+def _agree(window: Window, has_data: bool, processes: Processes) -> bool:
+    """Give the window the totals of all processes, and a padding batch if need be. Returns whether any had data."""
+    size, weights = processes.world_size, window.weights
+    places = [0] * (2 * size)
+    places[processes.rank] = window.steps
+    places[size + processes.rank] = sum(weight > 0 for weight in weights)
+    own = [window.total_weight, window.samples, window.may_be_edited, has_data, *places]
+    total_weight, all_samples, editors, with_data, *counts = processes.sum(own)
+    taken, useful = counts[:size], counts[size:]
+    window.total_weight = total_weight
+    window.samples = int(all_samples)
+    window.may_be_edited = editors > 0
+    window.steps = int(max(taken))
+    if min(useful) < window.steps:
+        lender = useful.index(max(useful)) if total_weight else taken.index(window.steps)
+        lent = batches.to_cpu(window.batches[weights.index(max(weights))]) if processes.rank == lender else None
+        window.padding_batch = processes.broadcast(lent, lender)
+    return with_data > 0

@@ -33,6 +33,7 @@ class AutomaticUpdate(UpdateStyle):
         state: RunState,
         context: StepContext,
         watch: GradientWatch | None,
+        has_one_loss: bool,
     ) -> None:
         super().__init__(optimizer_step, optimization, reducer, overrides, hooks, state, context)
         self._strategy = strategy
@@ -40,7 +41,8 @@ class AutomaticUpdate(UpdateStyle):
         self._watch = watch  # only for a step that the user wrote
         self._backward_done = False
         self._backward_is_last = False  # known only where the call is ours: user code may call it again
-        self.can_redo = optimization.count == 1 and not adapter.edits_losses
+        self._has_one_loss = has_one_loss  # for all optimizers, so that one forward and backward pass serves them
+        self.can_redo = has_one_loss and not adapter.edits_losses
 
     def begin(self, attempt: Attempt) -> None:
         super().begin(attempt)
@@ -55,13 +57,16 @@ class AutomaticUpdate(UpdateStyle):
     def train(self, piece: Piece, batch: Any) -> None:
         self._piece = piece
         parts = []
-        for index in range(self._optimization.count):
+        passes = 1 if self._has_one_loss else self._optimization.count
+        for index in range(passes):
             self._context.optimizer_idx = index
             parts.append(self._step(batch, index))
-            if piece.is_last:
-                self._attempt.is_weightless &= not piece.is_padding
+            # After a padding step the last one waits for `finish`, since all that the step does to buffers is undone.
+            if piece.is_last and not (piece.is_padding and index == passes - 1):
                 self._step_optimizer(index)
         self._context.result = parts[0] if len(parts) == 1 else results.merged(parts, self._adapter.merge_outputs)
+        if passes < self._optimization.count:
+            self._context.result |= {f"loss_{index}": parts[0]["loss"] for index in range(self._optimization.count)}
 
     def _step(self, batch: Any, index: int) -> Result:
         context, watch = self._context, self._watch
@@ -97,6 +102,9 @@ class AutomaticUpdate(UpdateStyle):
         is_plain = self._optimization.scaler is None and not self._strategy.processes.is_distributed
         return self._backward_done and self._piece.factor == 1 and is_plain
 
+    def has_stepped(self, attempt: Attempt) -> bool:
+        return len(attempt.verdicts) >= (1 if self._has_one_loss else self._optimization.count)
+
     def expect_last_backward(self) -> None:
         self._backward_is_last = "training_step" not in self._overrides.replaced
 
@@ -130,16 +138,18 @@ class AutomaticUpdate(UpdateStyle):
                 "The loss does not require a gradient. Return it attached, without .detach(), and do not call "
                 "backward on it yourself. Is every parameter frozen?"
             )
-        self._attempt.losses.setdefault(index, []).append(loss.detach())
+        for served in range(optimization.count) if self._has_one_loss else [index]:
+            self._attempt.losses.setdefault(served, []).append(loss.detach())
         with optimization.without_autocast():
             if piece.factor != 1:
                 loss = loss * piece.factor
             if optimization.scaler is not None:
                 loss = optimization.scaler.scale(loss)
-            if optimization.count == 1:
+            if self._has_one_loss:
                 self._reducer.backward(loss, None, piece.is_last and self._backward_is_last)
             # Only this optimizer's parameters: a generator's loss must not reach the discriminator's update.
             elif inputs := [each for each in optimization.parameters(index) if each.requires_grad]:
+                optimization.reached.look_at(loss, index)
                 optimization.shared_gradients.swap(index)
                 self._reducer.backward(loss, inputs, False)
                 optimization.shared_gradients.swap(index)

@@ -1,24 +1,29 @@
-"""Passes that change nothing: evaluating and predicting."""
+"""Passes over data that change nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
 from trainer.config import TrainerConfig
-from trainer.core import batches, rng
+from trainer.core import batches, rng, samples
+from trainer.core.buffers import BufferSnapshot
+from trainer.core.modes import modes_kept
 from trainer.core.state import StepContext
-from trainer.core.weights import modes_kept, swapped_in, values_kept
+from trainer.core.weights import swapped_in, values_kept
+from trainer.data.counter import UncuttableError
 from trainer.data.source import Source
-from trainer.data.window import Window, checked_weight, next_window
+from trainer.data.window import Weigher, Window
 from trainer.engine import results
-from trainer.engine.oom import is_out_of_memory, release_memory
+from trainer.engine.oom import OomPolicy, is_out_of_memory, release_memory
 from trainer.engine.protocols import Overrides
 from trainer.engine.unshared import UnsharedTensors
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.optim.optimization import Optimization
 from trainer.parallel.strategy import Feature, Strategy
 from trainer.scoring.averages import Averages, Term
@@ -38,6 +43,8 @@ class Evaluator:
         strategy: Strategy,
         unshared: UnsharedTensors,
         metrics: MetricSet,
+        weigher: Weigher,
+        weights: EvaluationWeights,
         overrides: Overrides,
         hooks: Dispatcher,
         context: StepContext,
@@ -50,6 +57,8 @@ class Evaluator:
         self._processes = strategy.processes
         self._unshared = unshared
         self._metrics = metrics
+        self._weigher = weigher
+        self._weights = weights
         self._overrides = overrides
         self._hooks = hooks
         self._context = context
@@ -66,36 +75,49 @@ class Evaluator:
     def measuring(self) -> Iterator[None]:
         """Eval mode, averaged weights and a fixed seed. Training finds everything as it left it."""
         context, processes = self._context, self._processes
-        before = (context.batch, context.result, context.optimizer_idx, context.training)
+        before = copy.copy(context)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(modes_kept(*self._modules))
             stack.enter_context(rng.isolated(self._config.training_seed + processes.rank, self._device))
             stack.enter_context(torch.no_grad())
             if not self._depth:
-                stack.enter_context(swapped_in(self._modules[0], self._hooks.averaged_weights()))
+                stack.enter_context(swapped_in(self._modules[0], self._weights.overrides()))
             if processes.is_distributed:
                 stack.enter_context(values_kept(self._unshared.tensors()))
                 self._unshared.take_from_main()
             stack.callback(self._strategy.after_evaluation, self._modules[0])
+            stack.enter_context(modes_kept(*self._modules))  # last, since `eval()` may change the weights
             for module in self._modules:
                 module.eval()
-            context.training, context.optimizer_idx = False, 0
+            context.training = context.is_padding = context.is_predicting = False
+            context.optimizer_idx = 0
             self._depth += 1
             try:
                 yield
             finally:
                 self._depth -= 1
-                context.batch, context.result, context.optimizer_idx, context.training = before
+                for field in dataclasses.fields(context):
+                    setattr(context, field.name, getattr(before, field.name))
 
-    def _rounds(self, source: Source, weigh: Callable[[Any], float], step: Callable[[Any], Any]) -> Iterator[Window]:
-        """A batch per process at a time. With a sharded model, a process without one runs `step` on a borrowed one."""
+    def windows(self, source: Source, weighted: bool = True) -> Iterator[Window]:
+        """A batch per process at a time. A process without one must run the padding batch."""
         source.start(0)
-        while window := next_window(source, 1, weigh, self._processes, self._strategy.splits_weights):
+        while window := self._weigher.next_window(source, 1, self._processes, weighted=weighted):
             source.commit()
-            if self._strategy.splits_weights and not window.batches:
-                with self._autocast():
-                    step(self._overrides.prepare_input_batch(window.padding_batch))
-            yield window
+            if window.steps:
+                yield window
+
+    @contextlib.contextmanager
+    def padding(self) -> Iterator[None]:
+        """Around a step on a borrowed batch, which must leave no trace."""
+        context, buffers = self._context, BufferSnapshot(self._modules)
+        batch, result = context.batch, context.result
+        buffers.take()
+        context.is_padding = True
+        with rng.isolated(device=self._device):
+            yield
+        buffers.restore()
+        context.is_padding = False
+        context.batch, context.result = batch, result
 
     def evaluate(self, source: Source, after_batch: Callable[[int, Averages], None]) -> dict[str, float]:
         """Call it inside `measuring`. It leaves this process's last batch and result in the context."""
@@ -103,10 +125,12 @@ class Evaluator:
         averages = Averages()
         metrics.reset_objects()
         step = -1
-        for step, window in enumerate(
-            self._rounds(source, self._overrides.batch_weight, self._overrides.evaluation_step)
-        ):
-            inputs = [each for raw in window.batches for each in self._evaluate_batch(raw, window.weights[0], averages)]
+        for step, window in enumerate(self.windows(source)):
+            if window.batches:
+                inputs = self._evaluate_batch(window.batches[0], window.hints[0], window.weights[0], averages)
+            else:
+                with self.padding():
+                    inputs = self._evaluate_batch(window.padding_batch, None, 0.0, averages)
             if metrics.has_objects:
                 for part in processes.gather_on_main(batches.to_cpu(inputs) if processes.is_distributed else inputs):
                     for each in part:
@@ -120,14 +144,16 @@ class Evaluator:
         metrics.reset_objects()
         return means
 
-    def _evaluate_batch(self, raw: Any, weight: float, averages: Averages) -> list[dict[str, Any]]:
+    def _evaluate_batch(self, raw: Any, hint: int | None, weight: float, averages: Averages) -> list[dict[str, Any]]:
         context = self._context
         context.batch, context.result = raw, {}
         self._hooks.fire_in_evaluation("before_step")
         raw = context.batch  # a hook may have replaced it
+        if self._hooks.may_edit_batches and not context.is_padding:
+            weight = self._weigher.weigh_again(raw, hint, weight)
 
-        def measure(piece: Any) -> tuple[list[Term], dict[str, Any]]:
-            share = weight if piece is raw else checked_weight(self._overrides.batch_weight(piece))
+        def measure(piece: Any, own_hint: int | None) -> tuple[list[Term], dict[str, Any]]:
+            share = weight if piece is raw or context.is_padding else self._weigher.weigh(piece, own_hint)
             context.batch = batch = self._overrides.prepare_input_batch(batches.own_copy(piece))
             with self._autocast():
                 result = results.from_step(self._overrides.evaluation_step(batch), "evaluation_step")
@@ -139,58 +165,26 @@ class Evaluator:
                 return [], {}
             return self._metrics.terms(result, batch, share, True), self._metrics.object_inputs(result, batch)
 
-        measured = self._in_pieces(raw, measure)
+        measured = self.in_pieces(raw, hint, measure)
         for terms, _ in measured:
             averages.add(terms)
         self._hooks.fire_in_evaluation("after_step")
         return [inputs for _, inputs in measured]
 
-    def _in_pieces(self, raw: Any, work: Callable[[Any], T]) -> list[T]:
+    def in_pieces(self, raw: Any, hint: int | None, work: Callable[[Any, int | None], T]) -> list[T]:
         """Do the work on the batch, or on as many pieces of it as memory demands."""
-        size = batches.size_of(raw) or 1
+        size = samples.count(raw, hint).samples
         while True:
-            parts = -(-size // (self._piece_size or size))
+            largest = min(self._piece_size or size, size) or 1
             try:
-                return [work(piece) for piece in ([raw] if parts == 1 else self._overrides.split_batch(raw, parts))]
+                return [work(*piece) for piece in self._weigher.split(raw, hint, largest)]
+            except UncuttableError as error:
+                self._piece_size = None
+                raise OomPolicy.refusal_to_cut(error) from error
             except Exception as error:
-                if (
-                    self._config.on_oom == "raise"
-                    or self._strategy.splits_weights
-                    or parts >= size
-                    or not is_out_of_memory(error)
-                ):
+                may_split = self._config.on_oom != "raise" and not self._strategy.splits_weights and largest > 1
+                if not (may_split and is_out_of_memory(error)):
                     raise
-            self._piece_size = -(-min(self._piece_size or size, size) // 2)
+            self._piece_size = -(-largest // 2)
             self._context.release()
             release_memory()
-
-    def predict(self, source: Source) -> Any:
-        heads = []
-
-        def forward(piece: Any) -> Any:
-            batch = self._overrides.prepare_input_batch(batches.own_copy(piece))
-            with self._autocast():
-                outputs = self._overrides.forward(batch)
-            if isinstance(outputs, list):  # of heads, each with a row per sample; or with an entry per sample
-                size = batches.size_of(piece)
-                heads.append(all(torch.is_tensor(each) and each.shape[:1] == (size,) for each in outputs))
-                outputs = tuple(outputs) if heads[0] else outputs
-            return batches.to_cpu(_per_sample(outputs))
-
-        with self.measuring():
-            rounds = self._rounds(source, lambda batch: 1, self._overrides.forward)
-            own = [[out for raw in window.batches for out in self._in_pieces(raw, forward)] for window in rounds]
-        outputs = [out for turn in zip(*self._processes.gather(own), strict=True) for part in turn for out in part]
-        if not outputs:
-            raise ValueError("The data to predict on is empty.")
-        return batches.concatenate(outputs)
-
-
-def _per_sample(outputs: Any) -> Any:
-    """Without the entries of a mapping that are not about samples, such as a loss or an attention cache."""
-    if not isinstance(outputs, Mapping):
-        return outputs
-    kinds = (torch.Tensor, np.ndarray, list, tuple, Mapping)
-    return {
-        key: value for key, value in outputs.items() if isinstance(value, kinds) and getattr(value, "ndim", None) != 0
-    }

@@ -1,7 +1,6 @@
 """Running a model's own `optimize`, which calls backward and steps the optimizers as it sees fit."""
 
 import contextlib
-import functools
 import logging
 import math
 from collections.abc import Iterator
@@ -9,8 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from trainer.core.state import RunState, StepContext
+from trainer.core.torch_internals import mark_as_stepped
 from trainer.engine import results
 from trainer.engine.attempt import Attempt, Piece, UpdateResult
 from trainer.engine.gradient_watch import FOREIGN_GRADIENTS
@@ -51,7 +52,7 @@ class ManualUpdate(UpdateStyle):
         self._bad_loss = False
         self._unscaled: list[SimpleNamespace] = []  # kept alive, because the scaler tells them apart by their address
         self._stepped: list[int] = []
-        if not all(isinstance(each, torch.optim.Optimizer) for each in optimization.optimizers):
+        if not all(isinstance(each, Optimizer) for each in optimization.optimizers):
             log.warning("An optimizer that is not torch's gets no clipping or finite check inside `optimize`.")
 
     def begin(self, attempt: Attempt) -> None:
@@ -95,14 +96,37 @@ class ManualUpdate(UpdateStyle):
         """The hooks are gone afterwards: an optimizer that we are given stays as it was."""
         with contextlib.ExitStack() as stack:
             for index, optimizer in enumerate(self._optimization.optimizers):
-                if isinstance(optimizer, torch.optim.Optimizer):
-                    stack.enter_context(optimizer.register_step_pre_hook(functools.partial(self._before_step, index)))
+                if isinstance(optimizer, Optimizer):
+                    self._hook_onto(optimizer, index, stack)
                 else:
                     self._stepped.append(index)
             for parameter in self._optimization.all_parameters() if self._processes.is_distributed else ():
                 if parameter.requires_grad:
                     stack.enter_context(parameter.register_post_accumulate_grad_hook(self._check_origin))
             yield
+
+    def _hook_onto(self, optimizer: Optimizer, index: int, stack: contextlib.ExitStack) -> None:
+        """A wrapper, such as SAM, may step the optimizer inside it without its own `step` being called."""
+        is_inside = False
+
+        def enter(*arguments: Any) -> None:
+            nonlocal is_inside
+            self._before_step(index, *arguments)
+            is_inside = True
+
+        def leave(*_: object) -> None:
+            nonlocal is_inside
+            is_inside = False
+
+        def enter_wrapped(*arguments: Any) -> None:
+            if not is_inside:
+                mark_as_stepped(optimizer)
+                self._before_step(index, *arguments)
+
+        stack.enter_context(optimizer.register_step_pre_hook(enter))
+        if wrapped := [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]:
+            stack.enter_context(optimizer.register_step_post_hook(leave))
+            stack.enter_context(wrapped[0].register_step_pre_hook(enter_wrapped))
 
     def _check_origin(self, parameter: torch.Tensor) -> None:
         if not self._in_backward:
@@ -134,6 +158,7 @@ class ManualUpdate(UpdateStyle):
         if len(args) > 1 or kwargs.get("closure"):  # such as LBFGS: there are no gradients yet
             self._stepped.append(index)
             return
+        optimization.note_request_to_step(index)
         if not optimization.gradients(index):
             return
         self._context.optimizer_idx = index

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from trainer.config import TrainerConfig, quick_view
-from trainer.core import batches
+from trainer.core import batches, samples
 from trainer.core.parts import Stateful
+from trainer.data.counter import UncuttableError
 from trainer.data.window import Window
 from trainer.engine.attempt import Attempt
 
@@ -81,6 +82,13 @@ class OomPolicy:
     def handles(self, error: Exception) -> bool:
         return self._config.on_oom != "raise" and is_out_of_memory(error)
 
+    @staticmethod
+    def refusal_to_cut(error: UncuttableError, step: int | None = None) -> torch.OutOfMemoryError:
+        return torch.OutOfMemoryError(
+            f"Out of memory {'in evaluation' if step is None else f'at step {step}'}, and the batch cannot be cut into "
+            f"pieces: {error}. Lower the batch size, or define split_batch(batch, parts) on the trainer, model or task."
+        )
+
     def next_size(
         self,
         error: Exception,
@@ -94,7 +102,9 @@ class OomPolicy:
         can_redo: bool,
     ) -> int | None:
         """The piece size for the next attempt, which may be marked as dropped. Raises if there can be none."""
-        largest = max((batches.size_of(batch) or 1 for batch in window.batches), default=1)
+        largest = max(
+            (samples.count(*each).samples for each in zip(window.batches, window.hints, strict=True)), default=1
+        )
         smallest_tried = min(size or largest, largest)
         versions = zip(window.batches, attempt.batch_versions, strict=False)
         advice = 'Lower batch_size, or set on_oom="skip" to drop such batches.'

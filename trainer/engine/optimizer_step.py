@@ -48,6 +48,7 @@ class OptimizerStep:
         verdict = self._guard.judge(index, attempt.losses.pop(index, []), self._state.steps_done, votes)
         attempt.was_split = self._guard.anyone_split
         if verdict is Verdict.APPLIED:
+            optimization.note_request_to_step(index)
             positions = optimization.positions() if by_user else None
             apply()
             optimization.advance(index, positions)

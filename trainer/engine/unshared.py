@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, equal, nn
 
+from trainer.core.buffers import saved_buffers
 from trainer.core.parts import Stateful
-from trainer.core.weights import BufferSnapshot
 from trainer.optim.optimization import Optimization
 from trainer.parallel.strategy import Strategy
 
@@ -22,7 +22,7 @@ class UnsharedTensors(Stateful):
         optimized = {id(each) for each in self._optimization.all_parameters()}
         parameters = () if self._strategy.splits_weights else self._modules[0].parameters()
         others = [each for each in parameters if each.requires_grad and id(each) not in optimized]
-        return [*BufferSnapshot(self._modules).tensors(), *others]
+        return [*saved_buffers(self._modules), *others]
 
     def take_from_main(self) -> None:
         self._strategy.processes.broadcast_tensors(self.tensors())

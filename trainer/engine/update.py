@@ -1,14 +1,16 @@
 """One update: the steps on a window of batches with their events, tried again if memory runs out."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.core import batches, rng
+from trainer.core.buffers import BufferSnapshot
 from trainer.core.state import Progress, RunState, StepContext
-from trainer.core.weights import BufferSnapshot
-from trainer.data.window import Window, checked_weight
+from trainer.data.counter import UncuttableError
+from trainer.data.window import Weigher, Window
 from trainer.engine.attempt import Attempt, Piece, UpdateResult
 from trainer.engine.oom import OomPolicy, release_memory
 from trainer.engine.protocols import Overrides
@@ -27,6 +29,7 @@ class Updater:
         self,
         style: UpdateStyle,
         oom: OomPolicy,
+        weigher: Weigher,
         modules: list[nn.Module],
         optimization: Optimization,
         reducer: Reducer,
@@ -40,6 +43,8 @@ class Updater:
         self.style = style
         self.buffers = BufferSnapshot(modules)
         self._oom = oom
+        self._weigher = weigher
+        self._modules = modules
         self._optimization = optimization
         self._reducer = reducer
         self._processes = processes
@@ -49,12 +54,12 @@ class Updater:
         self._state = state
         self._context = context
         has_synced_norms = any(isinstance(each, nn.SyncBatchNorm) for each in modules[0].modules())
-        self.needs_padding = style.is_manual or reducer.needs_padding or has_synced_norms
+        self._steps_communicate = style.is_manual or has_synced_norms
 
     def run(self, window: Window) -> UpdateResult:
         """Train on the window. The caller counts its last step, and announces that step's end."""
         start = self._state.progress
-        attempt = Attempt(is_weightless=window.total_weight == 0)
+        attempt = Attempt()
         self._reducer.prepare()
         self.buffers.take()
         generators = rng.RngSnapshot(self._optimization.device) if self.style.can_redo and self._oom.splits else None
@@ -80,6 +85,8 @@ class Updater:
             try:
                 self._try(window, attempt, start, size)
                 break
+            except UncuttableError as error:
+                raise self._oom.refusal_to_cut(error, self._state.steps_done) from error
             except Exception as error:
                 if not self._oom.handles(error):
                     raise
@@ -93,7 +100,7 @@ class Updater:
             self._oom.piece_size.fitted(size, start.steps_done)
 
     def _after_oom(self, error: Exception, window: Window, attempt: Attempt, size: int | None) -> int | None:
-        has_stepped = not self.style.is_manual and len(attempt.verdicts) == self._optimization.count
+        has_stepped = self.style.has_stepped(attempt)
         return self._oom.next_size(
             error,
             window,
@@ -101,7 +108,7 @@ class Updater:
             size,
             step=self._state.steps_done,
             has_stepped=has_stepped or attempt.is_stepping,
-            has_communicated=self._processes.is_distributed and (self._reducer.in_flight or self.needs_padding),
+            has_communicated=self._processes.is_distributed and (self._reducer.in_flight or self._steps_communicate),
             can_redo=self.style.can_redo,
         )
 
@@ -115,53 +122,89 @@ class Updater:
         """A step's events fire once, however often it is tried."""
         for step in range(window.steps):
             self._state.enter_step(start, step)
-            if step >= attempt.steps_announced and window.has_events(step):
+            self._context.is_padding = step >= len(window.batches)
+            if step >= attempt.steps_announced:
                 attempt.steps_announced = step + 1
                 self._announce(window, step, attempt)
+            attempt.is_weightless = window.total_weight == 0
             if not attempt.is_dropped:
                 self._train_step(window, step, attempt, size)
             if attempt.steps_ended <= step < window.steps - 1:
                 attempt.steps_ended = step + 1
                 self._state.count_step()
-                if window.has_events(step):
-                    self._hooks.fire("after_step")
+                self._hooks.fire("after_step")
         self.style.finish()
 
     def _announce(self, window: Window, step: int, attempt: Attempt) -> None:
-        context, is_own = self._context, step < len(window.batches)
-        context.batch = window.batches[step] if is_own else window.padding_batch
+        """Fire `before_step`, whose listeners may replace the batch or change it."""
+        context = self._context
+        context.batch = copy.deepcopy(window.padding_batch) if context.is_padding else window.batches[step]
         context.result = {}
         self._hooks.fire("before_step")
-        if is_own:
-            window.batches[step] = context.batch  # a hook may have replaced it
+        if context.is_padding:
+            attempt.padding_batch = context.batch
+        else:
+            window.batches[step] = context.batch
             attempt.batch_versions.append(batches.versions(context.batch))
+            if window.may_be_edited:
+                weight = self._weigher.weigh_again(context.batch, window.hints[step], window.weights[step])
+                attempt.weight_gained += weight - window.weights[step]
+                window.weights[step] = weight
+        if window.may_be_edited and step == window.steps - 1:
+            self._settle_total(window, attempt)
+
+    def _settle_total(self, window: Window, attempt: Attempt) -> None:
+        """All batches are now as they will be trained on. The earlier ones had their shares of the earlier total."""
+        (gained,) = self._processes.sum([attempt.weight_gained])
+        if gained:
+            before = window.total_weight
+            window.total_weight += gained
+            if window.steps > 1 and window.total_weight and not self._metrics.loss_is_summed:
+                self._optimization.scale_gradients((before or 1.0) / window.total_weight)
 
     def _train_step(self, window: Window, step: int, attempt: Attempt, size: int | None) -> None:
-        is_own, is_last = step < len(window.batches), step == window.steps - 1
-        weight = window.weights[step] if is_own else 0.0
-        if window.padding_batch is not None and not weight:
-            with rng.isolated(device=self._optimization.device):
-                self._train_piece(Piece(window.padding_batch, 0.0, 0.0, is_last, is_padding=True), attempt)
-        elif is_own:
-            factor = weight * self._processes.world_size / window.total_weight if weight else 0.0
-            whole = Piece(window.batches[step], weight, factor, is_last)
-            parts = 1 if size is None else -(-(batches.size_of(whole.raw) or 1) // size)
-            if parts == 1:
-                self._train_piece(whole, attempt)
-            else:
-                self._train_in_pieces(whole, parts, attempt)
+        is_last = step == window.steps - 1
+        weight = 0.0 if self._context.is_padding else window.weights[step]
+        if not weight and self._processes.is_distributed:
+            if not window.total_weight:
+                return  # as does every other process
+            if self._context.is_padding or window.padding_batch is not None:
+                self._pad(window, attempt, is_last)
+                return
+        processes = self._processes.world_size  # their gradients are averaged
+        if self._metrics.loss_is_summed:
+            factor = float(processes if weight else 0)
+        else:
+            factor = weight * processes / (window.total_weight or 1.0)
+        whole = Piece(window.batches[step], weight, factor, is_last)
+        if size is not None and len(pieces := self._weigher.split(whole.raw, window.hints[step], size)) > 1:
+            self._train_in_pieces(whole, pieces, attempt)
+        else:
+            self._train_piece(whole, attempt)
 
-    def _train_in_pieces(self, whole: Piece, parts: int, attempt: Attempt) -> None:
+    def _pad(self, window: Window, attempt: Attempt, is_last: bool) -> None:
+        """Run a borrowed batch at weight 0, to take part in the step's collectives. It leaves no trace."""
+        context = self._context
+        was_announced = context.is_padding  # if not, it stands in for a batch of our own that has no weight
+        batch = attempt.padding_batch if was_announced else copy.deepcopy(window.padding_batch)
+        buffers = BufferSnapshot(self._modules)
+        buffers.take()
+        context.is_padding = True
+        with rng.isolated(device=self._optimization.device):
+            self._train_piece(Piece(batch, 0.0, 0.0, is_last, is_padding=True), attempt)
+        buffers.restore()
+
+    def _train_in_pieces(self, whole: Piece, pieces: list[tuple[Any, int | None]], attempt: Attempt) -> None:
         attempt.was_split = True
-        pieces = list(self._overrides.split_batch(batches.own_copy(whole.raw), parts))
-        weights = [checked_weight(self._overrides.batch_weight(piece)) for piece in pieces]
+        weights = [self._weigher.weigh(raw, hint) for raw, hint in pieces]
         whole_loss: torch.Tensor | float = 0.0
-        for place, raw in enumerate(pieces):
+        for place, (raw, _) in enumerate(pieces):
             share = weights[place] / (sum(weights) or 1)
+            of_loss = float(share > 0) if self._metrics.loss_is_summed else share
             is_last = whole.is_last and place == len(pieces) - 1
-            self._train_piece(Piece(raw, whole.weight * share, whole.factor * share, is_last), attempt)
+            self._train_piece(Piece(raw, whole.weight * share, whole.factor * of_loss, is_last), attempt)
             if share and isinstance(loss := self._context.result.get("loss"), torch.Tensor):
-                whole_loss += loss.detach() * share
+                whole_loss += loss.detach() * of_loss
                 self._context.result["loss"] = whole_loss
 
     def _train_piece(self, piece: Piece, attempt: Attempt) -> None:
@@ -169,17 +212,3 @@ class Updater:
         self.style.train(piece, batch)
         if piece.weight:
             attempt.terms += self._metrics.terms(self._context.result, batch, piece.weight, required=False)
-
-    def catch_up_with(self, rank: int) -> None:
-        """A process that sat out a step has missed its hooks, which may set a rate or change the weights."""
-        processes, optimizers = self._processes, self._optimization.optimizers
-        if not processes.any(self._hooks.listens_on_all_processes("before_step", "after_step")):
-            return
-        groups = [group for each in optimizers for group in each.param_groups]
-        numbers = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
-        for group, theirs in zip(groups, processes.broadcast(numbers, rank), strict=True):
-            group.update(theirs)
-        parameters = self._optimization.all_parameters()
-        states: list[Any] = [getattr(each, "state", {}).get(p, {}) for each in optimizers for p in parameters]
-        moments = [value for state in states for value in state.values() if torch.is_tensor(value) and value.ndim]
-        processes.broadcast_tensors([*parameters, *moments, *(self._hooks.averaged_weights() or {}).values()], rank)

@@ -70,6 +70,10 @@ class UpdateStyle(abc.ABC):
     def result(self) -> UpdateResult:
         """Sum the update up, and adjust the loss scale."""
 
+    def has_stepped(self, attempt: Attempt) -> bool:
+        """Whether it is too late to drop the update."""
+        return False
+
     def expect_last_backward(self) -> None:  # noqa: B027 - only a style that overlaps the reduction cares
         """The default `training_step` is about to call backward on the loss that the step returned."""
 

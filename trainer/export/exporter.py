@@ -17,14 +17,13 @@ from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
 from trainer.core.model_record import record_of
 from trainer.core.state import RunState
-from trainer.core.weights import with_averages
 from trainer.export import curves as export_curves
 from trainer.export import folder as export_folder
 from trainer.export import hub, install, model_card
 from trainer.export.folder import Contents, Names
 from trainer.export.privacy import Redactor
 from trainer.export.weights import gathered
-from trainer.hooks.dispatcher import Dispatcher
+from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.logging.files import JSONL_FILE, read_rows
 from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
@@ -62,7 +61,7 @@ class Exporter:
         target: Target,
         optimization: Optimization,
         optimizer_state: OptimizerState,
-        hooks: Dispatcher,
+        weights: EvaluationWeights,
         strategy: Strategy,
         folder: RunFolder,
         store: CheckpointStore,
@@ -75,7 +74,7 @@ class Exporter:
         self._target = target
         self._optimization = optimization
         self._optimizer_state = optimizer_state
-        self._hooks = hooks
+        self._weights = weights
         self._strategy = strategy
         self._processes = strategy.processes
         self._folder = folder
@@ -119,7 +118,7 @@ class Exporter:
         record, model_config = record_of(model), getattr(model, "config", None)
         if model_config is None and record and record.arguments:
             model_config = record.arguments
-        weights = with_averages(model, self._hooks.averaged_weights()) if request.with_model else None
+        weights = self._weights.model_state() if request.with_model else None
         learning = self._optimizer_state.state_dict() if request.with_optimizer else {}
         dataset = request.dataset
         while isinstance(dataset, torch.utils.data.Subset):
@@ -153,7 +152,7 @@ class Exporter:
         facts = {
             "Class": type(self._model).__name__,
             "Parameters": f"{sum(each.numel() for each in self._model.parameters()):,}",
-            "Weights": "a moving average" if self._hooks.averaged_weights() else "as trained",
+            "Weights": "a moving average" if self._weights.overrides() else "as trained",
             "Optimizer": ", ".join(optimizers),
             "Batches per update": f"{self._args.grad_accum_steps} on each of {self._processes.world_size} process(es)",
             "Software": f"steady-trainer {__version__}, torch {torch.__version__}",

@@ -53,7 +53,7 @@ class BaseHook:
         """Take back what `state_dict` gave."""
 
     def ends_run(self, trainer: Any) -> bool:
-        """Asked before each epoch and after each evaluation. Unlike `request_stop`, it holds after continuing."""
+        """Asked before each epoch and between updates. Unlike `request_stop`, it holds after continuing."""
         return False
 
     def averaged_weights(self) -> Mapping[str, torch.Tensor] | None:

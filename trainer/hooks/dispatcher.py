@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from trainer.core.parts import Stateful
-from trainer.core.serialization import encode
 from trainer.errors import SettingError, unknown
 from trainer.hooks.base import CALLBACKS, EVENTS, BaseHook, MainProcessHook, check_callback
+from trainer.hooks.progress import ProgressBarHook
 
 log = logging.getLogger("trainer")
 
@@ -26,6 +26,7 @@ class Listener:
     in_evaluation: bool = True
     has_state: bool = False
     main_only: bool = False
+    only_reads: bool = False
 
 
 def _own(hook: BaseHook, name: str) -> Any:
@@ -47,11 +48,15 @@ class Dispatcher(Stateful):
         self.depth = 0  # of events within events
         self.is_on_main_only = False  # inside user code that only the main process runs
         self.is_consistent = True  # until an error keeps an event from a hook with state
+        self.may_edit_batches = False  # user code listens to `before_step`
+        self.may_end_on_one_process = False
+        self._enders: list[BaseHook] = []
         self.per_rank = _PerRankHooks(self)
 
     def listen(self, name: str, listener: Listener) -> None:
         listener.in_evaluation = listener.in_evaluation and name not in CALLBACKS
         event = CALLBACKS.get(name, name)
+        self.may_edit_batches |= event == "before_step" and not listener.only_reads
         self._listeners[event] = sorted([*self._listeners.get(event, ()), listener], key=lambda each: each.ord)
 
     def add_callbacks(self, callbacks: Mapping[str, Any] | None) -> None:
@@ -70,19 +75,32 @@ class Dispatcher(Stateful):
             if name.startswith(("before_", "after_")) and name not in EVENTS and callable(getattr(hook, name)):
                 raise SettingError(f"{label}: {unknown('event', name, EVENTS)}")
         self.hooks.append(hook)
+        self.may_end_on_one_process |= bool(_own(hook, "ends_run")) and not hook.same_on_all_processes
         if (main_only := isinstance(hook, MainProcessHook)) and not self._is_main:
             return
         alike = sum(type(each).__name__ == label for each in self.hooks)
         self._active[label if alike == 1 else f"{label}#{alike}"] = hook
+        self._enders += [hook] if _own(hook, "ends_run") else []
         for name in (*EVENTS, *CALLBACKS):
             if method := _own(hook, name):
-                self.listen(name, Listener(method, label, hook.ord, True, bool(_own(hook, "state_dict")), main_only))
+                has_state, only_reads = bool(_own(hook, "state_dict")), type(hook) is ProgressBarHook
+                self.listen(name, Listener(method, label, hook.ord, True, has_state, main_only, only_reads))
+
+    @contextlib.contextmanager
+    def listening(self, listeners: Mapping[str, Listener]) -> Iterator[None]:
+        """For the length of the block."""
+        for name, listener in listeners.items():
+            self.listen(name, listener)
+        try:
+            yield
+        finally:
+            for event, each in list(self._listeners.items()):
+                self._listeners[event] = [one for one in each if all(one is not own for own in listeners.values())]
+                if not self._listeners[event]:
+                    del self._listeners[event]
 
     def listens(self, *events: str) -> bool:
         return any(event in self._listeners for event in events)
-
-    def listens_on_all_processes(self, *events: str) -> bool:
-        return any(not each.main_only for event in events for each in self._listeners.get(event, ()))
 
     def fire(self, event: str) -> bool:
         """Returns whether anyone listened."""
@@ -119,7 +137,8 @@ class Dispatcher(Stateful):
             self.is_on_main_only = alone
 
     def ends_run(self) -> bool:
-        return any([hook.ends_run(self._trainer) for hook in self._active.values()])  # noqa: C419 - ask them all
+        answers = [hook.ends_run(self._trainer) for hook in self._enders]  # ask them all
+        return any(answers)
 
     def averaged_weights(self) -> Mapping[str, torch.Tensor] | None:
         return next((weights for hook in self._active.values() if (weights := hook.averaged_weights())), None)
@@ -140,10 +159,6 @@ class Dispatcher(Stateful):
             for name, hook in self._active.items()
             if _own(hook, "state_dict") and not (per_rank_only and hook.same_on_all_processes)
         }
-
-    def check_states(self) -> None:
-        """Fail now, not at the first checkpoint."""
-        encode(self.state_dict(), "hooks")
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         """A hook that sets itself up in `before_fit` gets its state after that."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from trainer.core import torch_internals
 from trainer.core.weights import laid_out_like, local_part, plain_parameters
@@ -28,11 +29,19 @@ class EMAHook(BaseHook):
         self._averages: dict[str, torch.Tensor] = {}
         self._waiting: dict[str, torch.nn.Parameter] | None = None  # frozen so far, so equal to their average
         self._tracked: dict[str, torch.nn.Parameter] = {}
+        self._bound_at: tuple[int, ...] = ()
 
     def before_update(self, trainer: Any) -> None:
-        if self._waiting is None:
+        # The model may have got other parameters by the next epoch, or along with a new group in an optimizer.
+        moment = (trainer.state.epoch, *(len(each.param_groups) for each in trainer.optimizer))
+        if self._waiting is None or moment != self._bound_at:
+            self._bound_at = moment
             self._waiting, self._tracked = plain_parameters(trainer.model), {}
+            shapes = {name: each.shape for name, each in self._waiting.items() if not is_lazy(each)}
+            self._averages = {name: each for name, each in self._averages.items() if each.shape == shapes.get(name)}
         for name in [name for name, each in self._waiting.items() if each.requires_grad or name in self._averages]:
+            if is_lazy(self._waiting[name]):
+                continue
             self._tracked[name] = parameter = self._waiting.pop(name)
             start = laid_out_like(parameter, self._averages.get(name, parameter.detach()))
             # In half precision, steps this small would be rounded away.

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from trainer import schedulers
+from trainer.core.methods import takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import has_sparse_gradients
 from trainer.errors import SettingError, unknown
@@ -106,6 +107,23 @@ def checked_optimizers(given: Any) -> OneOrMany:
         if isinstance(each, type) or not all(hasattr(each, name) for name in ("param_groups", "step", "state_dict")):
             raise SettingError(f"optimizer must be a name, an optimizer or a list of optimizers, not {each!r:.80}.")
     return optimizers
+
+
+def refuse_other_protocols(optimizer: Any, steps_it: bool, saves_it: bool) -> None:
+    """What would otherwise fail at the first step or save."""
+    name = type(optimizer).__name__
+    takes_two_passes = all(hasattr(optimizer, each) for each in ("first_step", "second_step"))
+    step = getattr(type(optimizer), "step", None)  # a scheduler's wrapper on the object has another signature
+    if steps_it and (takes_two_passes or (inspect.isfunction(step) and not takes_positional(step, 1))):
+        raise SettingError(
+            f"{name} evaluates the loss more than once in a step, so the trainer cannot step it. Run the cycle "
+            "yourself, in TrainerModel.optimize."
+        )
+    if saves_it and hasattr(optimizer, "consolidate_state_dict"):
+        raise SettingError(
+            f"{name} spreads its state over the processes, so a checkpoint cannot hold it. Name a plain optimizer, and "
+            'set sharding="fsdp" to spread its state.'
+        )
 
 
 def make_scheduler(name: str, arguments: Mapping[str, Any] | None, optimizer: Any) -> Any:

@@ -13,6 +13,7 @@ from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
+from trainer.optim.reach import Reach
 from trainer.optim.schedules import Schedule
 from trainer.optim.shared_gradients import SharedGradients
 
@@ -48,6 +49,11 @@ class Optimization:
         self.wants_norms = False  # measure them even if no check or clipping does
         self.shared_gradients = SharedGradients(self.parameters, self.count)
         self.stepped_in_epoch = [False] * self.count
+        self.holds_schedules = False  # in trial updates, which are no part of the run that the schedules count
+        # What this launch has seen, for the audit
+        self.was_asked = [False] * self.count  # to step, with a loss behind it
+        self.had_gradients = [False] * self.count
+        self.reached = Reach()
         self._zero_directly = [type(each).zero_grad is Optimizer.zero_grad for each in optimizers]
 
     def parameters(self, index: int) -> list[torch.Tensor]:
@@ -62,6 +68,14 @@ class Optimization:
 
     def gradients(self, index: int) -> list[torch.Tensor]:
         return [gradient for each in self.parameters(index) if (gradient := each.grad) is not None]
+
+    def note_request_to_step(self, index: int) -> None:
+        if not self.had_gradients[index]:
+            self.was_asked[index] = True
+            self.had_gradients[index] = bool(self.gradients(index))
+
+    def have_parameters_in_common(self) -> bool:
+        return len(self.all_parameters()) < sum(len(self.parameters(index)) for index in range(self.count))
 
     def rates(self, unscheduled: bool = False) -> list[float]:
         groups = [each.param_groups[0] for each in self._each]
@@ -157,6 +171,11 @@ class Optimization:
     def step(self, index: int) -> None:
         torch_internals.step(self._each[index], self.foreign_step_hook)
 
+    def scale_gradients(self, factor: float) -> None:
+        for gradient in (*(each.grad for each in self.all_parameters()), *self.shared_gradients.held()):
+            if gradient is not None:
+                gradient.mul_(factor)
+
     def zero(self, index: int) -> None:
         if not self._zero_directly[index]:
             self._each[index].zero_grad()
@@ -174,6 +193,8 @@ class Optimization:
     def advance(self, index: int, positions_before: list[Any] | None = None) -> None:
         """After an applied update. A schedule that has moved since `positions_before` was stepped by user code."""
         self.stepped_in_epoch[index] = True
+        if self.holds_schedules:
+            return
         for place, schedule in enumerate(self.schedules):
             mine = schedule.unit == "update" and schedule.optimizer_idx == index
             if mine and (positions_before is None or positions_before[place] == schedule.position()):

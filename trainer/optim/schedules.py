@@ -9,6 +9,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from trainer.config import TrainerConfig
 from trainer.core import torch_internals
+from trainer.core.methods import parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.errors import SettingError
 from trainer.optim import factories
@@ -33,7 +34,8 @@ class Schedule:
 
     def advance(self) -> None:
         # OneCycleLR raises when it is stepped past its end.
-        if not (self.length_argument and self.position() >= getattr(self.scheduler, self.length_argument)):
+        length_argument = "total_steps" if isinstance(self.scheduler, lr_scheduler.OneCycleLR) else self.length_argument
+        if not (length_argument and self.position() >= getattr(self.scheduler, length_argument)):
             self.scheduler.step()
 
     def stretch(self, planned: int, remaining: int) -> None:
@@ -79,7 +81,13 @@ def _from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: boo
                 "Pass that optimizer too, or pass lr_scheduler=lambda optimizer: ..."
             )
         index = matches[0] if matches else min(place, len(optimizers) - 1)
-        schedules.append(Schedule(scheduler, index, _unit(type(scheduler), after_epoch)))
+        unit = _unit(type(scheduler), after_epoch)
+        if unit != "evaluation" and not takes_positional(scheduler.step, 0):
+            raise SettingError(
+                f"{type(scheduler).__name__}.step needs {parameter_names(scheduler.step)[0]!r}, which the trainer does "
+                "not know how to give. Leave lr_scheduler out, and step it from a hook that saves its state."
+            )
+        schedules.append(Schedule(scheduler, index, unit))
     return schedules
 
 
@@ -117,12 +125,13 @@ def _from_name(
     return Schedule(scheduler, index, unit, missing, length, remake)
 
 
-def warn_of_long_warm_up(schedule: Schedule, length: int | None) -> None:
+def warn_of_misfit(schedule: Schedule, length: int) -> None:
+    """`length` is the run's, in the schedule's unit."""
     scheduler = schedule.scheduler
     warm_up = getattr(scheduler, "warmup_steps", 0)
     if isinstance(scheduler, lr_scheduler.LinearLR) and scheduler.start_factor < scheduler.end_factor:
         warm_up = scheduler.total_iters
-    if length is not None and isinstance(warm_up, int | float) and warm_up > length:
+    if isinstance(warm_up, int | float) and warm_up > length:
         log.warning(
             "The warm-up of %d %ss is longer than the run's %d, so the peak rate is never reached. %s",
             warm_up,
@@ -131,6 +140,19 @@ def warn_of_long_warm_up(schedule: Schedule, length: int | None) -> None:
             "Set scheduler_after_epoch=False to count updates."
             if schedule.unit == "epoch"
             else "Shorten it: scheduler_after_epoch does not apply, as this schedule already counts updates.",
+        )
+    elif schedule.unit == "epoch" and length == 1:
+        log.warning(
+            "The %s advances once per epoch, and the run ends within its first, so the rate never changes. Set "
+            "scheduler_after_epoch=False to count updates.",
+            type(scheduler).__name__,
+        )
+    elif isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps < length:
+        log.warning(
+            "The OneCycleLR ends after %d of the run's %d %ss, and its last rate then stays. Raise total_steps.",
+            scheduler.total_steps,
+            length,
+            schedule.unit,
         )
 
 

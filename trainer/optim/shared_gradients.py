@@ -24,6 +24,9 @@ class SharedGradients:
         for parameter, gradient in zip(shared, held, strict=True):
             parameter.grad = gradient
 
+    def held(self) -> list[Tensor | None]:
+        return [each for own in self._held.values() for each in own]
+
     def clear(self) -> None:
         self._held.clear()
 

@@ -113,7 +113,6 @@ class _InEachBackward(Reducer):
     """FSDP reduces in every backward pass by itself."""
 
     in_flight = True
-    needs_padding = True
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

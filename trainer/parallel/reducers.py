@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer.core import torch_internals
+from trainer.core.autograd import nodes_behind
 from trainer.parallel.processes import Processes
 
 _BUCKET_BYTES = 32 << 20
@@ -17,7 +18,6 @@ class Reducer:
     """For one process, where there is nothing to share."""
 
     in_flight = False  # a collective has begun, so this process can no longer redo the update alone
-    needs_padding = False  # every process must run every step
 
     def prepare(self) -> None:
         """Before each update."""
@@ -92,13 +92,7 @@ class _Holder(nn.Module):
 
 def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
     """It hides its parameters from the graph, so DDP would send their gradients before they exist."""
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return any(map(torch_internals.is_reentrant_checkpoint, seen))
+    return any(map(torch_internals.is_reentrant_checkpoint, nodes_behind(loss)))
 
 
 class DuringBackward(Reducer):

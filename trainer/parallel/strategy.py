@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from trainer.core.weights import has_sparse_gradients
+from trainer.parallel.drift import DriftCheck
 from trainer.parallel.processes import Processes
 from trainer.parallel.reducers import AfterBackward, DuringBackward, Reducer
 
@@ -48,6 +49,9 @@ class Strategy:
     def after_evaluation(self, model: nn.Module) -> None:
         """Undo what forward passes without a backward pass leave behind."""
 
+    def check_replicas(self, model: nn.Module, optimized: list[Tensor], step: int) -> None:
+        """Before each save: warn if the processes' weights should be the same, and are not."""
+
     def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
         """`single_backward` says that one backward pass per batch gives all gradients."""
         return Reducer()
@@ -55,6 +59,13 @@ class Strategy:
 
 class Replicated(Strategy):
     """Each process has the whole model, and gradients are averaged: by DDP where it can, else after the fact."""
+
+    def __init__(self, processes: Processes) -> None:
+        super().__init__(processes)
+        self._drift = DriftCheck(processes)
+
+    def check_replicas(self, model: nn.Module, optimized: list[Tensor], step: int) -> None:
+        self._drift.run(model, optimized, step)
 
     def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
         all_parameters = all(isinstance(each, nn.Parameter) for each in parameters())

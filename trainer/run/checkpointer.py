@@ -8,14 +8,17 @@ from torch import nn
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.format import BEST_FILE
 from trainer.checkpoints.store import CheckpointStore, is_finite
-from trainer.config import quick_view
+from trainer.config import TrainerConfig, quick_view
 from trainer.core import serialization, storage
-from trainer.core.parts import StateTable
+from trainer.core.notices import Notices
+from trainer.core.parts import Stateful, StateTable
 from trainer.core.state import Phase, RunState, crossed
-from trainer.core.weights import is_sharded, laid_out_like, load_plain_state, plain_parameters, with_averages
+from trainer.core.weights import is_sharded, plain_parameters, with_averages
 from trainer.errors import CheckpointError
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.optim.guard import Guard
+from trainer.optim.optimization import Optimization
 from trainer.parallel.strategy import Feature, Strategy
 from trainer.run.activity import Activity, ActivityClock
 from trainer.run.launch import Launch
@@ -23,6 +26,11 @@ from trainer.scoring.target import Target
 from trainer.settings.values import as_data
 
 log = logging.getLogger("trainer")
+
+
+def will_save(config: TrainerConfig) -> bool:
+    """A run saves at least its best model, unless that is put off."""
+    return config.save_checkpoints or not config.save_best_after
 
 
 class Checkpointer:
@@ -38,6 +46,8 @@ class Checkpointer:
         state: RunState,
         target: Target,
         hooks: Dispatcher,
+        weights: EvaluationWeights,
+        optimization: Optimization,
         guard: Guard,
         clock: ActivityClock,
     ) -> None:
@@ -52,10 +62,13 @@ class Checkpointer:
         self._state = state
         self._target = target
         self._hooks = hooks
+        self._weights = weights
+        self._optimization = optimization
         self._guard = guard
         self._clock = clock
+        self._notices = Notices()
         self.last_checkpoint: str | None = None
-        self.to_load: str | None = None  # agreed by all processes; nothing is pruned until it has been loaded
+        self.to_load: str | None = None  # agreed by all processes
         self._gathered: tuple[int, list[dict[str, Any]]] | None = None  # a step, and the other processes' states at it
         self._saved_at: tuple[object, ...] = self._place()
 
@@ -79,6 +92,16 @@ class Checkpointer:
         whole = [(name, p) for name, p in parameters if not is_sharded(p) and not nn.parameter.is_lazy(p)]
         self.store.must_be_finite = [name for name, p in whole if is_finite(p.detach())]
 
+    def check_state(self, data: Stateful | None = None) -> None:
+        """Fail now, and not at the first save. It copies no tensor."""
+        state = self._table.shared_state() | {"data": data and data.state_dict()}
+        try:
+            serialization.encode(state, "checkpoint", lambda tensor, where: None)
+        except CheckpointError as error:
+            if will_save(self._config):
+                raise
+            self._notices.warn("No best model can be saved: %s", error)
+
     # What a checkpoint holds
 
     def gather(self) -> None:
@@ -87,6 +110,10 @@ class Checkpointer:
             others = self._processes.gather_on_main(serialization.copied(self._table.rank_state()))[1:]
             self._gathered = (self._state.steps_done, [self._table.condensed(each) for each in others])
 
+    def _gather_to_save(self) -> None:
+        self._strategy.check_replicas(self._model, self._optimization.all_parameters(), self._state.steps_done)
+        self.gather()
+
     def _others(self) -> list[dict[str, Any]] | None:
         """The other processes' states, if they are those of this step."""
         if not self._processes.is_distributed:
@@ -94,10 +121,12 @@ class Checkpointer:
         return self._gathered[1] if self._gathered and self._gathered[0] == self._state.steps_done else None
 
     def _contents(self) -> dict[str, Any]:
-        """The first five keys are for readers of the file: no part is loaded from them."""
+        """The keys before the table's are for readers of the file: no part is loaded from them."""
         state = self._state
         last = state.history[-1] if state.history else {"train": {}, "eval": {}}
+        evaluation_weights = self._weights.of_optimizers()
         return {
+            **({"evaluation_weights": evaluation_weights} if evaluation_weights else {}),
             "config": as_data(self._launch.config),
             "launch": self._launch.record(),
             "step": state.steps_done,
@@ -111,7 +140,7 @@ class Checkpointer:
 
     def save(self, wait: bool = False) -> None:
         with self._clock.doing(Activity.SAVING):
-            self.gather()
+            self._gather_to_save()
             self._write_checkpoint()
             if wait:
                 self.announce(wait=True, insist=True)
@@ -143,10 +172,11 @@ class Checkpointer:
         with self._clock.doing(Activity.SAVING):
             if state.steps_done < self._config.save_best_after or not self._processes.on_main(improved):
                 return
-            self.gather()
+            self._gather_to_save()
             contents = self._contents()
-            if averages := self._hooks.averaged_weights():
-                contents |= {"model": with_averages(self._model, averages), "training_model": contents["model"]}
+            if overrides := contents.pop("evaluation_weights", None) or self._hooks.averaged_weights():
+                trained = contents["model"]
+                contents |= {"model": with_averages(self._model, trained, overrides), "training_model": trained}
             best = {**vars(self._target), "value": value, "step": state.steps_done, "epoch": state.epoch}
             self._write(f"best_model_{state.steps_done}.pth", contents, prune=for_good, best=best)
 
@@ -160,8 +190,7 @@ class Checkpointer:
         except OSError as error:
             log.warning("The changed config could not be written: %s", error)
         # While updates fail, the weights may be the cause, and the older files the only good ones.
-        prune = prune and not self._guard.has_failing_streak and self.to_load is None
-        self.store.save(name, contents, prune, best)
+        self.store.save(name, contents, prune and not self._guard.has_failing_streak, best)
 
     def announce(self, wait: bool = False, insist: bool = False) -> None:
         for path in self._processes.on_main(lambda: self.store.collect(wait, insist)):
@@ -188,7 +217,7 @@ class Checkpointer:
     # Loading
 
     def load(self, saved: dict[str, Any], path: str, in_its_folder: bool) -> None:
-        self._table.load_shared_state({**saved, "model": saved.get("training_model") or saved["model"]})
+        self._table.load_shared_state(_as_trained(saved))
         if saved.get("inexact"):
             log.warning("This file was saved in mid-step or mid-evaluation, so the run does not go on exactly.")
         if self._state.phase == Phase.DONE:
@@ -217,9 +246,15 @@ class Checkpointer:
         return saved
 
     def reload(self, saved: dict[str, Any], path: str) -> None:
-        """Load into a run that has already moved."""
+        """Load into a run that has already moved. A file that does not fit changes nothing."""
+        before = serialization.copied(self._table.shared_state())
+        try:
+            self._table.load_shared_state(_as_trained(saved))
+        finally:
+            self._table.load_shared_state(before)
         self._table.reset()
         self.load(saved, path, in_its_folder=True)
+        self._processes.on_main(self.store.point_at_best)
 
     def _report_changes(self, saved: dict[str, Any]) -> None:
         if self._processes.is_main:
@@ -243,9 +278,9 @@ class Checkpointer:
         self.announce(wait=True)
         if (path := self._processes.broadcast(self.store.best_path)) is None:
             raise CheckpointError("There is no best model yet: no finite target value has been saved in this run.")
-        weights = checkpoint_format.read(path)["model"]
-        load_plain_state(self._model, weights)
-        # Or evaluation and export would go on using the average from the end of the run.
-        parameters = plain_parameters(self._model)
-        for name, average in (self._hooks.averaged_weights() or {}).items():
-            average.copy_(laid_out_like(average, weights.get(name, parameters[name].detach())))
+        self._weights.load(checkpoint_format.read(path)["model"])
+
+
+def _as_trained(saved: dict[str, Any]) -> dict[str, Any]:
+    """A best model's file may have other weights under `model`."""
+    return {**saved, "model": saved.get("training_model") or saved["model"]}

@@ -26,7 +26,7 @@ class Control:
         self.signals = Signals()
         self.is_running = False
         self.is_stopping = False  # agreed by all processes
-        self._is_half_changed = False
+        self._is_consistent = True
         self._stop_requested = False
         self._save_requested = False
         self._load_requested: str | None = None
@@ -36,12 +36,12 @@ class Control:
     @property
     def is_consistent(self) -> bool:
         """Whether the parts' states fit together, so that a checkpoint of them would continue exactly."""
-        return not self._is_half_changed and self._hooks.is_consistent
+        return self._is_consistent and self._hooks.is_consistent
 
     @property
     def is_in_step(self) -> bool:
         """Inside an update or an evaluation, where the state is not the one that a checkpoint needs."""
-        return self.is_running and (self._is_half_changed or not self._context.training)
+        return self.is_running and not (self._is_consistent and self._context.training)
 
     @property
     def must_wait_for_safe_point(self) -> bool:
@@ -52,19 +52,19 @@ class Control:
     @contextlib.contextmanager
     def inconsistent(self) -> Iterator[None]:
         """In the block, saves wait. After an error in it, nothing is saved."""
-        self._is_half_changed = True
+        self._is_consistent = False
         yield
-        self._is_half_changed = False
+        self._is_consistent = True
 
     def mark(self, consistent: bool) -> None:
         """For a stretch that is no block of ours, such as an inner loop that the user has written."""
-        self._is_half_changed = not consistent
+        self._is_consistent = consistent
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if self._is_half_changed:
+        if not self._is_consistent:
             log.warning("The last call broke off inside an update. To go on exactly, use continue_path instead.")
-        self._is_half_changed = False
+        self._is_consistent = True
         self._hooks.is_consistent = True
         self.is_running = True
         try:
@@ -77,7 +77,8 @@ class Control:
     def requests_dropped(self) -> Iterator[None]:
         """For trial updates: a request is put off as inside an update, and then forgotten."""
         before = dict(vars(self))
-        self.is_running = self._is_half_changed = True
+        self.is_running = True
+        self._is_consistent = False
         try:
             yield
         finally:
@@ -93,6 +94,12 @@ class Control:
 
     def request_load(self, path: str) -> None:
         self._load_requested = path
+
+    def drop_late_load(self) -> None:
+        """The run has passed its last safe point, and a later `fit` must not carry the request out."""
+        if self._load_requested or self._checkpointer.to_load:
+            log.warning("load_checkpoint was called as the run was ending, and had no effect. Call it after fit.")
+        self._load_requested = self._checkpointer.to_load = self._checkpointer.store.pinned = None
 
     def forget_stop(self) -> None:
         """The stop has been carried out, and the next call trains on."""
@@ -115,10 +122,16 @@ class Control:
         self._save_requested = False
         if load:
             self._checkpointer.to_load = next(filter(None, self._processes.gather(self._load_requested)))
+            self._checkpointer.store.pinned = self._checkpointer.to_load
             self._load_requested = None
         if news:
             self._checkpointer.announce()
         return save > 0
+
+    def has_ended(self) -> bool:
+        """Whether a hook ends the run, on any process."""
+        ends = self._hooks.ends_run()
+        return self._processes.any(ends) if self._hooks.may_end_on_one_process else ends
 
     def check_signals(self) -> None:
         if self._processes.any(self.signals.received != 0):

@@ -3,7 +3,7 @@
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core.state import RunState
 from trainer.data.loaders import LoaderSlot
-from trainer.optim.schedules import Schedule, warn_of_long_warm_up
+from trainer.optim.schedules import Schedule, warn_of_misfit
 
 
 class RunLength:
@@ -23,7 +23,7 @@ class RunLength:
         for schedule in schedules:
             if schedule.unit != "evaluation" and (length := self.total(schedule.unit)) is not None:
                 if not self._state.has_begun:
-                    warn_of_long_warm_up(schedule, length)
+                    warn_of_misfit(schedule, length)
                 schedule.stretch(length, self._from(self._state, schedule.unit) or 0)
 
     def _from(self, state: RunState, unit: str) -> int | None:

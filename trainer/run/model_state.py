@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
+from trainer.core.modes import taking_trained_state, trained_state
 from trainer.core.parts import Stateful
 from trainer.core.weights import load_plain_state, plain_parameters, plain_state
 from trainer.errors import CheckpointError
@@ -19,11 +20,12 @@ class Weights(Stateful):
         self._model = model
 
     def state_dict(self) -> dict[str, Any]:
-        return plain_state(self._model)
+        return trained_state(self._model)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
-            load_plain_state(self._model, state)
+            with taking_trained_state(self._model):
+                load_plain_state(self._model, state)
         except RuntimeError as error:
             raise CheckpointError(
                 f"The checkpoint does not fit this model. Use restore_path to take the weights that do. {error}"

@@ -3,14 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-from torch import nn
-
+from trainer.core.modes import TrainingModes
 from trainer.core.parts import Scope, StateTable
 from trainer.core.rng import GlobalGenerators
 from trainer.core.state import Phase, RunState
-from trainer.core.weights import train_mode_after
 from trainer.data.loaders import LoaderSlot
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.optim.modes import OptimizerModes
 
 
 class OpeningEvents:
@@ -22,14 +21,16 @@ class OpeningEvents:
         table: StateTable,
         generators: GlobalGenerators,
         state: RunState,
-        modules: list[nn.Module],
+        modes: TrainingModes,
+        optimizer_modes: OptimizerModes,
         train_data: LoaderSlot,
     ) -> None:
         self._hooks = hooks
         self._table = table
         self._generators = generators
         self._state = state
-        self._modules = modules
+        self._modes = modes
+        self._optimizer_modes = optimizer_modes
         self._train_data = train_data
         self.has_opened_fit = False
         self.has_opened_epoch = False
@@ -42,8 +43,9 @@ class OpeningEvents:
         self.has_opened_fit = True
         with self._undone_if(self._state.has_begun, "before_fit"):
             self._hooks.fire("before_fit")
-        self._hooks.load_waiting_states()
-        self._hooks.check_states()
+        with self._generators.undone():
+            self._hooks.load_waiting_states()
+        self._modes.note_users_choice()
 
     def close_fit(self) -> None:
         self.has_opened_fit = False
@@ -51,10 +53,11 @@ class OpeningEvents:
     def open_epoch(self) -> None:
         """Fired again, they see the step count that they saw at first: a model may pick its batch size by it."""
         self.has_opened_epoch = True
+        self._optimizer_modes.train()
         continued = self._state.phase != Phase.NEW
         shown = self._state.as_at_epoch_start() if continued else contextlib.nullcontext()
         with self._undone_if(continued, "before_epoch", "on_train_epoch_start"), shown:
-            with train_mode_after(self._modules):
+            with self._modes.around_start_events():
                 self._hooks.fire("before_epoch")
                 self._train_data.refresh()
             self._hooks.fire("on_train_epoch_start")

@@ -3,7 +3,6 @@
 from typing import Any
 
 from trainer.core.state import RunState
-from trainer.hooks.dispatcher import Dispatcher
 from trainer.parallel.processes import Processes
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.reporter import Reporter
@@ -24,7 +23,6 @@ class PartialEpoch:
         validation: Validation,
         checkpointer: Checkpointer,
         reporter: Reporter,
-        hooks: Dispatcher,
         processes: Processes,
     ) -> None:
         self._state = state
@@ -32,7 +30,6 @@ class PartialEpoch:
         self._validation = validation
         self._checkpointer = checkpointer
         self._reporter = reporter
-        self._hooks = hooks
         self._processes = processes
 
     def close(self, at_limit: bool) -> None:
@@ -41,7 +38,7 @@ class PartialEpoch:
         train_means, eval_means = self._reporter.epoch_means(), self._state.eval_means
         value = None
         if at_limit:
-            if self._validation.is_on and not self._hooks.ends_run():
+            if self._validation.is_on and self._state.evaluated_at != self._state.steps_done:
                 eval_means = self._validation.run_extra(record=True)
             value = self._target.value(eval_means if self._validation.is_on else train_means)
         self._enter(before, train_means, eval_means, value)

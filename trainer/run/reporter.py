@@ -137,7 +137,7 @@ class Reporter:
             self._print_step(values)
         if self._plot_due:
             self._record("train", values)
-            self.averages.reset("recent")
+            self.averages.start_over("recent")
             self._speed_since = (self.clock.training_seconds, self._state.samples_seen)
 
     def _recent_values(self) -> dict[str, float]:
@@ -181,7 +181,7 @@ class Reporter:
                 self.dashboards.model_weights(self._model, state.steps_done)
         if state.skipped_in_epoch and not any(self._optimization.stepped_in_epoch):
             log.warning("No update was applied in epoch %d.", state.epoch + 1)
-        self.averages.reset("whole")
+        self.averages.start_over("whole")
 
     # Evaluation
 

@@ -1,11 +1,14 @@
 """Taking a live run to one of its checkpoints."""
 
 import logging
+import os
 
+from trainer.checkpoints import format as checkpoint_format
 from trainer.core import storage
 from trainer.core.rng import GlobalGenerators
 from trainer.data.loaders import LoaderSlot
 from trainer.errors import CheckpointError
+from trainer.hooks.dispatcher import Dispatcher
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.control import Control
 from trainer.run.launch import Launch
@@ -29,6 +32,7 @@ class Rewinder:
         opening: OpeningEvents,
         generators: GlobalGenerators,
         train_data: LoaderSlot,
+        hooks: Dispatcher,
     ) -> None:
         self._launch = launch
         self._session = session
@@ -38,30 +42,51 @@ class Rewinder:
         self._opening = opening
         self._generators = generators
         self._train_data = train_data
+        self._hooks = hooks
+        self._has_loaded = False
 
     def request(self, given: storage.Location) -> None:
-        path = storage.normalise(given)
-        if storage.split(path)[0] != self._launch.open_folder().path:
-            raise CheckpointError(
-                f"{storage.without_credentials(path)} is not a file of this run. To go on from another run, build "
-                "the trainer with continue_path or restore_path."
-            )
+        path, store = self._own_file(given), self._checkpointer.store
         if not self._train_data.can_be_read_again:
             raise CheckpointError(
                 "The training data is a generator, which cannot go back. Pass something that can be iterated again."
             )
-        if self._control.is_running or self._control.must_wait_for_safe_point:
-            self._control.request_load(path)
-        else:
+        if not (self._control.is_running or self._hooks.depth):
             with self._launch.messages.attached():
                 self._load(path)
+            return
+        if self._launch.processes.is_main:  # only it knows which files are still being written
+            store.pinned = path
+            store.writer.wait()
+            if not storage.is_file(path):
+                raise checkpoint_format.missing(path)
+        self._control.request_load(path)
+
+    def _own_file(self, given: storage.Location) -> str:
+        """A bare name is that of a file in the run folder."""
+        run = self._launch.open_folder()
+        folder, name = storage.split(given)
+        is_same = folder == run.path or (not run.is_remote and os.path.realpath(folder) == os.path.realpath(run.path))
+        if not (is_same or os.fspath(given) == name):
+            raise CheckpointError(
+                f"{storage.without_credentials(storage.normalise(given))} is not a file of this run. To go on from "
+                "another run, build the trainer with continue_path or restore_path."
+            )
+        return run.file(name)
+
+    def settle(self) -> None:
+        """The run goes on from the loaded step, so that the later files must not be taken for its newest."""
+        if self._has_loaded:
+            self._reporter.open_logs(self._checkpointer.store)
 
     def load_if_agreed(self) -> bool:
-        """At the safe point, outside the inner loop. Returns whether it did."""
+        """Once the loop has left the epoch that the request was agreed in. Returns whether it did."""
         if (path := self._checkpointer.to_load) is None:
             return False
         self._checkpointer.to_load = None
         self._load(path)
+        self._generators.resume()
+        self.settle()
         return True
 
     def _load(self, path: str) -> None:
@@ -73,5 +98,5 @@ class Rewinder:
         self._reporter.has_opened_logs = False
         self._opening.has_opened_epoch = False
         self._session.outcome = EpochOutcome.NONE
-        if self._opening.has_opened_fit:
-            self._generators.resume()
+        self._checkpointer.store.pinned = None
+        self._has_loaded = True

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 
 from trainer.core import storage
+from trainer.core.rng import GlobalGenerators
 from trainer.core.signals import Interrupted
 from trainer.core.state import Phase, RunState
 from trainer.hooks.dispatcher import Dispatcher
@@ -35,6 +36,7 @@ class Session:
         checkpointer: Checkpointer,
         hooks: Dispatcher,
         state: RunState,
+        generators: GlobalGenerators,
         flush_logs: Callable[[], None],
         closers: Sequence[Callable[[], None]],
     ) -> None:
@@ -45,9 +47,11 @@ class Session:
         self._checkpointer = checkpointer
         self._hooks = hooks
         self._state = state
+        self._generators = generators
         self._flush_logs = flush_logs
         self._closers = closers  # what a whole run ends with, in order
         self.outcome = EpochOutcome.NONE
+        self.is_whole_run = False  # the outermost call is `fit`, and not one of the user's own loop
 
     @contextlib.contextmanager
     def running(self, whole_run: bool = False) -> Iterator[None]:
@@ -55,9 +59,10 @@ class Session:
         if self._control.is_running:
             yield
             return
+        self.is_whole_run = whole_run
         with self._launch.messages.attached(), self._locked(release=whole_run):
             try:
-                with self._control.running(), self._ending_well():
+                with self._generators.in_use(not whole_run), self._control.running(), self._ending_well():
                     yield
             finally:
                 self._clean_up(whole_run)
@@ -113,6 +118,8 @@ class Session:
 
     def _clean_up(self, whole_run: bool) -> None:
         store = self._checkpointer.store
+        if whole_run:
+            self._control.drop_late_load()
         if self._control.signals.impatient:
             store.writer.abandon()
             return

@@ -1,6 +1,5 @@
 """True means: values are summed with their weights, and stay on the device until someone reads them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ import torch
 from trainer.core.parts import Stateful
 from trainer.parallel.processes import Processes
 
-Term = tuple[str, Any, Any, bool]  # name, value, weight, and whether the value is already a weighted sum
+# A name, a value, its weight, and whether the value is already a weighted sum. Without a weight, values add up.
+Term = tuple[str, Any, Any, bool]
 _MOST_PENDING = 4096
 
 
@@ -32,23 +32,24 @@ class Averages(Stateful):
         numbers = iter(read_numbers([part for _, value, weight, _ in pending for part in (value, weight)]))
         whole, recent = self._sums["whole"], self._sums["recent"]
         for (name, _, _, is_sum), value, weight in zip(pending, numbers, numbers, strict=False):
-            if weight:
+            if weight is None:  # the stretch shows a batch's, or it would grow from line to line
+                self.latest[name] = value
+                _add(whole, name, value, 0.0)
+                _add(recent, name, value, 1.0)
+            elif weight:
                 total = value if is_sum else value * weight
                 self.latest[name] = total / weight
-                for sums in (whole, recent):
-                    entry = sums.setdefault(name, [0.0, 0.0])
-                    entry[0] += total
-                    entry[1] += weight
+                _add(whole, name, total, weight)
+                _add(recent, name, total, weight)
 
     def means(self, processes: Processes, span: str = "whole") -> dict[str, float]:
         self.fold()
         sums = _added(processes.gather(self._sums[span]))
-        return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+        return {name: total / weight if weight else total for name, (total, weight) in sums.items()}
 
-    def reset(self, *spans: str) -> None:
+    def start_over(self, span: str) -> None:
         self.fold()
-        for span in spans:
-            self._sums[span] = {}
+        self._sums[span] = {}
 
     def state_dict(self) -> dict[str, Any]:
         self.fold()
@@ -63,12 +64,17 @@ class Averages(Stateful):
         self._sums = {span: _added([] if rank else [state[span] for state in states]) for span in self._sums}
 
 
+def _add(sums: dict[str, list[float]], name: str, total: float, weight: float) -> None:
+    entry = sums.setdefault(name, [0.0, 0.0])
+    entry[0] += total
+    entry[1] += weight
+
+
 def _added(parts: list[dict[str, list[float]]]) -> dict[str, list[float]]:
     sums: dict[str, list[float]] = {}
     for part in parts:
         for name, (total, weight) in part.items():
-            before = sums.get(name, (0.0, 0.0))
-            sums[name] = [before[0] + total, before[1] + weight]
+            _add(sums, name, total, weight)
     return sums
 
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import numbers
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,11 @@ class _Entry:
 class MetricSet:
     """The task's metrics and the user's. Metric objects hold state only during an evaluation."""
 
-    def __init__(self, from_task: Any, given: Any, device: torch.device, optimizers: int) -> None:
+    def __init__(
+        self, from_task: Any, given: Any, device: torch.device, optimizers: int, labels_of: Callable[[Any], Any]
+    ) -> None:
+        self.loss_is_summed = False  # over the batch's items, so that losses add up where they would be averaged
+        self._labels_of = labels_of
         entries = {**_entries(from_task), **_entries(given)}
         self.names = list(entries)
         self._asked_for = set(_entries(given))  # a task's metrics give way to a step that does not feed them
@@ -62,11 +66,13 @@ class MetricSet:
                     terms.append((name, value.detach() if fresh else value.detach().clone(), weight, False))
             elif isinstance(value, numbers.Real):
                 terms.append((name, float(value), weight, False))
+        if self.loss_is_summed:
+            terms = [(term[0], term[1], None, True) if _is_loss(term[0]) else term for term in terms]
         for name, entry in self._sums.items():
             if (
                 name not in result
                 and entry.metric.terms is not None
-                and (pair := _inputs(name, entry, result, batch, required and name in self._asked_for))
+                and (pair := self._inputs(name, entry, result, batch, required and name in self._asked_for))
             ):
                 total, count = entry.metric.terms(*pair)
                 terms.append((name, total, count, True))
@@ -83,7 +89,26 @@ class MetricSet:
         return means
 
     def object_inputs(self, result: dict[str, Any], batch: Any) -> dict[str, Any]:
-        return {name: _inputs(name, entry, result, batch, True) for name, entry in self._objects.items()}
+        return {name: self._inputs(name, entry, result, batch, True) for name, entry in self._objects.items()}
+
+    def _inputs(self, name: str, entry: _Entry, result: dict[str, Any], batch: Any, required: bool) -> list[Any] | None:
+        pair: list[Any] = [result.get(entry.prediction_key), result.get(entry.label_key)]
+        for place, key in enumerate((entry.prediction_key, entry.label_key)):
+            if pair[place] is None:
+                outputs = result.get("outputs")
+                named = {**(batches.named_parts(batch) or {}), **(batches.named_parts(outputs) or {}), **result}
+                usual = {"labels": self._labels_of(batch), "logits": outputs if torch.is_tensor(outputs) else None}
+                own_labels = (
+                    key == "labels" and usual[key] is not None and key not in (batches.named_parts(outputs) or {})
+                )  # as the loss finds them
+                pair[place] = usual.get(key) if own_labels or named.get(key) is None else named[key]
+                if pair[place] is None:
+                    if required:
+                        raise ValueError(f"The metric {name!r} cannot be fed. " + unknown("result key", key, named))
+                    return None
+            if isinstance(pair[place], torch.Tensor) and pair[place].requires_grad:
+                pair[place] = pair[place].detach()
+        return pair
 
     def update_objects(self, inputs: dict[str, Any]) -> None:
         for name, pair in inputs.items():
@@ -107,6 +132,10 @@ class MetricSet:
         if higher is None and "loss" not in name.lower() and "err" not in name.lower():
             log.warning("The lowest %s counts as the best. If higher is better, set target_mode='max'.", name)
         return "max" if higher else "min"
+
+
+def _is_loss(name: str) -> bool:
+    return name == "loss" or OPTIMIZER_LOSS.fullmatch(name) is not None
 
 
 def _entries(metrics: Any) -> dict[str, _Entry]:
@@ -135,23 +164,6 @@ def _entries(metrics: Any) -> dict[str, _Entry]:
             )
         entries[str(name)] = _Entry(metric, *keys)
     return entries
-
-
-def _inputs(name: str, entry: _Entry, result: dict[str, Any], batch: Any, required: bool) -> list[Any] | None:
-    pair: list[Any] = [result.get(entry.prediction_key), result.get(entry.label_key)]
-    for place, key in enumerate((entry.prediction_key, entry.label_key)):
-        if pair[place] is None:
-            outputs = result.get("outputs")
-            named = {**(batches.named_parts(batch) or {}), **(batches.named_parts(outputs) or {}), **result}
-            usual = {"labels": batches.labels_of(batch), "logits": outputs if torch.is_tensor(outputs) else None}
-            pair[place] = usual.get(key) if named.get(key) is None else named[key]
-            if pair[place] is None:
-                if required:
-                    raise ValueError(f"The metric {name!r} cannot be fed. " + unknown("result key", key, named))
-                return None
-        if isinstance(pair[place], torch.Tensor) and pair[place].requires_grad:
-            pair[place] = pair[place].detach()
-    return pair
 
 
 @contextlib.contextmanager

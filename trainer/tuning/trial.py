@@ -3,20 +3,21 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.core.attributes import AttributeSnapshot
+from trainer.core.modes import TrainingModes
 from trainer.core.state import RunState
 from trainer.core.torch_internals import buffers_of, unsaved_buffer_names
 from trainer.data.loaders import LoaderSlot
-from trainer.data.window import Window, checked_weight
+from trainer.data.window import Weigher
 from trainer.engine.update import Updater
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.optim.modes import OptimizerModes
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
 from trainer.scoring.averages import Averages
@@ -31,30 +32,30 @@ class Trial:
     hooks: Dispatcher
     optimization: Optimization
     metrics: MetricSet
-    modules: list[nn.Module]
+    modes: TrainingModes
+    optimizer_modes: OptimizerModes
     state: RunState
     data: LoaderSlot
-    weigh: Callable[[Any], float]
+    weigher: Weigher
     steps_per_update: int
 
     def updates(self, distinct: int) -> Iterator[tuple[bool, float]]:
         """Without end, over the run's next `distinct` windows: whether each update was applied, and its loss."""
         source, steps = self.data.source, self.steps_per_update
         source.start(self.state.epoch)
-        batches = [batch for batch, _ in source.peek(distinct * steps)]
-        if not batches:
+        items = [each for each in source.peek(distinct * steps) if self.weigher.window_of([each], source.loader).steps]
+        if not items:
             raise ValueError(
                 f"Epoch {self.state.epoch + 1} has no batch left to try. If the run stands at its end, call "
                 "train_epoch() and end_epoch() first, or start from its weights with restore_path."
             )
-        self.hooks.fire("before_epoch")
-        for module in self.modules:
-            module.train()
+        self.optimizer_modes.train()
+        self.modes.note_users_choice()
+        with self.modes.around_start_events():
+            self.hooks.fire("before_epoch")
         self.hooks.fire("on_train_epoch_start")
-        for first in itertools.cycle(range(0, len(batches), steps)):
-            taken = batches[first : first + steps]
-            weights = [checked_weight(self.weigh(batch)) for batch in taken]
-            result = self.updater.run(Window(taken, weights, len(taken), sum(weights), 0))
+        for first in itertools.cycle(range(0, len(items), steps)):
+            result = self.updater.run(self.weigher.window_of(items[first : first + steps], source.loader))
             self.state.count_step()
             averages = Averages()
             averages.add(result.terms)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.core.state import RunState
-from trainer.hooks import LambdaHook
-from trainer.hooks.dispatcher import Dispatcher
+from trainer.hooks.dispatcher import Dispatcher, Listener
 from trainer.logging.messages import log
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.run.datasets import Datasets
@@ -48,20 +47,16 @@ class Tuner:
         if small_run not in (None, size) and (state.has_begun or args.auto_resume):
             with self._launch.messages.attached():
                 log.warning("These epochs of %d samples become part of the run, for good.", small_run)
-        active = True
-        self._hooks.add_hook(
-            LambdaHook(
-                on_train_step_end=lambda trainer: active and profiler.step(),
-                after_epoch=lambda trainer: active and state.epoch + 1 >= last and trainer.request_stop(),
-            )
-        )
+        listeners = {
+            "on_train_step_end": Listener(lambda trainer: profiler.step(), "profiler"),
+            "after_epoch": Listener(lambda trainer: state.epoch + 1 >= last and trainer.request_stop(), "profiler"),
+        }
         config.epochs = max(planned, last)
         self._datasets.limit_samples(size if small_run is None else small_run)
         try:
-            with profiler:
+            with self._hooks.listening(listeners), profiler:
                 fit()
         finally:
-            active = False
             config.epochs = planned
             self._datasets.limit_samples(size)
             self._launch.write_config()

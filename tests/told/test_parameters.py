@@ -1,0 +1,104 @@
+"""Which parameters are trained, and what follows them when they change."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.kit import Gan, by_hand, chunks, data, fit, make, net, same, written_as
+from trainer import Classifier
+from trainer.hooks import EMAHook, LambdaHook
+
+TASK = {"task": Classifier(), "train_dataset": data(), "shuffle": False}
+
+
+class HeadLoss(nn.Linear):
+    def forward(self, embeddings, labels):
+        return F.cross_entropy(super().forward(embeddings), labels)
+
+
+def test_a_criterions_parameters_are_named_unless_trained_or_frozen(warnings_of):
+    model, criterion = net(), HeadLoss(3, 3)
+    optimizer = torch.optim.SGD([*model.parameters(), *criterion.parameters()], lr=0.1)
+    fit(model, criterion=criterion, optimizer=optimizer, train_dataset=data())
+    fit(net(), criterion=HeadLoss(3, 3).requires_grad_(False), train_dataset=data())
+    assert warnings_of() == []
+    fit(net(), criterion=HeadLoss(3, 3), train_dataset=data(), epochs=2)
+    assert [each.startswith("HeadLoss.weight, HeadLoss.bias get") for each in warnings_of()] == [True]
+
+
+@pytest.mark.parametrize("way", ["task", "model", "optimize"])
+def test_a_head_that_is_replaced_after_the_optimizer_was_built_is_named(way, warnings_of):
+    model = net()
+    trainer = written_as(way, model, train_dataset=data())
+    model[3] = nn.Linear(8, 3)
+    trainer.fit()
+    assert ["3.weight" in each for each in warnings_of()] == [True]
+
+
+def test_a_part_that_none_of_several_optimizers_has_is_named(warnings_of):
+    model = Gan()
+    optimizers = [torch.optim.SGD(part.parameters(), lr=0.1) for part in (model.critic[0], model.generator)]
+    fit(model, optimizer=optimizers, train_dataset=data())
+    assert [each.startswith("critic.2.weight, critic.2.bias get") for each in warnings_of()] == [True]
+
+
+@pytest.mark.parametrize("way", ["task", "optimize"])
+def test_an_optimizer_of_another_model_is_named(way, warnings_of):
+    written_as(way, net(), train_dataset=data(), optimizer=torch.optim.SGD(net().parameters(), lr=0.1)).fit()
+    assert sum("No parameter of optimizer 0 (SGD)" in each for each in warnings_of()) == 1
+
+
+class Assigning(nn.Sequential):
+    def load_state_dict(self, state_dict, strict=True, assign=True):
+        return super().load_state_dict(state_dict, strict, assign)
+
+
+@pytest.mark.parametrize("load", ["continue_path", "restore_path", "restore_best", "find_lr", "load_checkpoint"])
+def test_no_load_cuts_the_optimizer_off(load, warnings_of):
+    trainer = fit(Assigning(*net(norm=True)), **TASK)
+    if load.endswith("path"):
+        trainer = make(Assigning(*net(norm=True)), **TASK, **{load: trainer.output_path})
+    else:
+        getattr(trainer, load)(*[trainer.last_checkpoint] * (load == "load_checkpoint"))
+    trainer.config.epochs = trainer.epochs_done + 1
+    trainer.fit()
+    same(trainer.model, by_hand(net(norm=True), chunks(data(), 4), epochs=2))
+    assert warnings_of() == []
+
+
+class Centring(nn.Module):
+    """Its buffer gets its first value from the first batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", None)
+
+    def forward(self, x):
+        mean = x.detach().mean(0)
+        self.centre = mean if self.centre is None else self.centre.lerp(mean, 0.1)
+        return x - self.centre
+
+
+@pytest.mark.parametrize("layer", [nn.LazyBatchNorm1d, Centring])
+@pytest.mark.parametrize("bad", [0, 1, 3])
+def test_a_nan_leaves_no_trace_in_buffers_that_start_empty(layer, bad):
+    def trained(batches):
+        return fit(nn.Sequential(layer(), net()), task=Classifier(), train_loader=batches)
+
+    batches = chunks(data(), 4)
+    trainer = trained([*batches[:bad], (batches[0][0] * math.nan, batches[0][1]), *batches[bad:]])
+    assert trainer.history[0]["train"]["skipped_updates"] == 1
+    same(trainer.model, trained(batches).model)
+
+
+def test_the_average_follows_a_new_head():
+    def new_head(trainer):
+        if trainer.state.epoch == 1:
+            trainer.model[3] = nn.Linear(8, 5)
+            trainer.optimizer.add_param_group({"params": list(trainer.model[3].parameters())})
+
+    trainer = fit(net(), **TASK, eval_dataset=data(), epochs=2, hooks=[EMAHook(0.0), LambdaHook(before_epoch=new_head)])
+    same(dict(trainer.get_hook(EMAHook).averaged_weights()), trainer.model.state_dict())

@@ -1,0 +1,89 @@
+"""The number of samples in a run's batches, and whether a batch can be cut."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from trainer.core import batches, samples
+from trainer.core.notices import Notices
+from trainer.core.parts import Stateful
+
+T = TypeVar("T")
+_BATCHES_TO_COMPARE = 4
+
+
+class UncuttableError(ValueError):
+    """The default `split_batch` cannot tell which samples a field belongs to."""
+
+
+class SampleCounter(Stateful):
+    """Behind the default `batch_weight` and `split_batch`.
+
+    A field without an entry per sample may be a table that all share, or hold the parts of all samples in a row.
+    It counts as shared once two different batches have had the same values in it. That is the state.
+    """
+
+    def __init__(self) -> None:
+        self.passes_over_none = False  # whatever the loader: the step could make nothing of it
+        self._hint: int | None = None
+        self._notices = Notices()
+        self._looks_left = _BATCHES_TO_COMPARE
+        self._seen: dict[int, dict[str, int]] = {}  # by a batch's checksum, those of its other fields
+
+    def hinted(self, hint: int | None, override: Callable[..., T], *arguments: Any) -> T:
+        """Call an override point, which takes only the batch, so that its default knows what the loader put in."""
+        self._hint = hint
+        try:
+            return override(*arguments)
+        finally:
+            self._hint = None
+
+    def count(self, batch: Any) -> int:
+        size, is_settled = samples.count(batch, self._hint)
+        if not is_settled:
+            self._notices.warn(
+                "The fields of a %s do not tell how many samples it has, so it counts as %d. Accumulation and means "
+                "may be off. Override batch_weight.",
+                type(batch).__name__,
+                size,
+            )
+        return size
+
+    def is_hole(self, batch: Any, loader: Any) -> bool:
+        """Whether the batch stands for samples that were all dropped. A step that makes its own data may get None."""
+        if batch is not None:
+            return False
+        has_others = isinstance(loader, list | tuple) and any(each is not None for each in loader)
+        return self.passes_over_none or has_others or isinstance(loader, DataLoader)
+
+    def look_at(self, batch: Any, hint: int | None) -> None:
+        """Compare the first few batches of a launch."""
+        if self._looks_left:
+            self._looks_left -= 1
+            size, is_settled = samples.count(batch, hint)
+            if is_settled and len(self._seen) < _BATCHES_TO_COMPARE and (others := samples.other_fields(batch, size)):
+                self._seen[batches.fingerprint(batch)] = {k: batches.fingerprint(v) for k, v in others.items()}
+
+    def split(self, batch: Any, parts: int) -> list[Any]:
+        size, is_settled = samples.count(batch, self._hint)
+        if min(parts, size) <= 1:
+            return [batch]
+        others = samples.other_fields(batch, size, {path for fields in self._seen.values() for path in fields})
+        own = batches.fingerprint(batch) if others else None
+        earlier = [fields for checksum, fields in self._seen.items() if checksum != own]
+        for path, value in others.items():
+            is_shared = {fields.get(path) for fields in earlier} == {batches.fingerprint(value)}
+            if not (is_shared and batches.has_fingerprint(value)):
+                raise UncuttableError(
+                    f"{path} has no entry for each of the {size} samples, and is not known to be shared"
+                )
+        if not (is_settled or others):
+            raise UncuttableError("its fields do not tell how many samples it has")
+        return samples.split(batch, size, min(parts, size), others)
+
+    def state_dict(self) -> dict[int, dict[str, int]]:
+        return self._seen
+
+    def load_state_dict(self, state: dict[int, dict[str, int]]) -> None:
+        self._seen = dict(state)

@@ -1,0 +1,47 @@
+"""What one of torch's own criteria divides its loss by."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from trainer.metrics import IGNORED_LABEL
+from trainer.tasks import count_labels
+
+_OVER_CLASSES = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_entropy, functional.nll_loss)
+
+
+class TorchCriterion:
+    """Reads the settings of a loss module or function of torch, as they are now. Of any other, it knows nothing."""
+
+    def __init__(self, criterion: object) -> None:
+        self._criterion = criterion
+        if isinstance(criterion, nn.Module):
+            function: object = type(criterion).forward
+        else:
+            function = criterion.func if isinstance(criterion, functools.partial) else criterion
+        self.is_torchs = (getattr(function, "__module__", None) or "").startswith("torch.")
+        self._is_over_classes = any(function is each for each in _OVER_CLASSES)
+
+    def _setting(self, name: str, default: Any) -> Any:
+        if isinstance(self._criterion, functools.partial):
+            return self._criterion.keywords.get(name, default)
+        return getattr(self._criterion, name, default)
+
+    @property
+    def is_summed(self) -> bool:
+        return self.is_torchs and bool(self._setting("reduction", "mean") == "sum")
+
+    def count_items(self, labels: Any) -> float | None:
+        """None if that is the batch's samples, or is not known."""
+        if not self._is_over_classes or not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return None
+        ignored, weight = self._setting("ignore_index", IGNORED_LABEL), self._setting("weight", None)
+        if weight is None or self.is_summed:
+            return count_labels(labels, ignored)
+        counted = labels[labels != ignored].long()
+        if counted.numel() and not 0 <= int(counted.min()) <= int(counted.max()) < len(weight):
+            return None  # these are not yet the labels that the loss will get
+        return float(weight.detach().to(labels.device)[counted].sum())

@@ -1,0 +1,215 @@
+"""What the trainer's override points do unless they are overridden."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.core import batches
+from trainer.core.methods import own_method, parameter_names
+from trainer.core.notices import Notices
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.state import StepContext
+from trainer.data.counter import SampleCounter
+from trainer.engine.criteria import TorchCriterion
+from trainer.engine.labels import Labels
+from trainer.tasks import Classifier, CountingTask, LanguageModel, Regressor, Task, count_labels, logits_of
+
+_BATCHES_TO_CHECK = 100
+_BUILT_IN_LOSSES = (Classifier.compute_loss, Regressor.compute_loss, LanguageModel.compute_loss)
+
+
+class Defaults:
+    """Calls the model, computes its loss, and weighs a batch by what that loss is divided by.
+
+    Where it cannot know that, it weighs by samples, and checks the first batches for labels that say otherwise.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        call: Callable[..., Any],
+        task: Task | None,
+        criteria: OneOrMany,
+        labels: Labels,
+        counter: SampleCounter,
+        context: StepContext,
+    ) -> None:
+        self._call = call
+        self._task = task
+        self._criteria = criteria
+        self._labels = labels
+        self._counter = counter
+        self._context = context
+        self._notices = Notices()
+        self._criterion = TorchCriterion(criteria[0] if criteria else None)
+        self._model_loss = own_method(model, "compute_loss")
+        self._model_weigh = own_method(model, "batch_weight")
+        self._task_weigh = own_method(task, "batch_weight")
+        self.split = own_method(model, "split_batch") or own_method(task, "split_batch") or counter.split
+        self._keywords = parameter_names(model.forward)
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
+        self._is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
+        self._guesses_its_loss = _is_classification_head_of_transformers(model)
+        self._count_items: Callable[[Any], float | None] | None = None
+        if isinstance(task, CountingTask) and getattr(self._task_weigh, "__func__", None) is CountingTask.batch_weight:
+            self._task_weigh = None
+            is_shifted_by_model = isinstance(task, LanguageModel) and self._is_encoder_decoder
+            self._count_items = _count_all if is_shifted_by_model else task.count_items
+        self.loss_is_summed = False
+        self._gave_labels = False  # to the model, in the last call
+        self._checks_left = _BATCHES_TO_CHECK
+        self._late_checks_left = 0  # of labels that a raw batch did not have
+
+    def take_charge_of_loss(self) -> None:
+        """No user code stands between the criterion and the backward pass."""
+        if self._task is None and self._model_loss is None:
+            self._count_items = self._criterion.count_items if self._criteria else None
+            self.loss_is_summed = self._criterion.is_summed
+        if len(self._criteria) > 1:
+            self._notices.warn("Only the first of %d criteria is used. Combine them in one.", len(self._criteria))
+
+    # The weight
+
+    def weigh(self, batch: Any) -> float:
+        for own in (self._model_weigh, self._task_weigh):
+            if own is not None and (given := own(batch)) is not None:
+                weight: float = given
+                return weight
+        labels = self._labels.of(batch) if self._count_items or self._checks_left else None
+        if self._count_items and (items := self._count_items(labels)) is not None:
+            return items
+        if self._checks_left:
+            self._checks_left -= 1
+            self._late_checks_left += labels is None
+            self._check_labels(labels)
+        return self._counter.count(batch)
+
+    def _check_labels(self, labels: Any) -> None:
+        if not (isinstance(labels, torch.Tensor) and labels.dtype is torch.int64 and labels.is_cpu):
+            return
+        if count_labels(labels) < labels.numel():
+            self._checks_left = self._late_checks_left = 0
+            self._notices.warn(
+                "Some labels are -100, but batches are weighted by their samples, so accumulation and means are off. "
+                "Pass task=LanguageModel() or task=Classifier(), or override batch_weight to count the labels."
+            )
+        elif self._criterion.count_items(labels) not in (None, labels.numel()):
+            self._checks_left = self._late_checks_left = 0
+            self._notices.warn(
+                "The criterion has class weights or ignores a label, but batches are weighted by their samples, so "
+                "accumulation and means are off. Override batch_weight to return what the loss is divided by."
+            )
+
+    # The model
+
+    def forward(self, batch: Any) -> Any:
+        required, named = self._labels.required_inputs, None
+        self._gave_labels = False
+        if isinstance(batch, list | tuple):
+            inputs = batch[:1] if len(batch) < 3 else batch[: len(required) or 1]
+        elif (named := batches.named_parts(batch)) is None:
+            inputs = [batch]
+        if named is None:
+            return self._call(*inputs, **self._derived_labels(batch, len(inputs)))
+        if "label" in named and "labels" not in named and "labels" in self._keywords:
+            named = {"labels" if key == "label" else key: value for key, value in named.items()}
+        given = {key: value for key, value in named.items() if self._takes_any or key in self._keywords}
+        if self._withholds_labels():
+            given.pop("labels", None)
+        elif "labels" not in given:
+            given |= self._derived_labels(batch, 0)
+        if missing := [name for name in required if name not in given]:
+            inputs = [value for key, value in named.items() if key not in ("labels", "label")]
+            if len(inputs) == len(required) == 1:
+                self._gave_labels = "labels" in given and "labels" in self._keywords
+                return self._call(inputs[0], **({"labels": given["labels"]} if self._gave_labels else {}))
+            raise ValueError(
+                f"The model's forward needs {missing}, but the batch has the keys {list(named)}. "
+                "Rename them, or override Trainer.forward."
+            )
+        self._gave_labels = "labels" in given
+        return self._call(**given)
+
+    def _withholds_labels(self) -> bool:
+        """Only where the model would use them for nothing but a loss that is not wanted."""
+        if self._task is None or "labels" in self._labels.required_inputs or self._is_encoder_decoder:
+            return self._task is not None and self._guesses_its_loss
+        return self._guesses_its_loss or self._context.is_predicting
+
+    def _derived_labels(self, batch: Any, positional: int) -> dict[str, Any]:
+        """A language model adds its auxiliary losses only if it is given labels."""
+        if not isinstance(self._task, LanguageModel) or "labels" not in self._keywords[positional:]:
+            return {}
+        labels = None if self._withholds_labels() else self._labels.of(batch)
+        self._gave_labels = labels is not None
+        return {"labels": labels} if self._gave_labels else {}
+
+    # The loss
+
+    def loss(self, outputs: Any, labels: Any) -> Any:
+        if self._late_checks_left:
+            self._late_checks_left -= 1
+            self._check_labels(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
+        if self._task is not None:
+            return self._task_loss(self._task, outputs, labels)
+        if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+            own = outputs["loss"]
+        elif self._model_loss is not None:
+            own = self._model_loss(outputs, labels)
+        else:
+            return self._criterion_loss(outputs, labels)
+        if self._criteria:
+            self._notices.warn(
+                "The model gives a loss of its own, so the criterion is not used. Leave one of them out."
+            )
+        return own
+
+    def _criterion_loss(self, outputs: Any, labels: Any) -> Any:
+        if not self._criteria:
+            raise ValueError(
+                "There is no loss: the model returned none. Pass task= (such as Classifier()), criterion= or "
+                "train_step=, or override compute_loss. If you override training_step, override evaluation_step too."
+            )
+        if labels is None:
+            raise ValueError("The criterion needs labels: a batch with the key 'labels', or (inputs, labels).")
+        logits = logits_of(outputs) if self._criterion.is_torchs and isinstance(outputs, Mapping) else None
+        return self._criteria[0](outputs if logits is None else logits, labels)
+
+    def _task_loss(self, task: Task, outputs: Any, labels: Any) -> Any:
+        """A loss that the model has computed from the labels stands, since it may hold more than the task knows of."""
+        if not (self._gave_labels or isinstance(outputs, Mapping)) or type(task).compute_loss not in _BUILT_IN_LOSSES:
+            return task.compute_loss(outputs, labels)
+        own = _loss_among(outputs)
+        if own is None:
+            return task.compute_loss(outputs, labels)
+        if not self._gave_labels:
+            self._notices.warn(
+                "The model returns a 'loss' although the trainer gave it no labels, so the task's loss is trained on "
+                "and the model's is not. To add them, subclass the task and override compute_loss."
+            )
+            return task.compute_loss(outputs, labels)
+        if isinstance(task, Classifier) and task.label_smoothing:
+            return own + task.compute_loss(outputs, labels) - Classifier().compute_loss(outputs, labels)
+        return own
+
+
+def _count_all(labels: Any) -> float | None:
+    return count_labels(labels) if isinstance(labels, torch.Tensor) else None
+
+
+def _loss_among(outputs: Any) -> torch.Tensor | None:
+    if isinstance(outputs, list | tuple) and not hasattr(outputs, "loss"):
+        candidates = list(outputs[:2])  # before or after the logits
+    else:
+        candidates = [outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", outputs)]
+    return next((each for each in candidates if isinstance(each, torch.Tensor) and each.ndim == 0), None)
+
+
+def _is_classification_head_of_transformers(model: nn.Module) -> bool:
+    """Such a model picks its loss by the look of the labels: one logit makes it a regression. A task knows better."""
+    base = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    owner = next(cls for cls in type(base).__mro__ if "forward" in vars(cls))
+    return owner.__module__.startswith("transformers.") and owner.__name__.endswith("Classification")

@@ -1,0 +1,111 @@
+"""The model's outputs for a whole dataset."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.core import batches, samples
+from trainer.core.joining import Joiner
+from trainer.core.state import StepContext
+from trainer.data.counter import UncuttableError
+from trainer.data.source import Source
+from trainer.data.window import Weigher
+from trainer.engine.evaluation import Evaluator
+from trainer.engine.protocols import Overrides
+from trainer.optim.optimization import Optimization
+from trainer.parallel.processes import Processes
+
+log = logging.getLogger("trainer")
+
+Output = tuple[Any, int]  # of a batch, with the number of samples in that
+
+
+class Predictor:
+    """Runs `forward` on each batch, and joins the outputs in the dataset's order. Every process gets all of them."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        weigher: Weigher,
+        overrides: Overrides,
+        optimization: Optimization,
+        processes: Processes,
+        context: StepContext,
+    ) -> None:
+        self._evaluator = evaluator
+        self._weigher = weigher
+        self._overrides = overrides
+        self._autocast = optimization.autocast
+        self._processes = processes
+        self._context = context
+
+    def predict(self, source: Source) -> Any:
+        own: list[list[Output]] = []
+        first: tuple[Any, int | None] | None = None
+        with self._evaluator.measuring():
+            self._context.is_predicting = True
+            for window in self._evaluator.windows(source, weighted=False):
+                if window.batches:
+                    first = first or (window.batches[0], window.hints[0])
+                    own.append(self._evaluator.in_pieces(window.batches[0], window.hints[0], self._forward))
+                else:
+                    own.append([])
+                    with self._evaluator.padding():
+                        self._forward(window.padding_batch, None)
+            everyones = self._processes.gather(own)
+            outputs = [output for turn in zip(*everyones, strict=True) for part in turn for output in part]
+            if not outputs:
+                raise ValueError("The data to predict on is empty.")
+            joined, joiner = _joined(outputs)
+            lender = next(rank for rank, turns in enumerate(everyones) if any(turns))
+            if joiner.is_ambiguous and len(outputs) > 1 and (probe := self._probe(first, lender)):
+                joined, joiner = _joined(outputs, probe)
+        if joiner.without_axis:
+            log.warning(
+                "%s has no axis with an entry per sample, so its batches were joined along the first. To join them "
+                "another way, override forward.",
+                ", ".join(joiner.without_axis),
+            )
+        return joined
+
+    def _forward(self, raw: Any, hint: int | None) -> Output:
+        size = samples.count(raw, hint).samples
+        batch = self._overrides.prepare_input_batch(batches.own_copy(raw))
+        with self._autocast():
+            outputs = self._overrides.forward(batch)
+        return batches.to_cpu(_about_samples(outputs)), size
+
+    def _probe(self, first: tuple[Any, int | None] | None, lender: int) -> Output | None:
+        """All batches had one size, and so have several axes. A smaller batch shows which of them is the samples'."""
+        piece = None
+        if first is not None and self._processes.rank == lender:
+            half = -(-samples.count(*first).samples // 2)
+            with contextlib.suppress(UncuttableError):
+                pieces = self._weigher.split(*first, half)
+                piece = batches.to_cpu(pieces[0]) if len(pieces) > 1 else None
+        if (piece := self._processes.broadcast(piece, lender)) is None:
+            return None
+        try:
+            return self._forward(*piece)
+        except Exception:  # a model that takes batches of one size only
+            return None
+
+
+def _joined(outputs: list[Output], *probes: Output) -> tuple[Any, Joiner]:
+    values, sizes = zip(*outputs, *probes, strict=True)
+    joiner = Joiner(sizes, len(probes))
+    return joiner.join(values), joiner
+
+
+def _about_samples(outputs: Any) -> Any:
+    """Without the entries of a mapping that are not about samples, such as a loss or an attention cache."""
+    if not isinstance(outputs, Mapping):
+        return outputs
+    kinds = (torch.Tensor, np.ndarray, list, tuple, Mapping)
+    return {
+        key: value for key, value in outputs.items() if isinstance(value, kinds) and getattr(value, "ndim", None) != 0
+    }
