@@ -1,6 +1,7 @@
 """Keeps every library offline and quiet. Child processes inherit these settings."""
 
 import atexit
+import logging
 import os
 import shutil
 import tempfile
@@ -63,3 +64,11 @@ def _cpu_unless_marked(request, monkeypatch):
     """On a machine with a GPU, the other tests still compare with loops on the CPU."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
+
+
+@pytest.fixture
+def warnings_of(caplog):
+    """A function that gives the trainer's warnings so far."""
+    return lambda: [
+        each.getMessage() for each in caplog.records if each.name == "trainer" and each.levelno > logging.INFO
+    ]

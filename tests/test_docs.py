@@ -15,10 +15,11 @@ def python_blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
-def test_the_python_blocks_run(page):
+def test_the_python_blocks_run(page, warnings_of):
     names = {"__name__": "page"}
     for number, block in enumerate(python_blocks(page)):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+    assert warnings_of() == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

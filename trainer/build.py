@@ -114,7 +114,7 @@ class Parts:
         parts = [
             Part("model", Weights(model), Scope.LEARNED),
             Part("criteria", CriterionWeights(modules[1:]), Scope.LEARNED),
-            Part("trainable", TrainableFlags(model), Scope.LEARNED),
+            Part(TrainableFlags.KEYS, self._flags, Scope.LEARNED),
             Part(OptimizerState.KEYS, self.optimizer_state, Scope.LEARNED),
             Part("outside_parameters", self._outside_parameters, Scope.LEARNED),
             Part("hooks", self.hooks, Scope.LEARNED),
@@ -195,7 +195,11 @@ class Parts:
     def make_optimizers(self, given: Any, default: str) -> None:
         """From the argument, else the model, else the config."""
         if not isinstance(given, str | None):
-            self._launch.warn_of_idle_flags("optimizer", ("lr", "optimizer", "optimizer_params"))
+            groups = [group for each in factories.checked_optimizers(given) for group in each.param_groups]
+            has_rate = self._config.lr in [group.get("initial_lr", group.get("lr")) for group in groups]
+            self._launch.warn_of_idle_flags(
+                "optimizer", ("lr", "optimizer", "optimizer_params"), () if has_rate else ["lr"]
+            )
         given = self.adapter.ask("get_optimizer") if given is None else given
         if given is None or given is NOT_GIVEN:
             given = factories.single_value("optimizer", self._config.optimizer) or default
@@ -334,12 +338,13 @@ class Parts:
 
     def make_checkpointer(self) -> None:
         config, launch, state = self._config, self._launch, self._state
-        self.optimizer_state = OptimizerState(self.optimization, config.lr)
+        self.optimizer_state = OptimizerState(self.optimization, self._modules, config.lr)
         self._outside_parameters = OutsideParameters(self._modules, self.optimization)
         self.guard = Guard(self.optimization, config, self._processes)
         self.unshared = UnsharedTensors(self._modules, self.optimization, self.strategy)
         self._optimizer_modes = OptimizerModes(list(self._optimizers), self._model)
         self._weights = EvaluationWeights(self._model, self.hooks, self._optimizer_modes)
+        self._flags = TrainableFlags(self._model)
         self._piece_size = PieceSize()
         self.provenance = Provenance()
         self.store = CheckpointStore(
@@ -357,6 +362,7 @@ class Parts:
             hooks=self.hooks,
             weights=self._weights,
             optimization=self.optimization,
+            optimizer_state=self.optimizer_state,
             guard=self.guard,
             clock=self.reporter.clock,
         )
@@ -401,7 +407,7 @@ class Parts:
         self.audit = Audit(self._modules, self.optimization, state, self._is_manual)
         self._modes = TrainingModes(self._modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
         self.opening = OpeningEvents(
-            hooks, self._table, self.generators, state, self._modes, self._optimizer_modes, datasets.train
+            hooks, self._table, self.generators, state, self._flags, self._modes, self._optimizer_modes, datasets.train
         )
         closers = [
             self.opening.close_fit,
@@ -474,6 +480,7 @@ class Parts:
         """Continue the run, or take the weights that it starts from."""
         launch, args = self._launch, self._launch.args
         self.hooks.fire("on_init_start")
+        self.optimizer_state.note_groups()
         if launch.checkpoint_path is not None:
             self._continue_from(launch.checkpoint_path)
         elif args.restore_path:

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import sys
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,6 +53,12 @@ def get_user_data_dir(appname: str) -> Path:
 def load_fsspec(path: Location, map_location: Any = None, *, cache: bool = True, **kwargs: Any) -> Any:
     """`torch.load` from a path or URL, with `weights_only=True` unless told otherwise. `cache` keeps a download."""
     with storage.open_file(_downloaded(path) if cache and storage.is_remote(path) else path) as file:
+        try:
+            checkpoint_format.check_sums(file)
+        except zipfile.BadZipFile as error:
+            raise checkpoint_format.DamagedError(
+                f"{storage.without_credentials(os.fspath(path))} is damaged."
+            ) from error
         loaded = torch.load(file, map_location=map_location, **{"weights_only": True, **kwargs})
     return serialization.decode(loaded) if type(loaded) is dict and "format_version" in loaded else loaded
 

@@ -233,15 +233,18 @@ class Trainer:
 
     def _next_window(self, source: Source) -> Window | None:
         """The batches of the next update, or None at the end of the data."""
-        parts, processes = self._parts, self._launch.processes
+        parts, processes, signals = self._parts, self._launch.processes, self._run_control.signals
         while True:
             # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
             generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
             try:
+                signals.may_break_off = source.can_retake and not processes.is_distributed
                 with self._reporter.clock.doing(Activity.LOADING):
                     may_be_edited = self._hooks.may_edit_batches
                     window = parts.weigher.next_window(source, parts.steps_per_update, processes, may_be_edited)
+                signals.may_break_off = False
             except BaseException:
+                signals.may_break_off = False
                 self._run_control.mark(consistent=source.can_retake)
                 if generators is not None:
                     generators.restore()

@@ -42,6 +42,12 @@ def test_a_file_in_a_windows_code_page_is_refused_with_the_remedy():
         TrainerConfig.load("c.yaml")
 
 
+def test_empty_text_and_a_tuple_as_python_writes_it():
+    Path("c.yaml").write_text("run_description:\ndashboard_logger: None\noptimizer_params:\n  betas: (0.8, 0.9)\n")
+    trainer = Trainer(None, TrainerConfig.load("c.yaml"), model=net())
+    assert (trainer.config.dashboard_logger, trainer.optimizer.param_groups[0]["betas"]) == ("none", (0.8, 0.9))
+
+
 def bomb(merge):
     wrap = "{{<<: [{}]}}" if merge else "[{}]"
     return "a0: &a0 {x: 1}\n" + "\n".join(
@@ -69,6 +75,9 @@ def bomb(merge):
         pytest.param("c.yaml", bomb(False), "50000 values", id="alias bomb"),
         pytest.param("c.yaml", bomb(True), "50000 values", id="merge bomb"),
         pytest.param("c.yaml", "[" * 100_000, "32 levels", id="deep yaml"),
+        pytest.param("c.yaml", f"a: &s {'x' * 500_000}\nb: [{'*s,' * 99}]", "50000 values", id="aliased text"),
+        pytest.param("c.yaml", f"epochs: {'1' * 200_000}x", "epochs must be int", id="digits"),
+        ("c.yaml", "shuffle: !!bool maybe", "c.yaml.*maybe"),
         pytest.param("c.json", "[" * 100_000, "32 levels", id="deep json"),
         pytest.param("c.json", " " * 2**21, "1 MiB", id="huge"),
     ],

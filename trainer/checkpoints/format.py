@@ -1,5 +1,6 @@
 """The checkpoint file: its names, writing it, and reading it without running any code that it names."""
 
+import errno
 import re
 import zipfile
 from collections.abc import Mapping
@@ -66,22 +67,22 @@ def write_encoded(path: storage.Location, encoded: Any) -> None:
         raise CheckpointError(f"Could not write {shown}: {cause}. Earlier checkpoints are untouched.") from error
 
 
-def read(path: storage.Location, *, verify: bool = False, mesh: Any = None) -> dict[str, Any]:
+def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None) -> dict[str, Any]:
     """Read a checkpoint, ours or Coqui's, or bare weights. Shards are joined, or spread over `mesh` if given.
 
-    `verify` checks the file's sums, and only looks whether its shards are all there: they may not fit in memory.
+    The file's sums are checked. Without `with_shards`, it only looks whether they are all there: they may not fit in
+    memory. A `DamagedError` is about the file's content, and never about the storage.
     """
     shown = storage.without_credentials(storage.normalise(path))
     if not storage.is_file(path):
         raise missing(path)
-    with storage.open_file(path) as file:
+    with storage.open_local_copy(path) as file:
         try:
-            if verify:
-                _check_sums(file)
+            check_sums(file)
             loaded = torch.load(file, map_location="cpu", weights_only=True)
-        except (MemoryError, ConnectionError, TimeoutError):
-            raise
         except Exception as error:
+            if isinstance(error, MemoryError) or _is_of_storage(error):
+                raise
             reason = "it holds objects other than tensors and plain data" if "Unsupported global" in str(error) else ""
             raise DamagedError(
                 f"{shown} is not a readable checkpoint: {reason or 'it is damaged, or another kind of file'}."
@@ -96,14 +97,22 @@ def read(path: storage.Location, *, verify: bool = False, mesh: Any = None) -> d
     if loaded.get("shards"):
         try:
             shard_folder = shards.checked_folder(loaded, storage.split(path)[0])
-            loaded = loaded if verify else shards.load(loaded, shard_folder, mesh)
+            loaded = shards.load(loaded, shard_folder, mesh) if with_shards else loaded
         except OSError as error:
+            if _is_of_storage(error) or _is_of_storage(error.__cause__):
+                raise
             raise DamagedError(f"{shown} is not a readable checkpoint: {error}") from error
     saved: dict[str, Any] = serialization.decode(loaded)
     return saved
 
 
-def _check_sums(file: IO[bytes]) -> None:
+def _is_of_storage(error: BaseException | None) -> bool:
+    """A missing file is damage, and so is a seek to before the start of one that was cut short."""
+    is_systems = isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL)
+    return is_systems or isinstance(error, ConnectionError | TimeoutError)
+
+
+def check_sums(file: IO[bytes]) -> None:
     """torch does not look at the archive's checksums, and would load altered weights."""
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:

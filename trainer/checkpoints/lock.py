@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import os
+import struct
 import sys
 import weakref
 from pathlib import Path
@@ -12,7 +13,7 @@ from trainer.errors import CheckpointError
 
 log = logging.getLogger("trainer")
 
-# The system's lock belongs to a process, so trainers within one are told apart here.
+# The trainers of this process that hold a lock.
 _holders: "weakref.WeakValueDictionary[Path, RunLock]" = weakref.WeakValueDictionary()
 
 
@@ -53,6 +54,18 @@ class RunLock:
             self._release = None
             _holders.pop(self._path, None)
 
+    def renew(self) -> None:
+        """In a folder that has been made anew."""
+        if self._release is not None:
+            self.release()
+            self.acquire()
+
+    def forget(self) -> None:
+        """In a forked process, such as a loader's worker, which must not hold the lock after the job has died."""
+        if self._release is not None and (pending := self._release.detach()):
+            os.close(pending[2][0])
+        self._release = None
+
     def _in_use(self) -> CheckpointError:
         return CheckpointError(
             f"Another job is running in {self._path.parent} and holds its lock. Stop it first, or use restore_path "
@@ -68,8 +81,21 @@ def _lock(descriptor: int) -> None:
     else:
         import fcntl
 
-        # Not `flock`: forked loader workers would inherit that one, and hold it after the job was killed.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if hasattr(
+            fcntl, "F_OFD_SETLK"
+        ):  # the other kind is dropped when the process opens the file again, as a copy does
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+        else:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _forget_all() -> None:
+    while _holders:
+        _holders.popitem()[1].forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_all)
 
 
 def _unlock(descriptor: int, path: Path, owner: int) -> None:

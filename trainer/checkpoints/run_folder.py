@@ -35,7 +35,8 @@ _OUR_STAMP = Stamp(r"(?P<time>\d{4}-\d\d-\d\d-\d{6})(?:-(?P<number>\d+))?", "%Y-
 
 
 def _safe(run_name: str) -> str:
-    return re.sub(r"[/\\:\x00-\x1f]", "_", run_name)
+    """The name as a folder's can hold it, beside the stamp."""
+    return re.sub(r"[/\\:\x00-\x1f]", "_", run_name).encode(errors="replace")[:230].decode(errors="ignore")
 
 
 def stamped_name(run_name: str) -> str:
@@ -60,8 +61,8 @@ def create(output_path: storage.Location, run_name: str) -> str:
     raise CheckpointError(f"No free folder name is left beside {first}.")
 
 
-def newest(output_path: storage.Location, run_name: str, foreign_stamp: Stamp) -> str | None:
-    """The folder of the last run that was started under exactly this name, by us or by another trainer."""
+def runs_named(output_path: storage.Location, run_name: str, foreign_stamp: Stamp) -> list[str]:
+    """The folders of the runs that were started under exactly this name, by us or another trainer, newest first."""
     found = []
     for name in storage.names(output_path):
         for stamp in (_OUR_STAMP, foreign_stamp):
@@ -69,7 +70,22 @@ def newest(output_path: storage.Location, run_name: str, foreign_stamp: Stamp) -
                 with contextlib.suppress(ValueError):
                     started = datetime.datetime.strptime(match["time"], stamp.time_format)
                     found.append((started, int(match.groupdict().get("number") or 1), name))
-    return storage.join(output_path, max(found)[2]) if found else None
+    folders = [storage.join(output_path, name) for _, _, name in sorted(found, reverse=True)]
+    return [folder for folder in folders if not _has_similar_name(folder, run_name)]
+
+
+def _has_similar_name(folder: str, run_name: str) -> bool:
+    """Names that differ only in what a path cannot hold give folders alike."""
+    recorded = recorded_in(folder, CONFIG_FILE).get("run_name")
+    return isinstance(recorded, str) and recorded != run_name and _safe(recorded) == _safe(run_name)
+
+
+def recorded_in(folder: storage.Location, name: str) -> dict[str, Any]:
+    """For a file that can be done without: one that cannot be parsed holds nothing."""
+    try:
+        return read_json(folder, name) or {}
+    except CheckpointError:
+        return {}
 
 
 def read_json(folder: storage.Location, name: str) -> dict[str, Any] | None:

@@ -23,10 +23,12 @@ def save(state: dict[str, Any], run_folder: str, name: str) -> dict[str, Any]:
     import torch.distributed.checkpoint as dcp
 
     sharded: dict[str, torch.Tensor] = {}
+    first_names: dict[int, str] = {}
 
     def refer(tensor: torch.Tensor, where: str) -> Any:
         if not hasattr(tensor, "placements"):
             return tensor.detach().to("cpu", copy=True)
+        where = first_names.setdefault(id(tensor), where)  # one that stands twice in the state is written once
         sharded[where] = tensor.detach()
         return {serialization.TAG: "shard", "key": where, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
 

@@ -16,6 +16,7 @@ from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.writer import Writer
 from trainer.config import TrainerConfig, quick_view
 from trainer.core import storage
+from trainer.core.batches import leaves
 from trainer.core.parts import Stateful
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
@@ -43,6 +44,7 @@ class CheckpointStore(Stateful):
         self._own: dict[str, str | None] = {}  # the files that this run wrote, each with its folder of shards
         self._finished: deque[tuple[str, BaseException | None]] = deque()
         self._failures_in_a_row = 0
+        self._optimizers_were_finite = True
         self._last_save = monotonic()
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,6 +90,7 @@ class CheckpointStore(Stateful):
                 self.best = earlier_best
                 self._finished.append((name, error))
                 return
+            self._check_optimizers(name, snapshot)
             self._tidy(name, step, prune, replaced_shards)
             self._finished.append((name, None))
 
@@ -101,6 +104,21 @@ class CheckpointStore(Stateful):
                     f"Step {snapshot['step']} was not saved: {name} holds non-finite values. Continue from an earlier "
                     "checkpoint, with a lower lr or with grad_clip."
                 )
+
+    def _check_optimizers(self, name: str, snapshot: dict[str, Any]) -> None:
+        """A finite gradient can overflow a moment, and its weights never move again. The files from before stay."""
+        tensors = [each for each in leaves(snapshot["optimizer"]) if isinstance(each, torch.Tensor)]
+        dense = [each for each in tensors if each.is_floating_point() and each.layout == torch.strided]
+        are_finite = self._config.on_nonfinite == "off" or all(is_finite(each) for each in dense if each.itemsize > 1)
+        if self._optimizers_were_finite and not are_finite:
+            log.warning(
+                "At step %d the optimizer's state holds non-finite values, as a huge gradient leaves them, and some "
+                "weights may no longer learn. The earlier checkpoints are kept for good: continue from one, with "
+                "grad_clip.",
+                snapshot["step"],
+            )
+            self._own = {other: folder for other, folder in self._own.items() if other == name}
+        self._optimizers_were_finite = are_finite
 
     def _tidy(self, written: str, step: int, prune: bool, replaced_shards: str | None) -> None:
         kind = written.rpartition("_")[0]
@@ -152,7 +170,15 @@ class CheckpointStore(Stateful):
             later += [name for name in names if (match := shards.FOLDER.fullmatch(name)) and int(match[1]) > step]
             for name in later:
                 storage.move(folder.file(name), folder.file(f"{aside}/{name}"))
+            if any(name.startswith("best_model") for name in later):
+                storage.remove(folder.file(BEST_FILE))  # a copy of one of them
             self.point_at_best()
+            if self.best and self.best["file"] and not self.best_path:
+                log.warning(
+                    "The best model up to here, of step %s, was replaced by a later one, so there is no best_model.pth "
+                    "until the run improves on it. Set save_all_best to keep each.",
+                    self.best["step"],
+                )
             log.info("Files from after step %d were moved to %s.", step, aside)
         for name in names:  # left by a job that was killed before it wrote the file that refers to them
             if shards.FOLDER.fullmatch(name) and name not in self._own.values() and int(name.split("_")[1]) > step:

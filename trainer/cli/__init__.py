@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from trainer.cli import compare, export, plot, report
 from trainer.core.storage import without_credentials
-from trainer.export.curves import printable
+from trainer.core.text import printable
 from trainer.version import __version__
 
 __all__ = ["main"]

@@ -8,9 +8,9 @@ import torch
 from trainer.checkpoints.format import BEST_FILE
 from trainer.cli.runs import Run
 from trainer.core import storage
+from trainer.core.text import printable
 from trainer.errors import CheckpointError
 from trainer.export import folder as export_folder
-from trainer.export.curves import printable
 from trainer.logging.files import CSV_FILE
 
 
@@ -55,9 +55,11 @@ def _as_list(states: Any) -> list[Any]:
 def _evaluation_weights(source: Run) -> dict[str, Any]:
     """The weights with an `EMAHook`'s or an optimizer's averages in place, as a best model's file has them."""
     weights = dict(source.saved["model"])
-    states = [each for each in source.part("hooks").values() if isinstance(each, dict)]
-    averages: dict[str, Any] = next((each["averages"] for each in states if isinstance(each.get("averages"), dict)), {})
-    averages = source.part("evaluation_weights") or averages
+    averages = source.part("evaluation_weights" if "evaluation_weights" in source.saved else "hooks")
+    if "evaluation_weights" not in source.saved:  # an older file: only the hook's name tells
+        averages = next(
+            (each["averages"] for name, each in averages.items() if "EMA" in name.upper() and "averages" in each), {}
+        )
     if "training_model" in source.saved:
         return weights
     raw = {name: weights[name] for name in averages if name in weights}

@@ -18,6 +18,7 @@ _EMBEDDING = re.compile(r"(.*\.)?(\w*emb\w*|wte|shared)\.weight")
 
 def describe(run: Run) -> dict[str, Any]:
     """A fact that the file does not hold is None."""
+    run.read_logs_if_that_is_all()
     saved, about, state = run.saved, run.part("about_model"), run.part("state")
     tensors = {name: value for name, value in saved["model"].items() if isinstance(value, torch.Tensor)}
     best = run.part("keeper").get("best")
@@ -44,6 +45,8 @@ def describe(run: Run) -> dict[str, Any]:
 
 
 def _kind(run: Run) -> str:
+    if run.has_only_logs:
+        return "run without a checkpoint"
     if "format_version" not in run.saved:
         return "Coqui checkpoint" if "step" in run.saved and "config" in run.saved else "weights"
     if "step" in run.saved and not run.part("state"):  # from `trainer.io`
@@ -54,6 +57,8 @@ def _kind(run: Run) -> str:
 
 
 def _size(run: Run) -> int:
+    if run.has_only_logs:
+        return 0
     folder, name = storage.split(run.file)
     files = [run.file]
     if shards := run.part("keeper").get("files", {}).get(name if name != "best_model.pth" else _best_file(run)):
@@ -92,6 +97,15 @@ def _metrics(run: Run, best: Mapping[str, Any] | None) -> dict[str, Any]:
         pairs = ((scope, name, value) for scope in ("train", "eval") for name, value in entry[scope].items())
         return {f"{scope}/{n}": v for scope, n, v in pairs if is_result(n) and isinstance(v, int | float)}
 
+    if run.has_only_logs:
+        pairs = (
+            (name, value) for row in run.rows for name, value in row.items() if name.startswith(("train/", "eval/"))
+        )
+        return {
+            "first": {},
+            "best": {},
+            "last": {name: value for name, value in pairs if is_result(name.partition("/")[2])},
+        }
     if not run.history:
         losses = run.part("model_loss") or {"train_loss": run.saved.get("model_loss")}
         last = {name.replace("_", "/"): value for name, value in losses.items() if isinstance(value, float)}

@@ -7,9 +7,10 @@ import os
 
 from trainer.cli.runs import Run, open_runs
 from trainer.core import storage
+from trainer.core.text import printable
 from trainer.errors import CheckpointError, SettingError, unknown
 from trainer.export import curves as export_curves
-from trainer.export.curves import COLOURS, Curves, printable
+from trainer.export.curves import COLOURS, Curves
 
 _MOST_PANELS = 12
 _MOST_MARKERS = 25

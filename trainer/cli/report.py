@@ -32,7 +32,9 @@ def _overview(facts: Mapping[str, Any]) -> dict[str, str | None]:
     best, counts = facts["best"], [f"{facts[u]} {u}" for u in ("epochs", "steps", "updates") if facts[u] is not None]
     if counts and facts["earlier_epochs"]:
         counts[0] += f" ({facts['earlier_epochs']} of them in earlier runs, which the other counts leave out)"
-    if facts["parameters"] is None:
+    if not facts["tensors"]:
+        parameters = None
+    elif facts["parameters"] is None:
         parameters = f"{facts['stored_values']:,} values in {facts['tensors']} tensors, buffers included"
     else:
         parameters = f"{facts['parameters']:,} ({facts['trainable_parameters']:,} trainable)"

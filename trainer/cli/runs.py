@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints.run_folder import CONFIG_FILE
+from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, recorded_in
 from trainer.core import storage
 from trainer.export import hub
 from trainer.export import weights as export_weights
@@ -32,6 +32,19 @@ class Run:
         self.path = hub.fetch_weights(path) if path.startswith(hub.PREFIX) else storage.normalise(path)
         self.is_folder = not storage.is_file(self.path)
         self._prefer_best = prefer_best
+
+    @functools.cached_property
+    def has_only_logs(self) -> bool:
+        """A run that ended before it saved, as a pruned trial does."""
+        is_run = self.is_folder and storage.is_file(storage.join(self.path, LAUNCH_FILE))
+        return is_run and not any(name.endswith(".pth") for name in storage.names(self.path))
+
+    def read_logs_if_that_is_all(self) -> None:
+        """For commands that can do without weights."""
+        if self.has_only_logs:
+            self.file = self.path
+            settings = {"config": recorded_in(self.path, CONFIG_FILE), "launch": recorded_in(self.path, LAUNCH_FILE)}
+            self.saved = {"model": {}, "step": max((row["step"] for row in self.rows), default=0), **settings}
 
     @functools.cached_property
     def file(self) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.export.curves import printable
+from trainer.core.text import printable
 from trainer.export.privacy import for_own_use
 from trainer.settings.values import as_data
 

@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 Location = str | os.PathLike[str]
 PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+_PAUSES_BETWEEN_TRIES = (0.5, 2.0)  # seconds
 
 
 def is_remote(path: Location) -> bool:
@@ -94,6 +96,28 @@ def open_file(path: Location) -> IO[bytes]:
     filesystem, inner = _remote(path)
     file: IO[bytes] = filesystem.open(inner, "rb")
     return file
+
+
+@contextlib.contextmanager
+def open_local_copy(path: Location) -> Iterator[IO[bytes]]:
+    """A remote file is fetched first, in a few tries, so that no error of the store turns up in its reader."""
+    if not is_remote(path):
+        with open_file(path) as file:
+            yield file
+        return
+    with tempfile.TemporaryFile(prefix="trainer-") as local:
+        for pause in (*_PAUSES_BETWEEN_TRIES, None):
+            local.seek(0)
+            try:
+                with open_file(path) as remote:
+                    shutil.copyfileobj(remote, local, 1 << 22)
+                break
+            except OSError as error:
+                if pause is None or isinstance(error, FileNotFoundError | PermissionError):
+                    raise
+                time.sleep(pause)
+        local.seek(0)
+        yield local
 
 
 def read_bytes(path: Location) -> bytes:

@@ -117,7 +117,8 @@ class Fetcher:
                 collate_fn=_unchanged,
                 num_workers=loader.num_workers,
                 worker_init_fn=_StartWorker(loader.worker_init_fn),
-                persistent_workers=loader.persistent_workers,
+                # A worker that stays has a copy of the dataset, which `set_epoch` does not reach.
+                persistent_workers=loader.persistent_workers and not hasattr(loader.dataset, "set_epoch"),
                 prefetch_factor=loader.prefetch_factor,
                 multiprocessing_context=loader.multiprocessing_context,
                 timeout=loader.timeout,

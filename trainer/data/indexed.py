@@ -78,6 +78,7 @@ class IndexedSource(Source):
         self._epochs_drawn = 0
         self._endless: Iterator[Any] | None = None
         self._content: int | None = None
+        self._first_content = _content_of(loader.dataset) if purpose == "train" else None  # before any sample is loaded
         self._length = 0
         self._at_start: dict[str, Any] = {}
         self._indices: list[Any] = []
@@ -123,6 +124,11 @@ class IndexedSource(Source):
             self._compare_with_others()
         self._length = self._steps_for(len(self._all_edges) - 1)
         self._epoch, self._samples_used = epoch, self._position_in(saved, epoch) if saved else 0
+        if saved and saved.get("content", self._first_content) != self._first_content:
+            log.warning(
+                "The training data has changed since the checkpoint. If it is split or listed at random, seed that: "
+                "held-out samples may be trained on now."
+            )
         if saved and saved["epoch"] == epoch:
             self._restore([], self._stateful_data, saved["data"])  # `set_epoch` may have reset it
             if self._samples_used and saved["order"] != self._checksum():
@@ -268,4 +274,10 @@ class IndexedSource(Source):
         if self._epoch is None:
             return self._saved or {}
         data = self._capture([], self._stateful_data)
-        return {**self._position(), "order": self._checksum(), "at_start": self._at_start, "data": data}
+        return {
+            **self._position(),
+            "order": self._checksum(),
+            "at_start": self._at_start,
+            "data": data,
+            "content": self._first_content,
+        }

@@ -129,6 +129,9 @@ class LoaderSlot(Stateful):
     def loader(self, loader: Any) -> None:
         """Replace the loader. None has it built anew."""
         self._saved = self.state_dict() if self.name == "train_loader" else {}  # an evaluation always starts over
+        self._saved = {
+            key: value for key, value in self._saved.items() if key != "content"
+        }  # other data is no surprise
         self.close()
         self._loader, self._built_from, self._source = loader, None, None
 

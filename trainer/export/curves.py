@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
+from trainer.core.text import printable
+
 Points = list[tuple[float, float]]
 Curves = dict[str, dict[str, Points]]  # by metric, then by line
 
@@ -46,11 +48,6 @@ def _is_number(value: Any) -> bool:
 def is_result(name: str) -> bool:
     """Whether it measures the model, and not the running of the loop."""
     return name.rstrip("_0123456789") not in _BOOKKEEPING and not name.startswith("memory/")
-
-
-def printable(text: object) -> str:
-    """One line, without the control characters that a terminal would obey and XML forbids."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def as_svg(curves: Curves, unit: str) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 from urllib.parse import quote
 
 from trainer.config import TrainerConfig
-from trainer.export.curves import is_result, printable
+from trainer.core.text import printable
+from trainer.export.curves import is_result
 from trainer.settings.values import as_data, differences
 
 CARD_FILE = "README.md"

@@ -23,10 +23,6 @@ class EvaluationWeights:
         """The parameters that differ, by name."""
         return self._hooks.averaged_weights() or self._optimizer_modes.evaluation_weights()
 
-    def of_optimizers(self) -> Mapping[str, Tensor]:
-        """Those of them that no hook's state holds."""
-        return {} if self._hooks.averaged_weights() else self._optimizer_modes.evaluation_weights()
-
     def model_state(self) -> dict[str, Any]:
         return with_averages(self._model, trained_state(self._model), self.overrides())
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.core.text import printable
 from trainer.logging.messages import log, show_on_console
 
 
 def format_values(values: Mapping[str, Any]) -> str:
     shown = {name: value for name, value in values.items() if value or not name.endswith("_updates")}
-    return ", ".join(
-        f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items()
-    )
+    parts = (f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items())
+    return printable(", ".join(parts))
 
 
 def step_line(batch_steps: int | None, step: int, global_step: int, values: Mapping[str, Any]) -> str:

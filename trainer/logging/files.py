@@ -17,6 +17,7 @@ log = logging.getLogger("trainer")
 
 JSONL_FILE = "metrics.jsonl"
 CSV_FILE = "training_logs.csv"
+_ROWS_BEFORE = "__rows_before__"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 Row = dict[str, Any]
@@ -30,12 +31,12 @@ def _cell(value: Any) -> Any:
 def _csv_line(values: list[Any]) -> bytes:
     line = io.StringIO()
     csv.writer(line).writerow(map(_cell, values))
-    return line.getvalue().encode()
+    return line.getvalue().encode(errors="backslashreplace")
 
 
 def _json_line(row: Row) -> bytes:
     strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-    return json.dumps(strict, ensure_ascii=False).encode() + b"\n"
+    return json.dumps(strict, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 def read_rows(path: storage.Location) -> list[Row]:
@@ -80,20 +81,26 @@ class MetricFiles(Stateful):
         self._starts: list[int] | None = None  # of the open row in each file; None until the files have been read
         self._failing = False
         self._first_stale_step = math.inf
+        self._closed: int | None = (
+            0  # the rows before the last; None after an older checkpoint, which only has its step
+        )
 
     def add(self, values: Mapping[str, Any], step: int, epoch: int) -> None:
         if self.last.get("step") != step:
-            self._unwritten += [self.last] if self.last else []
+            if self.last:
+                self._unwritten.append(self.last)
+                self._closed = None if self._closed is None else self._closed + 1
             self.last = {"step": step, "epoch": epoch}
         self.last = {**self.last, **values, "step": step}
         self._write()
 
     def state_dict(self) -> Row:
-        return self.last
+        return self.last if self._closed is None else {**self.last, _ROWS_BEFORE: self._closed}
 
     def load_state_dict(self, last: Row) -> None:
         """Go back to when this was the last row. The files follow at the next record."""
         self.last, self._unwritten, self._starts = dict(last), [], None
+        self._closed = self.last.pop(_ROWS_BEFORE, None)
         self._first_stale_step = last.get("step", 0)
 
     def _write(self) -> None:
@@ -123,7 +130,11 @@ class MetricFiles(Stateful):
 
     def _rewrite(self, paths: tuple[Path, Path], coming: list[Row]) -> None:
         """Write both files anew, with the rows before those to come, and a column for every name."""
-        kept = [row for row in read_rows(paths[0]) if row["step"] < min(coming[0]["step"], self._first_stale_step)]
+        if self._closed is None:
+            kept = [row for row in read_rows(paths[0]) if row["step"] < min(coming[0]["step"], self._first_stale_step)]
+        else:  # not by step: a user may log under any
+            kept = read_rows(paths[0])[: self._closed - len(coming) + 1]
+        self._closed = len(kept) + len(coming) - 1
         self._columns = list(dict.fromkeys(name for row in kept + coming for name in row))
         contents = [b"".join(map(_json_line, kept)), _csv_line(self._columns) + b"".join(map(self._csv_row, kept))]
         for path, content in zip(paths, contents, strict=True):

@@ -53,6 +53,8 @@ def _read(value: Any, parameter: inspect.Parameter, setting: str) -> Any:
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
+    if isinstance(parameter.default, tuple) and word[:1] + word[-1:] in ("()", "[]"):  # as Python writes one
+        return tuple(parse_number(each) for each in word[1:-1].split(",") if each.strip())
     if parameter.default is None and word in ("none", "null"):
         return None
     if isinstance(parameter.default, bool) or "bool" in str(parameter.annotation):

@@ -1,17 +1,23 @@
 """Saving optimizers and schedules, and loading them so that a changed setting is applied."""
 
+import contextlib
 import copy
 import itertools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainer.core import torch_internals
+from trainer.core.notices import Notices
 from trainer.core.parts import Stateful
 from trainer.core.serialization import is_storable
 from trainer.core.weights import is_sharded, laid_out_like
 from trainer.errors import CheckpointError
+from trainer.optim import matching
+from trainer.optim.nested import NestedState, storable_state
 from trainer.optim.optimization import Optimization
 from trainer.settings.values import merge
 
@@ -25,7 +31,9 @@ class OptimizerState(Stateful):
 
     KEYS = ("optimizer", "scheduler", "scaler", "optimization")
 
-    def __init__(self, optimization: Optimization, lr_setting: float | list[float]) -> None:
+    def __init__(self, optimization: Optimization, modules: list[nn.Module], lr_setting: float | list[float]) -> None:
+        self._modules = modules
+        self._notices = Notices()
         self._lr_setting = copy.copy(lr_setting)
         self._optimization = optimization
         self._note_as_built()
@@ -39,12 +47,31 @@ class OptimizerState(Stateful):
     def _note_as_built(self) -> None:
         """What differs from the checkpoint's own note is what the user has changed."""
         optimization = self._optimization
+        self.note_groups()
+        self._nested = [NestedState(each.scheduler) for each in optimization.schedules]
+        if unsaved := [path for each in self._nested for path in each.unsaved]:
+            self._notices.warn(
+                "A checkpoint cannot hold %s of the schedule, so a continued run builds it anew. If it changes in "
+                "training, give it state_dict and load_state_dict.",
+                ", ".join(unsaved),
+            )
         self._as_built: dict[str, Any] = {
             "optimizers": [type(each).__name__ for each in optimization.optimizers],
             "groups": [[_settings(group) for group in each.param_groups] for each in optimization.optimizers],
             "schedulers": [type(each.scheduler).__name__ for each in optimization.schedules],
             "scheduler_states": copy.deepcopy(self._scheduler_states()),
         }
+
+    def note_groups(self) -> None:
+        """These are the groups that the next launch will have when it loads."""
+        self._groups_at_start = [len(each.param_groups) for each in self._optimization.optimizers]
+
+    def warn_of_added_groups(self) -> None:
+        if [len(each.param_groups) for each in self._optimization.optimizers] != self._groups_at_start:
+            self._notices.warn(
+                "An optimizer has got a parameter group since the trainer was built, so this run's checkpoints will "
+                "not fit the next launch. Create all groups before the trainer, and freeze with requires_grad."
+            )
 
     def follow_rate(self, lr_setting: float | list[float]) -> None:
         """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
@@ -64,9 +91,7 @@ class OptimizerState(Stateful):
             log.warning("config.lr was changed, but no optimizer was built from it, so it has no effect.")
 
     def _scheduler_states(self) -> list[dict[str, Any]]:
-        states: list[Any] = [getattr(each.scheduler, "state_dict", dict)() for each in self._optimization.schedules]
-        # What cannot be stored, such as a function, is made again by the scheduler's constructor.
-        return [{key: value for key, value in state.items() if is_storable(value)} for state in states]
+        return [storable_state(each.scheduler) for each in self._optimization.schedules]
 
     def state_dict(self) -> dict[str, Any]:
         optimization = self._optimization
@@ -76,6 +101,8 @@ class OptimizerState(Stateful):
             "scaler": optimization.scaler.state_dict() if optimization.scaler else None,
             "optimization": {
                 "as_built": self._as_built,
+                "parameters": matching.layouts_of(optimization.optimizers, self._modules),
+                "nested": [each.state_dict() for each in self._nested],
                 "planned": [each.planned for each in optimization.schedules],
                 "stepped_in_epoch": list(optimization.stepped_in_epoch),
                 "gradients": {i: p.grad for i, p in enumerate(optimization.all_parameters()) if p.grad is not None},
@@ -96,8 +123,20 @@ class OptimizerState(Stateful):
                     f"The {kind} changed from {earlier[kind] or 'none'} to {self._as_built[kind] or 'none'}, "
                     f"and the saved state fits only the former. {_RESTART_HINT}"
                 )
+        layouts = matching.layouts_of(optimization.optimizers, self._modules)
+        saved_order: list[torch.Tensor] = []
         for index, state in enumerate(saved["optimizer"]):
-            self._load_optimizer(index, state, earlier["groups"][index] if earlier else None)
+            with _refused_unless_it_fits():
+                places = matching.places_in((own or {}).get("parameters", layouts)[index], layouts[index])
+                self._load_optimizer(
+                    index, matching.reordered(state, places), earlier["groups"][index] if earlier else None
+                )
+            for group, order in zip(optimization.optimizers[index].param_groups, places, strict=False):
+                saved_order += [
+                    each for _, each in sorted(zip(order, group["params"], strict=False), key=lambda pair: pair[0])
+                ]
+        for nested, state in zip(self._nested, (own or {}).get("nested", ()), strict=False):
+            nested.load_state_dict(state)
         for place, (schedule, state) in enumerate(zip(optimization.schedules, saved["scheduler"], strict=False)):
             before = earlier["scheduler_states"][place] if earlier else None
             self._load_scheduler(place, state, before)
@@ -108,7 +147,7 @@ class OptimizerState(Stateful):
             optimization.stepped_in_epoch = list(own["stepped_in_epoch"])
             for optimizer in itertools.compress(optimization.optimizers, own["stepped_in_epoch"]):
                 torch_internals.mark_as_stepped(optimizer)  # in the launch that saved
-            for place, parameter in enumerate(optimization.all_parameters()):
+            for place, parameter in enumerate({id(each): each for each in saved_order}.values()):
                 gradient = own["gradients"].get(place)
                 parameter.grad = None if gradient is None else _fitted(parameter, gradient).clone()
 
@@ -119,13 +158,9 @@ class OptimizerState(Stateful):
             for group, before, now in zip(groups, earlier, self._as_built["groups"][index], strict=False):
                 _apply_changes(group, before, now)
             state = {**state, "param_groups": groups}
-        try:
-            optimizer.load_state_dict(state)
-        except (ValueError, KeyError) as error:
-            raise CheckpointError(
-                f"The saved optimizer does not fit this run's parameter groups ({error}). Create all groups before "
-                f"the trainer, and freeze with requires_grad. {_RESTART_HINT}"
-            ) from error
+        optimizer.load_state_dict(state)
+        matching.check_moments(optimizer)
+        matching.restore_precision(optimizer, state)
         for parameter, moments in getattr(optimizer, "state", {}).items():
             for name, value in moments.items() if isinstance(parameter, torch.Tensor) else ():
                 if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
@@ -144,6 +179,17 @@ class OptimizerState(Stateful):
             groups = self._optimization.optimizers[schedule.optimizer_idx].param_groups
             torch_internals.set_last_rates(schedule.scheduler, [group["lr"] for group in groups])
             schedule.recompute_rate()
+
+
+@contextlib.contextmanager
+def _refused_unless_it_fits() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError) as error:
+        raise CheckpointError(
+            f"The saved optimizer does not fit this run's parameter groups ({error}). Create all groups before "
+            f"the trainer, and freeze with requires_grad. {_RESTART_HINT}"
+        ) from error
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.optim.guard import Guard
 from trainer.optim.optimization import Optimization
+from trainer.optim.optimizer_state import OptimizerState
 from trainer.parallel.strategy import Feature, Strategy
 from trainer.run.activity import Activity, ActivityClock
 from trainer.run.launch import Launch
@@ -48,6 +49,7 @@ class Checkpointer:
         hooks: Dispatcher,
         weights: EvaluationWeights,
         optimization: Optimization,
+        optimizer_state: OptimizerState,
         guard: Guard,
         clock: ActivityClock,
     ) -> None:
@@ -64,6 +66,7 @@ class Checkpointer:
         self._hooks = hooks
         self._weights = weights
         self._optimization = optimization
+        self._optimizer_state = optimizer_state
         self._guard = guard
         self._clock = clock
         self._notices = Notices()
@@ -124,9 +127,8 @@ class Checkpointer:
         """The keys before the table's are for readers of the file: no part is loaded from them."""
         state = self._state
         last = state.history[-1] if state.history else {"train": {}, "eval": {}}
-        evaluation_weights = self._weights.of_optimizers()
         return {
-            **({"evaluation_weights": evaluation_weights} if evaluation_weights else {}),
+            "evaluation_weights": dict(self._weights.overrides()),
             "config": as_data(self._launch.config),
             "launch": self._launch.record(),
             "step": state.steps_done,
@@ -174,9 +176,10 @@ class Checkpointer:
                 return
             self._gather_to_save()
             contents = self._contents()
-            if overrides := contents.pop("evaluation_weights", None) or self._hooks.averaged_weights():
+            if overrides := contents["evaluation_weights"]:
                 trained = contents["model"]
                 contents |= {"model": with_averages(self._model, trained, overrides), "training_model": trained}
+                contents["evaluation_weights"] = {}
             best = {**vars(self._target), "value": value, "step": state.steps_done, "epoch": state.epoch}
             self._write(f"best_model_{state.steps_done}.pth", contents, prune=for_good, best=best)
 
@@ -185,7 +188,9 @@ class Checkpointer:
         self._saved_at = self._place()
 
     def _write(self, name: str, contents: dict[str, Any], prune: bool, best: dict[str, Any] | None = None) -> None:
+        self._optimizer_state.warn_of_added_groups()
         try:
+            self._launch.check_folder()
             self._launch.write_config()
         except OSError as error:
             log.warning("The changed config could not be written: %s", error)
@@ -238,7 +243,7 @@ class Checkpointer:
     def read_own(self, path: str) -> dict[str, Any]:
         """One of the run's own files, once those that are being written are complete."""
         self.announce(wait=True)
-        saved = checkpoint_format.read(path, verify=True)
+        saved = checkpoint_format.read(path, with_shards=False)
         if saved.get("shards"):
             saved = checkpoint_format.read(path, mesh=self._strategy.mesh)
         if "state" not in saved:
@@ -277,6 +282,8 @@ class Checkpointer:
     def restore_best(self) -> None:
         self.announce(wait=True)
         if (path := self._processes.broadcast(self.store.best_path)) is None:
+            if self.store.best and self.store.best["file"]:
+                raise CheckpointError(f"The file of the best model, {self.store.best['file']}, is gone.")
             raise CheckpointError("There is no best model yet: no finite target value has been saved in this run.")
         self._weights.load(checkpoint_format.read(path)["model"])
 

@@ -13,6 +13,7 @@ from trainer.checkpoints import provenance, run_folder
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
+from trainer.core.notices import Notices
 from trainer.errors import CheckpointError, SettingError, unknown
 from trainer.logging.messages import Messages
 from trainer.parallel import environment
@@ -51,6 +52,7 @@ class Launch:
         foreign: ForeignRuns,
     ) -> None:
         self.foreign = foreign
+        self._notices = Notices()
         self.args: TrainerArgs = TrainerArgs() if args is None else args
         self._has_config = config is not None
         if isinstance(config, str | os.PathLike | Mapping) and not isinstance(config, TrainerArgs | TrainerConfig):
@@ -136,7 +138,7 @@ class Launch:
         if not start and self.args.auto_resume:
             if self.config.run_name == TrainerConfig.run_name:
                 raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
-            start = run_folder.newest(self._output_path, self.config.run_name, self.foreign.stamp) or ""
+            start = self._run_to_resume()
         if not start:
             return None, None, None, None
         path: str | None = start
@@ -156,8 +158,28 @@ class Launch:
             return path, None, None, None
         chosen, self._saved = _first_readable(candidates)
         stored = path and run_folder.read_json(path, CONFIG_FILE)
-        earlier = path and run_folder.read_json(path, LAUNCH_FILE)
+        earlier = path and run_folder.recorded_in(path, LAUNCH_FILE)  # the checkpoint has a copy
         return path, chosen, stored or self._saved.get("config") or {}, earlier or self._saved.get("launch")
+
+    def _run_to_resume(self) -> str:
+        """The newest of this name and size that has trained. Failing that, one that was killed before it saved."""
+        size = self.args.small_run
+        named = run_folder.runs_named(self._output_path, self.config.run_name, self.foreign.stamp)
+        runs = [each for each in named if run_folder.recorded_in(each, LAUNCH_FILE).get("small_run", size) == size]
+        return next((each for each in runs if checkpoint_format.numbered_files(each)), runs[0] if runs else "")
+
+    def check_folder(self) -> None:
+        """Before a save. The run goes on under the old path, with what a later launch needs."""
+        folder = self.open_folder()
+        if folder.lock is not None and not os.path.isdir(folder.path):
+            self._notices.warn(
+                "The run folder %s is gone: it was moved or removed. It is made anew for the coming checkpoints, and "
+                "lacks the earlier files and records.",
+                folder.path,
+            )
+            folder.write_json(LAUNCH_FILE, self.record())
+            self._written_config = None
+            folder.lock.renew()
 
     def _merge(self, stored: dict[str, Any], earlier: dict[str, Any] | None) -> None:
         """A flag wins, then what the script has changed since its last launch, then the run's `config.json`."""
@@ -185,16 +207,19 @@ class Launch:
             if not self._has_config:
                 self._from_script["config"] = earlier["script"]["config"]
 
-    def warn_of_idle_flags(self, argument: str, names: Collection[str]) -> None:
-        """The script has passed a finished object as `argument`, so these settings do not reach it."""
+    def warn_of_idle_flags(self, argument: str, names: Collection[str], unlike: Collection[str] = ()) -> None:
+        """The script has passed a finished object as `argument`, so these settings do not reach it.
+
+        It may have read a flag itself, unless the object is `unlike` the setting.
+        """
         changed = {name.partition(".")[0] for name in differences(self._from_script["config"], as_data(self.config))}
         for flag in self._config_flags:
-            if (name := flag.partition(".")[0].replace("-", "_")) in names and name in changed:
+            if (name := flag.partition(".")[0].replace("-", "_")) in names and name in {*changed, *unlike}:
                 log.warning("--config.%s has no effect on the %s that the script has built.", flag, argument)
 
     def record(self) -> dict[str, Any]:
         record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
-        return {**record, "model_settings": self._model_settings}
+        return {**record, "small_run": self.args.small_run, "model_settings": self._model_settings}
 
     def report_changes(self, saved: Mapping[str, Any]) -> None:
         before, now = dict(saved.get("config") or {}), as_data(self.config)
@@ -247,7 +272,7 @@ class Launch:
 def _first_readable(candidates: list[str]) -> tuple[str, dict[str, Any]]:
     for path in candidates:
         try:
-            return path, checkpoint_format.read(path, verify=True)
+            return path, checkpoint_format.read(path, with_shards=False)
         except checkpoint_format.DamagedError as error:
             if path == candidates[-1]:
                 raise CheckpointError(f"{error} There is no earlier checkpoint to continue from.") from error

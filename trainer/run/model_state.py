@@ -47,24 +47,55 @@ class CriterionWeights(Stateful):
 
 
 class TrainableFlags(Stateful):
-    """The `requires_grad` flags that have changed since the trainer was built. The others stay the script's."""
+    """The parameters' `requires_grad`, as the script launched them and as they are now.
+
+    A script may set them until `before_fit` is over, so saved ones wait for that. One that it has changed since its
+    last launch wins.
+    """
+
+    KEYS = ("trainable", "requires_grad")
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._as_built = self._flags()
+        self._at_launch: dict[str, bool] | None = None
+        self._waiting: Mapping[str, Mapping[str, bool]] | None = None
 
     def _flags(self) -> dict[str, bool]:
         return {name: each.requires_grad for name, each in plain_parameters(self._model).items()}
 
-    def state_dict(self) -> dict[str, bool]:
-        return {name: flag for name, flag in self._flags().items() if flag != self._as_built.get(name)}
-
-    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+    def _set(self, flags: Mapping[str, bool]) -> None:
         for name, parameter in plain_parameters(self._model).items():
-            parameter.requires_grad_(state.get(name, parameter.requires_grad))
+            parameter.requires_grad_(flags.get(name, parameter.requires_grad))
+
+    def launch(self) -> None:
+        if self._at_launch is None:
+            self._at_launch = own = self._flags()
+            if saved := self._waiting:
+                self._set(
+                    {name: flag for name, flag in saved["now"].items() if own.get(name) == saved["launch"].get(name)}
+                )
+            self._waiting = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """`trainable` has those that changed since the trainer was built. It is all that an older checkpoint has."""
+        now = self._flags()
+        return {
+            "trainable": {name: flag for name, flag in now.items() if flag != self._as_built.get(name)},
+            "requires_grad": self._waiting if self._at_launch is None else {"launch": self._at_launch, "now": now},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (whole := state.get("requires_grad")) is None:
+            self._set(state.get("trainable", {}))
+        elif self._at_launch is None:
+            self._waiting = whole
+        else:
+            self._set(whole["now"])
 
     def reset(self) -> None:
-        self.load_state_dict(self._as_built)
+        self._set(self._at_launch or self._as_built)
+        self._waiting = None
 
 
 class OutsideParameters(Stateful):

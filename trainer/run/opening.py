@@ -10,6 +10,7 @@ from trainer.core.state import Phase, RunState
 from trainer.data.loaders import LoaderSlot
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.modes import OptimizerModes
+from trainer.run.model_state import TrainableFlags
 
 
 class OpeningEvents:
@@ -21,6 +22,7 @@ class OpeningEvents:
         table: StateTable,
         generators: GlobalGenerators,
         state: RunState,
+        flags: TrainableFlags,
         modes: TrainingModes,
         optimizer_modes: OptimizerModes,
         train_data: LoaderSlot,
@@ -29,6 +31,7 @@ class OpeningEvents:
         self._table = table
         self._generators = generators
         self._state = state
+        self._flags = flags
         self._modes = modes
         self._optimizer_modes = optimizer_modes
         self._train_data = train_data
@@ -45,6 +48,7 @@ class OpeningEvents:
             self._hooks.fire("before_fit")
         with self._generators.undone():
             self._hooks.load_waiting_states()
+        self._flags.launch()
         self._modes.note_users_choice()
 
     def close_fit(self) -> None:

@@ -10,6 +10,7 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.config import quick_view
 from trainer.core.state import RunState, crossed
 from trainer.core.storage import without_credentials
+from trainer.core.text import printable
 from trainer.core.weights import count_parameters
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.logging.async_dashboards import AsyncDashboards
@@ -141,14 +142,13 @@ class Reporter:
             self._speed_since = (self.clock.training_seconds, self._state.samples_seen)
 
     def _recent_values(self) -> dict[str, float]:
-        values = self._train_means("recent")
+        means, norms = self._train_means("recent"), self._optimization.norms
         suffixes = [""] if len(self._rates) == 1 else [f"_{index}" for index in range(len(self._rates))]
-        values |= {f"lr{suffix}": rate for suffix, rate in zip(suffixes, self._rates, strict=True)}
-        norms = self._optimization.norms
-        values |= {f"grad_norm{suffixes[i]}": n for i, n in zip(norms, read_numbers([*norms.values()]), strict=True)}
+        own = {f"lr{suffix}": rate for suffix, rate in zip(suffixes, self._rates, strict=True)}
+        own |= {f"grad_norm{suffixes[i]}": n for i, n in zip(norms, read_numbers([*norms.values()]), strict=True)}
         seconds = self.clock.training_seconds - self._speed_since[0]
-        samples = self._state.samples_seen - self._speed_since[1]
-        return values | {"samples_per_second": samples / max(seconds, 1e-9)}
+        own["samples_per_second"] = (self._state.samples_seen - self._speed_since[1]) / max(seconds, 1e-9)
+        return means | {f"trainer_{name}" if name in means else name: value for name, value in own.items()}
 
     def _print_step(self, values: Mapping[str, float]) -> None:
         line = (self.steps_per_epoch, self._state.batch_idx + 1, self._state.steps_done, values)
@@ -214,7 +214,7 @@ class Reporter:
         limit = f", at most {config.max_updates} updates" if config.max_updates else ""
         lines = {
             "Run": self._folder.path,
-            "About": config.run_description,
+            "About": "\n".join(map(printable, config.run_description.split("\n"))),
             "Model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
             **facts,
             "Optimizer": ", ".join(f"{type(each).__name__} at lr {rate:.3g}" for each, rate in rates),

@@ -65,6 +65,9 @@ def best_to_beat(path: str, target: Target, foreign_best: Callable[[dict[str, An
 
 def restore_weights(model: nn.Module, path: str, saved: Mapping[str, Any], reinit: Iterable[str]) -> None:
     own, path = plain_state(model), storage.without_credentials(os.fspath(path))
+    if hasattr(model, "peft_config") and _load_adapter(model, own, saved):
+        log.info("Restored the adapter from %s.", path)
+        return
     fitting = fitting_weights(own, saved, reinit)
     if own and not fitting:
         raise CheckpointError(
@@ -72,3 +75,14 @@ def restore_weights(model: nn.Module, path: str, saved: Mapping[str, Any], reini
         )
     load_plain_state(model, fitting, strict=False)
     log.info("Restored weights from %s.", path)
+
+
+def _load_adapter(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    """PEFT writes an adapter under names of its own, which only its own loading knows."""
+    import peft
+
+    adapter = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    if adapter.keys() <= own.keys() or not adapter.keys() <= saved.keys():
+        return False
+    peft.set_peft_model_state_dict(model, dict(saved))
+    return True

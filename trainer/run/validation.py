@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 from trainer.config import TrainerConfig, quick_view
 from trainer.core.state import RunState, StepContext, crossed
@@ -62,11 +63,14 @@ class Validation:
         """An evaluation that is part of the run. A signal or an error in it finds the run ready to be saved."""
         self._checkpointer.gather()
         self._data.refresh()
-        with self._reporter.clock.doing(Activity.EVALUATING):
-            self._reporter.evaluation_started()
-            means = self.measure(self._data.source, scheduled=True)
-        self._reporter.evaluated(means, record)
-        return means
+        measured: list[dict[str, float]] = []
+        try:
+            with self._reporter.clock.doing(Activity.EVALUATING):
+                self._reporter.evaluation_started()
+                return self.measure(self._data.source, measured.append)
+        finally:  # also if a hook has raised on seeing the result, as one that prunes a sweep's trial does
+            for means in measured:
+                self._reporter.evaluated(results.as_numbers(means), record)
 
     def run_extra(self, record: bool) -> dict[str, float]:
         """An evaluation that an unbroken run would not have had, and that hooks must not remember."""
@@ -74,7 +78,10 @@ class Validation:
         with self._hooks.per_rank.undone() if is_heard else contextlib.nullcontext():
             return self.run(record)
 
-    def measure(self, source: Source, scheduled: bool = False) -> dict[str, float]:
+    def measure(self, source: Source, report: Callable[[dict[str, float]], None] | None = None) -> dict[str, float]:
+        """`report` makes it part of the run, and is given the means before any hook."""
+        scheduled = report is not None
+
         def after_batch(step: int, averages: Averages) -> None:
             self._reporter.evaluation_step(step, averages)
             if scheduled:
@@ -89,6 +96,8 @@ class Validation:
             if scheduled and (outputs := context.result.get("outputs")) is not None:
                 self._reporter.let_model_draw(functools.partial(self._adapter.log_evaluation, context.batch, outputs))
             context.result = means
+            if report is not None:
+                report(means)
             if announce:
                 self._hooks.fire("after_valid")
         return results.as_numbers(means)

@@ -14,6 +14,7 @@ from trainer.settings.values import NUMBER, Numeral
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+_CHARACTERS_IN_A_VALUE = 100  # long text counts for more, or its aliases could fill the memory
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 _TOO_MANY = f"it holds more than the limit of {MAX_VALUES} values, with aliases expanded"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
@@ -67,7 +68,7 @@ def parse_yaml(text: str) -> Any:
     try:
         _check_yaml_size(text)
         return yaml.load(text, Loader=_yaml_loader())
-    except (yaml.YAMLError, TypeError) as error:
+    except (yaml.YAMLError, TypeError, KeyError, AttributeError) as error:  # the last two, for a tag's bad value
         raise ValueError(_TOO_DEEP if "nesting depth" in str(error) else " ".join(str(error).split())) from None
 
 
@@ -123,7 +124,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _bounded_copy(value: Any, depth: int, budget: list[int]) -> Any:
     """Plain dicts and lists from any mappings and sequences, such as Hydra's."""
-    budget[0] -= 1
+    budget[0] -= 1 + (len(value) // _CHARACTERS_IN_A_VALUE if isinstance(value, str | bytes) else 0)
     if depth > MAX_DEPTH or budget[0] < 0:
         raise ValueError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
     if isinstance(value, Mapping):

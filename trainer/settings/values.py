@@ -12,13 +12,13 @@ import pathlib
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from trainer.errors import SettingError, nearest, unknown
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?(\d[\d_]*+\.?[\d_]*+|\.\d[\d_]*+)([eE][-+]?\d+)?")
 
 
 class _Misfit(Exception):
@@ -168,7 +168,9 @@ def _get(holder: Any, key: Any) -> Any:
 
 
 # Coqpit's own flag parser, which TTS's training scripts use, turns these into None when they are empty or 0.
-_EMPTIED: dict[str, type] = {"grad_clip": float, "optimizer_params": dict, "lr_scheduler_params": dict}
+_EMPTIED: dict[str, Callable[[], object]] = {"grad_clip": float, "optimizer_params": dict, "lr_scheduler_params": dict}
+# And so does YAML, where they are left empty or say None.
+_EMPTIED |= {"run_description": str, "dashboard_logger": lambda: "none"}
 
 
 def assign(settings: Any, path: Any, value: Any, *, strict: bool = True) -> None:
