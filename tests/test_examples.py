@@ -22,11 +22,13 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def example(monkeypatch):
+def example(monkeypatch, warnings_of):
     def start(name, *flags):
         monkeypatch.syspath_prepend(ROOT / "examples")
         monkeypatch.setattr("sys.argv", [name, *map(str, flags)])
-        return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        names = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        assert warnings_of() == []
+        return names
 
     return start
 
@@ -82,7 +84,12 @@ def test_the_language_model_equals_a_hand_written_loop_and_exports(example, monk
     lines = [" ".join(choose.choices(words[1:], k=choose.randint(1, 9))) for _ in range(45)]
     Path("text.txt").write_text("\n".join(lines))
     flags = ["text.txt", "--model", "tiny", "--export", "export", "--config.epochs=1", "--config.shuffle=false"]
-    flags += ["--config.optimizer=sgd", "--config.lr=0.5", "--config.lr_scheduler=none"]
+    flags += [
+        "--config.optimizer=sgd",
+        "--config.lr=0.5",
+        "--config.lr_scheduler=none",
+        "--config.lr_scheduler_params={}",
+    ]
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Trainer, "log", lambda *_: os.kill(os.getpid(), signal.SIGTERM))

@@ -322,3 +322,12 @@ def test_two_processes_export_whole_weights_with_and_without_sharding(hub, capsy
     assert facts["size_bytes"] > os.path.getsize(facts["file"])
     assert main(["export", str(folder), "by-command"]) == 0
     same(load_file("by-command/model.safetensors"), load_file("fsdp/model.safetensors"))
+
+
+def test_the_files_of_an_export_follow_the_umask():
+    before = os.umask(0o027)
+    try:
+        make(net(), preprocessor={"a": 1}).save("export")
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in Path("export").rglob("*.*")} == {0o640}

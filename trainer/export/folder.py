@@ -170,9 +170,10 @@ def _write_preprocessors(folder: Path, given: Any, clean: Cleaner) -> None:
     for key, each in given.items() if several else [("preprocessor", given)]:
         name = re.sub(r"[^\w-]", "_", str(key))
         with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
-            own = Path(scratch)
+            own = Path(scratch, "files")  # not the scratch folder itself, whose private mode would be copied
+            own.mkdir()
             if hasattr(each, "save_pretrained"):
-                each.save_pretrained(scratch)
+                each.save_pretrained(str(own))
             elif hasattr(each, "to_str"):  # a bare `tokenizers.Tokenizer`
                 (own / "tokenizer.json").write_text(each.to_str(), encoding="utf-8")
             elif hasattr(each, "state_dict"):
