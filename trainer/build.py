@@ -257,6 +257,8 @@ class Parts:
             self.defaults.take_charge_of_loss()
             self._metrics.loss_is_summed = self.defaults.loss_is_summed
             self._counter.passes_over_none = not overrides.replaced & {"forward", "prepare_input_batch"}
+        if self._launch.args.grad_accum_steps > 1 or self._processes.is_distributed:
+            self.defaults.check_summing()
         if eval_step is not None:
             step.evaluate = steps.function_step(eval_step, "eval_step", self._trainer)
         self._is_manual = step.owns_update and "training_step" not in overrides.replaced

@@ -179,3 +179,60 @@ def test_one_logit_of_a_transformers_classifier_is_no_regression(warnings_of):
     loss = make(model, task=Classifier(), eval_loader=[{"input_ids": TOKENS, "labels": labels}]).evaluate()["loss"]
     assert loss == pytest.approx(F.binary_cross_entropy_with_logits(model(TOKENS).logits[:, 0], labels.float()).item())
     assert warnings_of() == []
+
+
+class Tokens(nn.Module):
+    def __init__(self, shifts, penalty):
+        super().__init__()
+        self.table, self.shifts, self.penalty = nn.Embedding(11, 11), shifts, penalty
+
+    def forward(self, input_ids, labels=None):
+        logits = self.table(input_ids)
+        pair = (logits[:, :-1], labels[:, 1:]) if self.shifts else (logits, labels)
+        own = F.cross_entropy(pair[0].flatten(0, 1), pair[1].flatten())
+        return {"logits": logits, "loss": own + self.penalty * self.table.weight.square().mean()}
+
+
+@pytest.mark.parametrize("shifts", [False, True])
+@pytest.mark.parametrize("penalty", [0.0, 0.5])
+def test_a_language_model_learns_the_next_token_whether_or_not_it_shifts(shifts, penalty, warnings_of):
+    model = Tokens(shifts, penalty)
+    expected = copy.deepcopy(model)
+    expected.shifts = True
+    fit(model, task=LanguageModel(), train_loader=[{"input_ids": TOKENS}])
+    same(model, stepped(expected, expected(TOKENS, TOKENS)["loss"]), exact=False)
+    assert warnings_of() == []
+
+
+@pytest.mark.slow
+def test_barts_decoder_learns_the_next_token():
+    from transformers import BartConfig, BartForCausalLM
+
+    sizes = {"vocab_size": 11, "d_model": 8, "decoder_layers": 1, "decoder_ffn_dim": 8, "decoder_attention_heads": 2}
+    model = BartForCausalLM(BartConfig(**sizes, dropout=0.0))
+    expected = copy.deepcopy(model)
+    fit(model, task=LanguageModel(), train_loader=[{"input_ids": TOKENS}])
+    loss = F.cross_entropy(expected(TOKENS).logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten())
+    same(model, stepped(expected, loss), exact=False)
+
+
+def test_a_scalar_beside_the_logits_is_not_taken_for_the_loss(warnings_of):
+    class Swallowing(nn.Linear):
+        def forward(self, x, **others):
+            return super().forward(x), self.weight.square().mean()
+
+    model = Swallowing(4, 3)
+    expected = copy.deepcopy(model)
+    fit(model, task=Classifier(), train_loader=[{"x": X, "labels": UNEVEN}])
+    same(model, stepped(expected, F.cross_entropy(expected(X)[0], UNEVEN)))
+    assert ["the model's is not" in each for each in warnings_of()] == [True]
+
+
+@pytest.mark.parametrize(("settings", "word"), [({"weight": WEIGHT}, "class weights"), ({"reduction": "sum"}, "'sum'")])
+def test_the_settings_of_a_subclass_of_a_criterion_are_pointed_out(settings, word, warnings_of):
+    class Tempered(nn.CrossEntropyLoss):
+        def forward(self, logits, labels):
+            return super().forward(logits / 2, labels)
+
+    fit(net(), criterion=Tempered(**settings), train_dataset=data(), grad_accum_steps=2)
+    assert [word in each for each in warnings_of()] == [True]

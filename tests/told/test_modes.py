@@ -7,7 +7,7 @@ from schedulefree import AdamWScheduleFree
 from torch import nn
 
 from tests.kit import Stepping, by_hand, chunks, data, fit, loss_of, make, net, same
-from trainer import Classifier
+from trainer import Classifier, LanguageModel
 from trainer.cli import main as cli
 from trainer.hooks import LambdaHook
 
@@ -96,3 +96,23 @@ def test_a_trial_puts_the_optimizer_in_train_mode_and_back():
     trainer = make(model, **TASK, optimizer=AdamWScheduleFree(model.parameters(), lr=0.1))
     assert trainer.find_lr(num_updates=10).lrs
     same(model, net())
+
+
+def test_what_a_hook_does_to_weights_in_an_evaluation_stays_under_an_override_of_train():
+    class Overriding(nn.Linear):
+        def train(self, mode=True):
+            return super().train(mode)
+
+    hook = LambdaHook(after_valid=lambda trainer: trainer.model.bias.zero_())
+    assert not fit(Overriding(4, 3), **TASK, eval_dataset=data(), hooks=[hook]).model.bias.any()
+
+
+@pytest.mark.slow
+def test_the_frozen_base_of_a_prompt_goes_into_train_mode():
+    from peft import PromptTuningConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    base = GPT2LMHeadModel(GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2)).eval()
+    model = get_peft_model(base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    trainer = fit(model, task=LanguageModel(), train_loader=[{"input_ids": torch.arange(6).view(2, 3)}])
+    assert (base.training, trainer.state.updates_done) == (True, 1)

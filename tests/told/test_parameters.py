@@ -102,3 +102,13 @@ def test_the_average_follows_a_new_head():
 
     trainer = fit(net(), **TASK, eval_dataset=data(), epochs=2, hooks=[EMAHook(0.0), LambdaHook(before_epoch=new_head)])
     same(dict(trainer.get_hook(EMAHook).averaged_weights()), trainer.model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_with_buffers_trains_and_continues():
+    def job(**more):
+        return fit(nn.Sequential(torch.jit.script(net(norm=True))), **TASK, **more)
+
+    same(
+        job(continue_path=job(max_updates=3).output_path).model, by_hand(net(norm=True), chunks(data(), 4)), exact=False
+    )

@@ -131,6 +131,16 @@ def test_a_seed_just_before_fit_seeds_the_run():
     same(trainer.model, by_hand(net(0.5), chunks(data(), 4)))
 
 
+@pytest.mark.parametrize(("seed", "draw"), [(np.random.seed, np.random.rand), (random.seed, random.random)])
+def test_so_does_a_seed_for_numpy_or_python(seed, draw):
+    drawn = []
+    trainer = make(net(), **TASK, hooks=[LambdaHook(after_step=lambda _: drawn.append(draw()))])
+    seed(12345)
+    trainer.fit()
+    seed(12345)
+    assert drawn == [draw() for _ in range(6)]
+
+
 def test_settings_that_are_replaced_after_the_constructor_apply():
     trainer, seen = (
         make(net(), **TASK, eval_dataset=data(), hooks=[LambdaHook(after_valid=lambda t: seen.append(1))]),

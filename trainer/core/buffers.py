@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainer.core.notices import Notices
-from trainer.core.torch_internals import buffers_of, copy_each, unsaved_buffer_names
+from trainer.core.torch_internals import buffers_of, copy_each, entry_of, unsaved_buffer_names
 
 
 def _places(modules: list[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
     for module in (each for root in modules for each in root.modules()):
-        yield from ((module, name) for name in buffers_of(module) if name not in unsaved_buffer_names(module))
+        yield from (
+            (module, name) for name, _ in buffers_of(module).items() if name not in unsaved_buffer_names(module)
+        )
 
 
 def saved_buffers(modules: list[nn.Module]) -> list[Tensor]:
@@ -44,7 +46,7 @@ class BufferSnapshot:
         live: list[Tensor] = []
         self._copied, self._empty = [], []
         for module, name, buffers in self._places:
-            if (value := buffers.get(name)) is None:
+            if (value := entry_of(buffers, name)) is None:
                 self._empty.append((module, name))
             elif type(value) is Tensor or not is_lazy(value):
                 self._copied.append((module, name))
@@ -58,7 +60,7 @@ class BufferSnapshot:
     @torch.no_grad()
     def restore(self) -> None:
         for (module, name), value in zip(self._copied, self._copies, strict=True):
-            live = buffers_of(module).get(name)
+            live = entry_of(buffers_of(module), name)
             if live is not None and live.shape == value.shape:
                 live.copy_(value)
             else:

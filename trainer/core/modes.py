@@ -4,12 +4,17 @@ A LoRA layer, for one, adds its adapter to the weight on leaving train mode, and
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer.core.weights import is_sharded, plain_state
+
+log = logging.getLogger("trainer")
 
 Modes = Mapping[nn.Module, bool]
 
@@ -34,28 +39,36 @@ def _folded_into(module: nn.Module) -> list[Tensor]:
     return [each for each in own if not (nn.parameter.is_lazy(each) or is_sharded(each))]
 
 
-@contextlib.contextmanager
-def _without_rounding(modes: Modes) -> Iterator[None]:
-    """Adding to a weight and taking away again rounds. A module that ends in the mode it had gets its very weights."""
-    kept = [(module, each, each.detach().to("cpu", copy=True)) for module in modes for each in _folded_into(module)]
-    try:
-        yield
-    finally:
-        has_changed = {id(each) for module, each, _ in kept if module.training != modes[module]}
-        for _, weight, value in kept:
-            if id(weight) not in has_changed and weight.shape == value.shape:
+class _Unrounded:
+    """Adding to a weight and taking away again rounds. A module that is back in its mode gets its very weights."""
+
+    def __init__(self, modes: Modes) -> None:
+        self._modes = modes
+        self._kept = [
+            (owner, each, each.detach().to("cpu", copy=True)) for owner in modes for each in _folded_into(owner)
+        ]
+
+    def sums(self) -> list[float]:
+        return [float(weight.detach().sum(dtype=torch.float32)) for _, weight, _ in self._kept]
+
+    def restore(self, among: Sequence[bool] | None = None) -> None:
+        in_another_mode = {id(weight) for owner, weight, _ in self._kept if owner.training != self._modes[owner]}
+        for _, weight, value in self._kept if among is None else itertools.compress(self._kept, among):
+            if id(weight) not in in_another_mode and weight.shape == value.shape:
                 weight.data.copy_(value)
 
 
 @contextlib.contextmanager
 def modes_kept(*roots: nn.Module) -> Iterator[None]:
-    """Put back each submodule's own mode."""
+    """Put back each submodule's own mode. What the block does to a weight stays, unless `train` changes that weight."""
     modes = _modes_of(list(roots))
-    with _without_rounding(modes):
-        try:
-            yield
-        finally:
-            _set(modes)
+    weights = _Unrounded(modes)
+    try:
+        yield
+    finally:
+        before = weights.sums()
+        _set(modes)
+        weights.restore([one != other for one, other in zip(before, weights.sums(), strict=True)])
 
 
 def _is_folded(model: nn.Module) -> bool:
@@ -104,9 +117,12 @@ class TrainingModes:
     def note_users_choice(self) -> None:
         if not self._trains_all:
             model, *criteria = self._roots
-            candidates = [*(model.children() if model.training else ()), *criteria]
+            candidates = [*(_users_children(model) if model.training else ()), *criteria]
             found = (each for candidate in candidates for each in _topmost_in_eval(candidate))
             self._left_by_user = [each for each in found if each not in self._held_by_events]
+            if idle := self._idle():
+                kinds = ", ".join(dict.fromkeys(type(each).__name__ for each in idle))
+                log.info("Left in eval mode, with nothing to train: %s.", kinds)
 
     @contextlib.contextmanager
     def around_start_events(self) -> Iterator[None]:
@@ -125,11 +141,19 @@ class TrainingModes:
 
     def _train_except(self, exceptions: Modes) -> None:
         modes = _modes_of(self._roots)
-        with _without_rounding({each: modes[each] for each in exceptions if each in modes}):
-            for root in self._roots:
-                root.train()
-            _set({each: exceptions[each] for each in modes if each in exceptions})
+        weights = _Unrounded({each: modes[each] for each in exceptions if each in modes})
+        for root in self._roots:
+            root.train()
+        _set({each: exceptions[each] for each in modes if each in exceptions})
+        weights.restore()
 
 
 def _topmost_in_eval(module: nn.Module) -> list[nn.Module]:
-    return [each for child in module.children() for each in _topmost_in_eval(child)] if module.training else [module]
+    if not module.training:
+        return [module]
+    return [each for child in _users_children(module) for each in _topmost_in_eval(child)]
+
+
+def _users_children(module: nn.Module) -> Iterator[nn.Module]:
+    """The base of a PEFT model is in eval mode because it was loaded, and is what the adapters are trained through."""
+    return iter(()) if type(module).__module__.startswith("peft.") else module.children()

@@ -14,7 +14,8 @@ import torch
 from trainer.core.parts import Stateful
 
 CPU = torch.device("cpu")
-_MT19937_BYTES = 624 * 4 + 4  # the key and the position in it
+_MT19937_WORDS = 624
+_MT19937_BYTES = _MT19937_WORDS * 4 + 4  # the key and the position in it
 
 
 def derive_seed(*parts: object) -> int:
@@ -118,17 +119,17 @@ class GlobalGenerators(Stateful):
         self._seed_for = seed_for  # a process that the saved run did not have, by its rank
         self._paused: dict[str, Any] | None = None
         self._is_in_use = False
-        self._left_to_script: torch.Tensor | None = None  # while the script may still seed the run
+        self._left_to_script: dict[str, Any] | None = None  # while the script may still seed the run
 
     @contextlib.contextmanager
     def in_use(self, open_to_seeding: bool = True) -> Iterator[None]:
-        """With `open_to_seeding`, a `torch.manual_seed` between this block and the next one seeds the run."""
+        """With `open_to_seeding`, a generator that the script seeds before the next block is the run's in that one."""
         if self._is_in_use:
             yield
             return
         scripts = capture(self._device)
-        if self._has_been_seeded(scripts["torch"]):
-            self._paused = None
+        if self._paused is not None and self._left_to_script is not None:
+            self._paused = self._paused | _newly_seeded(scripts, self._left_to_script)
         self.resume()
         self._is_in_use = True
         try:
@@ -137,15 +138,8 @@ class GlobalGenerators(Stateful):
             was_loaded = self._paused is not None
             self._paused = self.state_dict()
             self._is_in_use = False
-            self._left_to_script = scripts["torch"] if open_to_seeding and not was_loaded else None
+            self._left_to_script = scripts if open_to_seeding and not was_loaded else None
             restore(scripts, self._device)
-
-    def _has_been_seeded(self, now: torch.Tensor) -> bool:
-        if self._left_to_script is None or torch.equal(now, self._left_to_script):
-            return False
-        earlier = torch.Generator().set_state(self._left_to_script)
-        fresh = torch.Generator().manual_seed(torch.initial_seed())
-        return earlier.initial_seed() != torch.initial_seed() or torch.equal(now, fresh.get_state())
 
     def resume(self) -> None:
         if self._paused is not None:
@@ -170,6 +164,27 @@ class GlobalGenerators(Stateful):
     def undone(self) -> Iterator[None]:
         with isolated(device=self._device):
             yield
+
+
+def _newly_seeded(now: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """The states of the generators that were seeded between two captures, and not merely drawn from."""
+    seeded: dict[str, Any] = {}
+    before, after = (torch.Generator().set_state(each["torch"]) for each in (earlier, now))
+    is_fresh = torch.equal(now["torch"], torch.Generator().manual_seed(after.initial_seed()).get_state())
+    if not torch.equal(now["torch"], earlier["torch"]) and (is_fresh or before.initial_seed() != after.initial_seed()):
+        seeded |= {name: state for name, state in now.items() if name not in ("numpy", "python")}
+    # A twister that has just been seeded stands at the end of its words.
+    # Its first word is NumPy's seed, or Python's top bit.
+    words = now["python"][1]
+    if words != earlier["python"][1] and (words[0], words[-1]) == (1 << 31, _MT19937_WORDS):
+        seeded["python"] = now["python"]
+    twister = now["numpy"]["state"]
+    if twister.get("pos") == _MT19937_WORDS and not np.array_equal(
+        twister["key"], earlier["numpy"]["state"].get("key")
+    ):
+        fresh: Any = np.random.RandomState(twister["key"][0]).get_state()
+        seeded |= {"numpy": now["numpy"]} if np.array_equal(twister["key"], fresh[1]) else {}
+    return seeded
 
 
 def own_generators(owners: list[Any]) -> list[Any]:

@@ -59,6 +59,11 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def entry_of(registry: Mapping[str, Tensor | None], name: str) -> Tensor | None:
+    """A TorchScript module's registries have only `items`, `in` and brackets."""
+    return registry[name] if name in registry else None  # noqa: SIM401
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

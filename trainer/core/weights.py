@@ -65,7 +65,7 @@ def _tensors_kept_in_place(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for registry, name, old in held:
-            if old is None or (new := registry.get(name)) is None or new is old or old.is_meta:
+            if old is None or (new := torch_internals.entry_of(registry, name)) is None or new is old or old.is_meta:
                 continue
             if not nn.parameter.is_lazy(old) and old.shape == new.shape:
                 old.detach().copy_(new.detach())

@@ -10,11 +10,9 @@ from torch.nn import functional
 from trainer.metrics import IGNORED_LABEL
 from trainer.tasks import count_labels
 
-_OVER_CLASSES = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_entropy, functional.nll_loss)
-
 
 class TorchCriterion:
-    """Reads the settings of a loss module or function of torch, as they are now. Of any other, it knows nothing."""
+    """Reads the settings of a loss module or function of torch, as they are now. For a subclass they are a hint."""
 
     def __init__(self, criterion: object) -> None:
         self._criterion = criterion
@@ -23,7 +21,8 @@ class TorchCriterion:
         else:
             function = criterion.func if isinstance(criterion, functools.partial) else criterion
         self.is_torchs = (getattr(function, "__module__", None) or "").startswith("torch.")
-        self._is_over_classes = any(function is each for each in _OVER_CLASSES)
+        is_function = function is functional.cross_entropy or function is functional.nll_loss
+        self._is_over_classes = is_function or isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss)
 
     def _setting(self, name: str, default: Any) -> Any:
         if isinstance(self._criterion, functools.partial):
@@ -32,7 +31,11 @@ class TorchCriterion:
 
     @property
     def is_summed(self) -> bool:
-        return self.is_torchs and bool(self._setting("reduction", "mean") == "sum")
+        return self.is_torchs and self.may_be_summed
+
+    @property
+    def may_be_summed(self) -> bool:
+        return bool(self._setting("reduction", "mean") == "sum") or self._setting("size_average", None) is False
 
     def count_items(self, labels: Any) -> float | None:
         """None if that is the batch's samples, or is not known."""

@@ -15,10 +15,10 @@ from trainer.core.state import StepContext
 from trainer.data.counter import SampleCounter
 from trainer.engine.criteria import TorchCriterion
 from trainer.engine.labels import Labels
-from trainer.tasks import Classifier, CountingTask, LanguageModel, Regressor, Task, count_labels, logits_of
+from trainer.engine.model_loss import TaskLoss
+from trainer.tasks import CountingTask, LanguageModel, Task, count_labels, logits_of
 
 _BATCHES_TO_CHECK = 100
-_BUILT_IN_LOSSES = (Classifier.compute_loss, Regressor.compute_loss, LanguageModel.compute_loss)
 
 
 class Defaults:
@@ -52,6 +52,7 @@ class Defaults:
         self._keywords = parameter_names(model.forward)
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
         self._is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
+        self._task_loss = None if task is None else TaskLoss(task, "labels" in self._keywords, self._is_encoder_decoder)
         self._guesses_its_loss = _is_classification_head_of_transformers(model)
         self._count_items: Callable[[Any], float | None] | None = None
         if isinstance(task, CountingTask) and getattr(self._task_weigh, "__func__", None) is CountingTask.batch_weight:
@@ -66,10 +67,19 @@ class Defaults:
     def take_charge_of_loss(self) -> None:
         """No user code stands between the criterion and the backward pass."""
         if self._task is None and self._model_loss is None:
-            self._count_items = self._criterion.count_items if self._criteria else None
+            self._count_items = self._criterion.count_items if self._criterion.is_torchs else None
             self.loss_is_summed = self._criterion.is_summed
         if len(self._criteria) > 1:
             self._notices.warn("Only the first of %d criteria is used. Combine them in one.", len(self._criteria))
+
+    def check_summing(self) -> None:
+        """For a job that spreads an update over several batches."""
+        if self._criterion.may_be_summed and not self.loss_is_summed:
+            self._notices.warn(
+                "The criterion has reduction='sum', but the trainer cannot see that the step's loss is that sum. "
+                "It takes it for a mean, so accumulation and several processes do not equal the large batch. "
+                "Return a mean."
+            )
 
     # The weight
 
@@ -153,8 +163,8 @@ class Defaults:
         if self._late_checks_left:
             self._late_checks_left -= 1
             self._check_labels(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
-        if self._task is not None:
-            return self._task_loss(self._task, outputs, labels)
+        if self._task_loss is not None:
+            return self._task_loss.compute(outputs, labels, self._gave_labels)
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             own = outputs["loss"]
         elif self._model_loss is not None:
@@ -178,34 +188,9 @@ class Defaults:
         logits = logits_of(outputs) if self._criterion.is_torchs and isinstance(outputs, Mapping) else None
         return self._criteria[0](outputs if logits is None else logits, labels)
 
-    def _task_loss(self, task: Task, outputs: Any, labels: Any) -> Any:
-        """A loss that the model has computed from the labels stands, since it may hold more than the task knows of."""
-        if not (self._gave_labels or isinstance(outputs, Mapping)) or type(task).compute_loss not in _BUILT_IN_LOSSES:
-            return task.compute_loss(outputs, labels)
-        own = _loss_among(outputs)
-        if own is None:
-            return task.compute_loss(outputs, labels)
-        if not self._gave_labels:
-            self._notices.warn(
-                "The model returns a 'loss' although the trainer gave it no labels, so the task's loss is trained on "
-                "and the model's is not. To add them, subclass the task and override compute_loss."
-            )
-            return task.compute_loss(outputs, labels)
-        if isinstance(task, Classifier) and task.label_smoothing:
-            return own + task.compute_loss(outputs, labels) - Classifier().compute_loss(outputs, labels)
-        return own
-
 
 def _count_all(labels: Any) -> float | None:
     return count_labels(labels) if isinstance(labels, torch.Tensor) else None
-
-
-def _loss_among(outputs: Any) -> torch.Tensor | None:
-    if isinstance(outputs, list | tuple) and not hasattr(outputs, "loss"):
-        candidates = list(outputs[:2])  # before or after the logits
-    else:
-        candidates = [outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", outputs)]
-    return next((each for each in candidates if isinstance(each, torch.Tensor) and each.ndim == 0), None)
 
 
 def _is_classification_head_of_transformers(model: nn.Module) -> bool:

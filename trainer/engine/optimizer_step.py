@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from trainer.core.state import RunState, StepContext
 from trainer.engine.attempt import Attempt
+from trainer.engine.oom import is_out_of_memory
 from trainer.engine.protocols import ModelAdapter
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.guard import Guard, Verdict, Votes
@@ -65,7 +66,14 @@ class OptimizerStep:
     def apply(self, index: int, untouched: bool) -> None:
         """`untouched` says that no user code has run since the guard measured the gradients."""
         self._optimization.clip(index, norm_is_fresh=untouched and self._guard.is_on)
-        self._optimization.step(index)
+        try:
+            self._optimization.step(index)
+        except Exception as error:
+            if not (self._state.updates_done or is_out_of_memory(error)):
+                error.add_note(
+                    "If this optimizer needs a closure or the graph, run the cycle in TrainerModel.optimize."
+                )
+            raise
 
     def run_outside_update(self, attempt: Attempt) -> None:
         """For an inner loop that the user has written from scratch: each call is an update, and is counted here."""

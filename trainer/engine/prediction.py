@@ -62,7 +62,7 @@ class Predictor:
                 raise ValueError("The data to predict on is empty.")
             joined, joiner = _joined(outputs)
             lender = next(rank for rank, turns in enumerate(everyones) if any(turns))
-            if joiner.is_ambiguous and len(outputs) > 1 and (probe := self._probe(first, lender)):
+            if joiner.is_ambiguous and (probe := self._probe(first, lender)):
                 joined, joiner = _joined(outputs, probe)
         if joiner.without_axis:
             log.warning(
