@@ -12,8 +12,6 @@ from trainer.metrics import IGNORED_LABEL, accuracy, class_axis, is_binary, perp
 
 __all__ = ["Classifier", "LanguageModel", "Regressor", "Task"]
 
-_FEW_LABELS = 256  # Python counts so few sooner than a kernel starts
-
 
 class Task:
     """Subclass it and define `compute_loss`. `batch_weight(batch)` and `split_batch(batch, parts)` are optional."""
@@ -50,9 +48,6 @@ def _required(task: Task, outputs: Any, labels: Any) -> torch.Tensor:
 
 
 def count_labels(labels: torch.Tensor, ignored: int = IGNORED_LABEL) -> int:
-    if labels.is_cpu and labels.ndim == 1 and labels.numel() <= _FEW_LABELS:
-        values = labels.tolist()
-        return len(values) - values.count(ignored)
     if labels.is_cpu and labels.dtype is torch.int64 and not labels.is_pinned():
         return int(np.count_nonzero(np.from_dlpack(labels) != ignored))  # a third of torch's time, on so few values
     if labels.ndim == 1 and not labels.is_cpu and ignored == IGNORED_LABEL:
