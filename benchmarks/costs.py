@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import growth
 import psutil
 import torch
 from contestants import steady_trainer
@@ -94,6 +95,8 @@ def report(device):
     logging.getLogger("trainer").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         print("Memory while training:", growing(folder), flush=True)
+        for title, measure in growth.MEASURES.items():
+            print(f"{title}:", measure(folder), flush=True)
         print("Continuing an epoch of 1,000,000 samples:", continuing(folder), flush=True)
         print("import trainer:", importing(), flush=True)
         print("Pause for a 500 MB checkpoint:", checkpoint_pause(folder, device), flush=True)

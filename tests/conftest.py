@@ -41,6 +41,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
     WANDB_SILENT="true",
+    XDG_CACHE_HOME=str(_scratch / "cache"),
 )
 
 import pytest  # noqa: E402

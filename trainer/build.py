@@ -46,7 +46,7 @@ from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.console_logger import ConsoleLogger
 from trainer.logging.dashboards import Given, check_dashboards, open_dashboards
-from trainer.logging.files import MetricFiles
+from trainer.logging.files import JSONL_FILE, MetricFiles
 from trainer.optim import factories, schedules
 from trainer.optim.guard import Guard
 from trainer.optim.modes import OptimizerModes
@@ -409,7 +409,15 @@ class Parts:
         self.audit = Audit(self._modules, self.optimization, state, self._is_manual)
         self._modes = TrainingModes(self._modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
         self.opening = OpeningEvents(
-            hooks, self._table, self.generators, state, self._flags, self._modes, self._optimizer_modes, datasets.train
+            hooks,
+            self._table,
+            self.generators,
+            state,
+            self._flags,
+            self._modes,
+            self._optimizer_modes,
+            datasets.train,
+            self.control,
         )
         closers = [
             self.opening.close_fit,
@@ -481,7 +489,7 @@ class Parts:
     def restore(self) -> None:
         """Continue the run, or take the weights that it starts from."""
         launch, args = self._launch, self._launch.args
-        self.hooks.fire("on_init_start")
+        self.opening.start_construction()
         self.optimizer_state.note_groups()
         if launch.checkpoint_path is not None:
             self._continue_from(launch.checkpoint_path)
@@ -503,11 +511,14 @@ class Parts:
     def _continue_from(self, path: str) -> None:
         launch = self._launch
         saved = launch.read_checkpoint(path, self.strategy.mesh, self.optimization.count, self._target)
-        self.checkpointer.load(saved, path, launch.continues_in_place)
         log.info("Continuing from %s.", storage.without_credentials(path))
+        if launch.is_branching:
+            path = launch.branch_off(path, saved, [JSONL_FILE, self._trainer.trainer_csv_log_file])
+        self.checkpointer.load(saved, path, launch.continues_in_place)
         launch.report_changes(saved)
         launch.write_settings()
-        if storage.split(path)[1].startswith("best_model_"):  # a kill may have come before its copy
+        # A kill may have come before a best model's copy.
+        if launch.is_branching or storage.split(path)[1].startswith("best_model_"):
             self._processes.on_main(self.store.point_at_best)
 
     # Made when they are asked for

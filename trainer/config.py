@@ -17,7 +17,10 @@ Settings = TypeVar("Settings", bound="_Settings")
 
 
 def _setting(default: T, text: str, **limits: Any) -> T:
-    """A field with its help text. `limits` are `least` (a lower bound), `most` and `choices`."""
+    """A field with its help text. `limits` are `least` (a lower bound), `most` and `choices`.
+
+    A field with a `common_name` leaves a flag whose value does not fit to the script.
+    """
     metadata = {"help": text, **limits}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)  # type: ignore[return-value]
@@ -54,6 +57,7 @@ class TrainerArgs(_Settings):
     rank: int = _setting(0, "Set by Coqui's launcher. No effect.", least=0)
     group_id: str = _setting("", "Set by Coqui's launcher. No effect.")
     auto_resume: bool = _setting(False, "Continue the newest run of this run_name if there is one, else start.")
+    branch: bool = _setting(False, "Go on from continue_path in a new run folder.", common_name=True)
 
 
 @dataclass

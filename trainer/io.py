@@ -17,6 +17,7 @@ from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.run_folder import CONFIG_FILE
+from trainer.checkpoints.sums import check_sums
 from trainer.coqui import checkpoints as coqui_checkpoints
 from trainer.core import serialization, storage
 from trainer.core.one_or_many import OneOrMany
@@ -54,7 +55,7 @@ def load_fsspec(path: Location, map_location: Any = None, *, cache: bool = True,
     """`torch.load` from a path or URL, with `weights_only=True` unless told otherwise. `cache` keeps a download."""
     with storage.open_file(_downloaded(path) if cache and storage.is_remote(path) else path) as file:
         try:
-            checkpoint_format.check_sums(file)
+            check_sums(file)
         except zipfile.BadZipFile as error:
             raise checkpoint_format.DamagedError(
                 f"{storage.without_credentials(os.fspath(path))} is damaged."

@@ -185,7 +185,8 @@ class Trainer:
                     self.end_epoch()
                 self._finish()
             self._reporter.summarise(self._checkpointer.store, self.last_checkpoint)
-            self._hooks.fire("after_fit")
+            self._parts.opening.announce_end()
+            self._run_control.save_if_requested()
 
     def train_epoch(self) -> dict[str, Any]:
         """Train on what is left of the current epoch, and return its means. `end_epoch` comes next."""
@@ -205,15 +206,16 @@ class Trainer:
                     continue
                 if session.outcome is EpochOutcome.CUT_SHORT:
                     return means
-                self._hooks.fire("on_train_epoch_end")
                 state.train_means = serialization.copied(results.as_numbers(means))
                 state.phase = Phase.TRAINED
+                self._hooks.fire("on_train_epoch_end")
             session.outcome = EpochOutcome.AWAITS_END
             return state.train_means
 
     def inner_training_loop(self, epoch_num: int) -> dict[str, Any]:
         """Run the epoch's updates, and return the means of their scalars."""
         source = self._train_data.source
+        source.signals = self._run_control.signals
         source.start(epoch_num)
         self._reporter.steps_per_epoch = source.length()
         stop = self._between_updates(source, self.state.steps_done)  # a continued run may owe an evaluation
@@ -233,18 +235,15 @@ class Trainer:
 
     def _next_window(self, source: Source) -> Window | None:
         """The batches of the next update, or None at the end of the data."""
-        parts, processes, signals = self._parts, self._launch.processes, self._run_control.signals
+        parts, processes = self._parts, self._launch.processes
         while True:
             # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
             generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
             try:
-                signals.may_break_off = source.can_retake and not processes.is_distributed
                 with self._reporter.clock.doing(Activity.LOADING):
                     may_be_edited = self._hooks.may_edit_batches
                     window = parts.weigher.next_window(source, parts.steps_per_update, processes, may_be_edited)
-                signals.may_break_off = False
             except BaseException:
-                signals.may_break_off = False
                 self._run_control.mark(consistent=source.can_retake)
                 if generators is not None:
                     generators.restore()
@@ -534,15 +533,15 @@ class Trainer:
     def save_checkpoint(self) -> str | None:
         """Write a checkpoint, and return its path once it is complete. Every process must call it.
 
-        Inside an update, or from a hook on several processes, it is put off to the next boundary and None is returned.
+        From a hook, the event first goes to the hooks that come later. Inside an update or evaluation, or from a hook
+        on several processes, it is put off to the next boundary and None is returned.
         """
-        if self._run_control.must_wait_for_safe_point:
-            self._run_control.request_save()
-            return None
+        return self._run_control.request_save(self._save_now)
+
+    def _save_now(self) -> None:
         with self._launch.messages.attached():
             self._parts.rewinder.settle()
             self._checkpointer.save(wait=True)
-        return self.last_checkpoint
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Take the run back to one of its own checkpoints, from which it goes on exactly.
@@ -561,7 +560,10 @@ class Trainer:
         with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
             datasets.eval.refresh()
             source = datasets.eval.source if eval_dataset is None else datasets.source_for(eval_dataset, "eval")
-            return self._evaluations.measure(source)
+            means = self._evaluations.measure(source)
+            if not (self._run_control.is_running or self._hooks.is_firing):
+                self._run_control.save_if_requested()
+            return means
 
     def predict(self, dataset: Any) -> Any:
         """The outputs of `forward` for each sample, in the dataset's order, on the CPU."""

@@ -2,9 +2,11 @@
 
 import signal
 import uuid
+from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.kit import Noisy, at_step, data, fit, make, net, outcome, same, send
 from trainer import CheckpointError, Classifier
@@ -54,3 +56,73 @@ def test_a_mistyped_bucket_is_not_created(s3):
     with pytest.raises((CheckpointError, FileNotFoundError)):
         make(net(), task=Classifier(), train_dataset=data(), output_path="s3://bucked/runs")
     assert fsspec.filesystem("s3").ls("", refresh=True) == ["bucket"]
+
+
+class Outage:
+    """While it `is_on`, each call to the store fails with an error of the store's own kind."""
+
+    def __init__(self, monkeypatch):
+        self.is_on = False
+        self.refused = 0
+        for name in ("info", "ls", "_open", "put_file", "rm_file", "makedirs"):
+            monkeypatch.setattr(MemoryFileSystem, name, self._guarded(getattr(MemoryFileSystem, name)))
+
+    def _guarded(self, method):
+        def call(*args, **kwargs):
+            if self.is_on:
+                self.refused += 1
+                raise RuntimeError("Could not connect to the endpoint URL")
+            return method(*args, **kwargs)
+
+        return call
+
+    def between(self, first, last=None):
+        def turn(trainer):
+            trainer.save_checkpoint()  # waits for the writer
+            self.is_on = not self.is_on
+
+        return [at_step(first, turn), at_step(last, turn)]
+
+
+LONG = {"task": Classifier(), "eval_dataset": data(), "epochs": 3, "save_step": 1, "save_n_checkpoints": 2}
+LONG |= {"plot_step": 1, "run_name": "a", "auto_resume": True}
+
+
+@pytest.fixture
+def outage(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return Outage(monkeypatch)
+
+
+def stored(trainer):
+    filesystem, path = fsspec.core.url_to_fs(str(trainer.output_path))
+    return sorted(Path(name).name for name in filesystem.glob(f"{path}/*.pth"))
+
+
+def waiting():
+    return sorted(path.name for path in Path("cache").rglob("*.pth"))
+
+
+def test_a_run_outlasts_an_outage(outage, warnings_of):
+    seen = []
+    hooks = [*outage.between(2, 16), at_step(15, lambda trainer: seen.append((trainer.save_checkpoint(), waiting())))]
+    trainer = fit(net(0.2), **LONG, train_dataset=Noisy(), output_path=f"memory://{uuid.uuid4().hex}", hooks=hooks)
+    local = fit(net(0.2), **LONG, train_dataset=Noisy())
+    assert outage.refused
+    assert "cache" in seen[0][0]
+    assert seen[0][1] == ["best_model.pth", "best_model_12.pth", "checkpoint_14.pth", "checkpoint_15.pth"]
+    assert (stored(trainer), waiting(), outcome(trainer)) == (stored(local), [], outcome(local))
+    assert sum("are kept in" in each for each in warnings_of()) == 1
+
+
+def test_what_an_outage_left_behind_is_sent_by_the_next_launch(outage):
+    job = {**LONG, "train_dataset": Noisy(), "output_path": f"memory://{uuid.uuid4().hex}"}
+    with pytest.raises(CheckpointError, match=r"last checkpoints are in .*cache"):
+        fit(net(0.2), **job, hooks=outage.between(2), max_updates=14)
+    with pytest.raises(RuntimeError, match="endpoint"):  # and no new run is started
+        make(net(0.2), **job)
+    outage.is_on = False
+    continued = make(net(0.2), **job)
+    assert (continued.total_steps_done, waiting()) == (14, [])
+    continued.fit()
+    assert outcome(continued) == outcome(fit(net(0.2), **LONG, train_dataset=Noisy()))

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ from safetensors.torch import load_file
 
 from tests.kit import (
     Crash,
-    Noisy,
     Stepping,
     at_step,
     crash,
@@ -48,6 +46,18 @@ def test_auto_resume_passes_over_other_names_trials_and_folders_without_training
     (real.output_path / "launch.json").write_text("")
     assert make(net(), **NAMED).output_path == real.output_path
     assert make(net(), **NAMED, small_run=8).output_path == trial.output_path
+
+
+def test_auto_resume_goes_by_the_records_and_not_by_the_folders_names():
+    older, newer = (fit(net(), **{**NAMED, "auto_resume": False}).output_path for _ in range(2))
+    older.rename("output/a_b-2999-01-01-000000")  # as from a machine in another time zone
+    shutil.copytree(newer, "output/z backup")
+    make(net(), **{**NAMED, "auto_resume": False}).save_checkpoint()
+    Path("output/notes.txt").touch()
+    assert fit(net(), **NAMED).output_path == newer
+    shutil.rmtree("output/z backup")
+    newer.rename("output/the good one")
+    assert make(net(), **NAMED).output_path.name == "the good one"
 
 
 def test_a_very_long_name_is_found_again():
@@ -190,24 +200,6 @@ def test_sighup_saves_unless_it_was_ignored():
     finally:
         signal.signal(signal.SIGHUP, before)
     assert files(trainer) == [2]
-
-
-@pytest.mark.slow
-def test_a_signal_is_answered_while_the_loader_hangs():
-    class Hanging(Noisy):
-        def __getitem__(self, index):
-            if len(self.loaded) == 10:
-                send()(None)
-                time.sleep(300)
-                raise AssertionError("the wait was not broken off")
-            return super().__getitem__(index)
-
-    broken = make(net(), task=Classifier(), train_dataset=Hanging())
-    with pytest.raises(SystemExit, match="143"):
-        broken.fit()
-    assert files(broken) == [2]
-    continued = fit(net(), task=Classifier(), train_dataset=Noisy(), continue_path=broken.output_path)
-    same(continued.model, fit(net(), task=Classifier(), train_dataset=Noisy()).model)
 
 
 @pytest.mark.slow

@@ -168,6 +168,22 @@ def test_another_split_is_noticed(stop, warnings_of):
     assert ["training data has changed" in each for each in warnings_of()] == [True]
 
 
+def test_a_stream_that_is_shuffled_without_a_seed_is_noticed(warnings_of):
+    class Stream(torch.utils.data.IterableDataset):
+        def __init__(self, first):
+            self.first = first
+
+        def __iter__(self):
+            return (data()[(self.first + place) % 22] for place in range(22))
+
+    job = {"task": Classifier(), "run_name": "a", "auto_resume": True}
+    fit(net(), **job, train_dataset=Stream(0), max_updates=2)
+    fit(net(), **job, train_dataset=Stream(0), max_updates=3)
+    assert warnings_of() == []
+    fit(net(), **job, train_dataset=Stream(1))
+    assert ["other batches" in each for each in warnings_of()] == [True]
+
+
 def test_an_overflow_in_the_optimizer_is_told_and_costs_no_good_checkpoint(warnings_of):
     spike = LambdaHook(before_update=lambda t: t.total_steps_done == 2 and t.model[0].weight.grad.fill_(1e30))
     trainer = fit(net(), **TASK, optimizer="adam", save_step=1, save_n_checkpoints=1, hooks=[spike])

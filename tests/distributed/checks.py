@@ -363,6 +363,50 @@ def check_fsdp():
     assert "fp16" in raises(ValueError, lambda: make(net(), sharding="fsdp", mixed_precision=True))
 
 
+def check_damaged_shards_are_noticed():
+    job = {**TASK, "train_dataset": data(32), "sharding": "fsdp", "save_step": 2, "save_best_after": 99}
+    first = fit(net(), **job)
+    weight = first.model[0].weight.to_local().detach().numpy().tobytes()
+    if RANK:
+        (shard,) = [path for path in first.output_path.glob("shards_4_*/*") if weight in path.read_bytes()]
+        shard.write_bytes(shard.read_bytes().replace(weight, bytes([weight[0] ^ 1]) + weight[1:]))
+    dist.barrier()
+    assert "is damaged" in raises(OSError, lambda: make(net(), restore_path=first.last_checkpoint))
+    assert "is damaged" in raises(OSError, lambda: first.load_checkpoint(first.last_checkpoint))
+    branch = make(net(), **job, continue_path=first.output_path, branch=True)
+    assert branch.total_steps_done == 2
+    same(full(fit(net(), **job, continue_path=branch.output_path).model), full(first.model))
+
+
+def check_a_ruined_shard_is_never_saved():
+    ruin = at_step(3, lambda trainer: RANK and trainer.model[0].weight.to_local().data.fill_(math.nan))
+    job = {**TASK, "train_dataset": data(32), "sharding": "fsdp", "save_step": 1, "save_n_checkpoints": 1}
+    trainer = make(net(), **job, hooks=[ruin])
+    assert "non-finite" in raises(OSError, trainer.fit)
+    assert files(trainer) == [2]
+
+
+def check_a_save_from_the_last_event_is_carried_out():
+    hook = LambdaHook(after_fit=lambda trainer: trainer.is_main or trainer.save_checkpoint())
+    assert files(fit(net(), **TASK, train_dataset=data(16), save_checkpoints=False, hooks=[hook])) == [2]
+
+
+def check_a_signal_is_answered_while_one_loader_hangs():
+    from tests.checkpoints.test_signals import Files, Mount, Shuffling, streamed
+
+    jobs = [
+        (lambda mount: {"train_dataset": Files(mount)}, 6, 1),
+        (lambda mount: {"train_dataset": streamed(Shuffling, mount)}, 23, 3),
+        (lambda mount: {"train_dataset": Noisy(), "eval_dataset": Files(mount)}, 2, 3),
+    ]
+    for job, uses, step in jobs:
+        broken = make(net(0.2), **TASK, **job(Mount(uses if RANK else None)), epochs=2)
+        assert raises(SystemExit, broken.fit) == "143"
+        assert files(broken) == [step]
+        continued = fit(net(0.2), **TASK, **job(Mount()), epochs=2, continue_path=broken.output_path)
+        same(continued.model, fit(net(0.2), **TASK, **job(Mount()), epochs=2).model)
+
+
 def check_step_hooks_reach_a_process_without_a_batch():
     def warm_up(trainer):
         trainer.optimizer.param_groups[0]["lr"] = 0.1 * (trainer.total_steps_done + 1)

@@ -2,14 +2,14 @@
 
 import errno
 import re
-import zipfile
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.checkpoints import shards
+from trainer.checkpoints.sums import check_sums
 from trainer.core import serialization, storage
 from trainer.core.model_record import record_of
 from trainer.core.weights import count_parameters
@@ -55,9 +55,9 @@ def write(path: storage.Location, state: Mapping[str, Any]) -> None:
     write_encoded(path, serialization.encode({"format_version": FORMAT_VERSION, **state}, "checkpoint"))
 
 
-def write_encoded(path: storage.Location, encoded: Any) -> None:
+def write_encoded(path: storage.Location, encoded: Any, **options: Any) -> None:
     try:
-        storage.write(path, lambda file: torch.save(encoded, file))
+        storage.write(path, lambda file: torch.save(encoded, file, **options))
     except Exception as error:
         # torch hides the system's reason behind a message about its stream position.
         cause = (
@@ -70,8 +70,9 @@ def write_encoded(path: storage.Location, encoded: Any) -> None:
 def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None) -> dict[str, Any]:
     """Read a checkpoint, ours or Coqui's, or bare weights. Shards are joined, or spread over `mesh` if given.
 
-    The file's sums are checked. Without `with_shards`, it only looks whether they are all there: they may not fit in
-    memory. A `DamagedError` is about the file's content, and never about the storage.
+    All sums are checked. Without `with_shards`, the shards are checked and left on disk: they may not fit in memory.
+    One process must do that before all read with a `mesh`, which does not check them again.
+    A `DamagedError` is about the file's content, and never about the storage.
     """
     shown = storage.without_credentials(storage.normalise(path))
     if not storage.is_file(path):
@@ -96,32 +97,22 @@ def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None) 
         raise CheckpointError(f"{shown} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
     if loaded.get("shards"):
         try:
-            shard_folder = shards.checked_folder(loaded, storage.split(path)[0])
+            shard_folder = shards.checked_folder(loaded, storage.split(path)[0], verify=mesh is None)
             loaded = shards.load(loaded, shard_folder, mesh) if with_shards else loaded
-        except OSError as error:
-            if _is_of_storage(error) or _is_of_storage(error.__cause__):
-                raise
+        except (shards.DamagedShardsError, FileNotFoundError) as error:
             raise DamagedError(f"{shown} is not a readable checkpoint: {error}") from error
     saved: dict[str, Any] = serialization.decode(loaded)
     return saved
 
 
-def _is_of_storage(error: BaseException | None) -> bool:
+def verify(path: storage.Location) -> None:
+    read(path, with_shards=False)
+
+
+def _is_of_storage(error: BaseException) -> bool:
     """A missing file is damage, and so is a seek to before the start of one that was cut short."""
     is_systems = isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL)
     return is_systems or isinstance(error, ConnectionError | TimeoutError)
-
-
-def check_sums(file: IO[bytes]) -> None:
-    """torch does not look at the archive's checksums, and would load altered weights."""
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            for member in archive.infolist():
-                if member.CRC:  # 0 if the writer has turned them off
-                    with archive.open(member) as content:
-                        while content.read(1 << 22):
-                            continue
-    file.seek(0)
 
 
 def about_model(model: nn.Module) -> dict[str, Any]:

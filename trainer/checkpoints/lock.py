@@ -34,7 +34,11 @@ class RunLock:
                 raise self._in_use()
             holder.release()
         while self._release is None:
-            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            except OSError as error:
+                error.strerror = f"{error.strerror}, so the run cannot go on in its folder. Use --branch for a new one"
+                raise
             try:
                 _lock(descriptor)
             except OSError as error:
@@ -81,9 +85,8 @@ def _lock(descriptor: int) -> None:
     else:
         import fcntl
 
-        if hasattr(
-            fcntl, "F_OFD_SETLK"
-        ):  # the other kind is dropped when the process opens the file again, as a copy does
+        # The other kind is dropped when the process opens the file again, as a copy does.
+        if hasattr(fcntl, "F_OFD_SETLK"):
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
         else:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

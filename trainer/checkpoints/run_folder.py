@@ -1,6 +1,5 @@
 """A run's folder, on the local disk or at a URL."""
 
-import contextlib
 import datetime
 import json
 import logging
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.checkpoints.lock import RunLock
+from trainer.checkpoints.outbox import Outbox
 from trainer.core import storage
 from trainer.errors import CheckpointError
 from trainer.settings.files import decode, parse_json
@@ -31,16 +31,16 @@ class Stamp(NamedTuple):
     time_format: str
 
 
-_OUR_STAMP = Stamp(r"(?P<time>\d{4}-\d\d-\d\d-\d{6})(?:-(?P<number>\d+))?", "%Y-%m-%d-%H%M%S")
+OUR_STAMP = Stamp(r"(?P<time>\d{4}-\d\d-\d\d-\d{6})(?:-(?P<number>\d+))?", "%Y-%m-%d-%H%M%S")
 
 
-def _safe(run_name: str) -> str:
+def safe_name(run_name: str) -> str:
     """The name as a folder's can hold it, beside the stamp."""
     return re.sub(r"[/\\:\x00-\x1f]", "_", run_name).encode(errors="replace")[:230].decode(errors="ignore")
 
 
 def stamped_name(run_name: str) -> str:
-    return f"{_safe(run_name)}-{datetime.datetime.now():{_OUR_STAMP.time_format}}"
+    return f"{safe_name(run_name)}-{datetime.datetime.now():{OUR_STAMP.time_format}}"
 
 
 def create(output_path: storage.Location, run_name: str) -> str:
@@ -52,32 +52,16 @@ def create(output_path: storage.Location, run_name: str) -> str:
             if not storage.names(path):
                 return path
             continue
-        os.makedirs(storage.normalise(output_path), exist_ok=True)
         try:
+            os.makedirs(storage.normalise(output_path), exist_ok=True)
             os.mkdir(path)
-        except FileExistsError:
-            continue
+        except OSError as error:
+            if isinstance(error, FileExistsError) and error.filename == path:
+                continue
+            error.strerror = f"{error.strerror}, so no run folder can be made. Set output_path to a writable folder"
+            raise
         return path
     raise CheckpointError(f"No free folder name is left beside {first}.")
-
-
-def runs_named(output_path: storage.Location, run_name: str, foreign_stamp: Stamp) -> list[str]:
-    """The folders of the runs that were started under exactly this name, by us or another trainer, newest first."""
-    found = []
-    for name in storage.names(output_path):
-        for stamp in (_OUR_STAMP, foreign_stamp):
-            if match := re.fullmatch(f"{re.escape(_safe(run_name))}-{stamp.pattern}", name):
-                with contextlib.suppress(ValueError):
-                    started = datetime.datetime.strptime(match["time"], stamp.time_format)
-                    found.append((started, int(match.groupdict().get("number") or 1), name))
-    folders = [storage.join(output_path, name) for _, _, name in sorted(found, reverse=True)]
-    return [folder for folder in folders if not _has_similar_name(folder, run_name)]
-
-
-def _has_similar_name(folder: str, run_name: str) -> bool:
-    """Names that differ only in what a path cannot hold give folders alike."""
-    recorded = recorded_in(folder, CONFIG_FILE).get("run_name")
-    return isinstance(recorded, str) and recorded != run_name and _safe(recorded) == _safe(run_name)
 
 
 def recorded_in(folder: storage.Location, name: str) -> dict[str, Any]:
@@ -109,7 +93,9 @@ class RunFolder:
         self.is_remote = storage.is_remote(path)
         self.local = Path(tempfile.mkdtemp(prefix="trainer-run-") if self.is_remote else path)
         self.lock = RunLock(self.local) if is_main and not self.is_remote else None
+        self.outbox = Outbox(path) if is_main and self.is_remote else None
         self._is_main = is_main
+        self._is_unreachable = False
         self._sent: dict[str, tuple[int, int]] = {}
         self._sending = threading.Lock()
         if self.is_remote:
@@ -140,15 +126,21 @@ class RunFolder:
         if not (self.is_remote and self._is_main):
             return
         with self._sending:
-            for path in sorted(self.local.iterdir()):
+            for path in self.local_logs():
                 try:
                     stamp = (path.stat().st_size, path.stat().st_mtime_ns)
-                    if path.is_file() and not path.name.startswith(".") and self._sent.get(path.name) != stamp:
+                    if self._sent.get(path.name) != stamp:
                         storage.copy(path, self.file(path.name))
                         self._sent[path.name] = stamp
                 except Exception as error:
-                    log.warning("Could not send %s to the run folder (%s). It is tried again later.", path.name, error)
+                    if not self._is_unreachable:
+                        log.warning("Could not send %s to the store (%s). It is tried again later.", path.name, error)
+                    self._is_unreachable = True
                     return
+            self._is_unreachable = False
+
+    def local_logs(self) -> list[Path]:
+        return [path for path in sorted(self.local.iterdir()) if path.is_file() and not path.name.startswith(".")]
 
 
 def _remove_own(folder: Path, owner: int) -> None:

@@ -1,16 +1,26 @@
 """Sharded tensors. Each process writes its own parts, and the checkpoint file, written last, refers to them."""
 
+import io
 import pickle
 import re
 import uuid
 import warnings
+import zipfile
+import zlib
 from typing import Any
 
 import torch
 
+from trainer.checkpoints.sums import check_sums
 from trainer.core import serialization, storage, torch_internals
+from trainer.errors import CheckpointError
 
 FOLDER = re.compile(r"shards_(\d+)_[0-9a-f]{8}")
+_INDEX_FILE = ".metadata"
+
+
+class DamagedShardsError(ValueError):
+    """About the shards' content, and never about the storage."""
 
 
 def folder_name(step: int) -> str:
@@ -18,7 +28,7 @@ def folder_name(step: int) -> str:
     return f"shards_{step}_{uuid.uuid4().hex[:8]}"
 
 
-def save(state: dict[str, Any], run_folder: str, name: str) -> dict[str, Any]:
+def save(state: dict[str, Any], run_folder: str, name: str, is_main: bool) -> dict[str, Any]:
     """All processes call this. Returns the encoded state, with a reference in place of each sharded tensor."""
     import torch.distributed.checkpoint as dcp
 
@@ -36,8 +46,9 @@ def save(state: dict[str, Any], run_folder: str, name: str) -> dict[str, Any]:
     try:
         dcp.save(sharded, checkpoint_id=storage.join(run_folder, name))  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise OSError(f"The shards in {name} could not be written: {error}") from None
-    return {**encoded, "shards": name}
+        raise CheckpointError(f"The shards in {name} could not be written: {error}") from None
+    index = storage.read_bytes(storage.join(run_folder, f"{name}/{_INDEX_FILE}")) if is_main else b""
+    return {**encoded, "shards": name, "shards_sum": zlib.crc32(index)}
 
 
 def load(encoded: dict[str, Any], folder: str, mesh: Any) -> dict[str, Any]:
@@ -65,25 +76,41 @@ def load(encoded: dict[str, Any], folder: str, mesh: Any) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"):  # that it runs in one process, as intended
             dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise OSError(f"its shards in {encoded['shards']} are incomplete") from error
+        raise CheckpointError(f"The shards in {encoded['shards']} could not be read: {error}") from None
     return {**resolved, "shards": None}
 
 
-def checked_folder(encoded: dict[str, Any], run_folder: str) -> str:
-    """The folder of a checkpoint's shards, if none of them is missing or cut short."""
+def checked_folder(encoded: dict[str, Any], run_folder: str, verify: bool) -> str:
+    """The folder of a checkpoint's shards, if their index is intact. With `verify`, each of them is read as well."""
     if not FOLDER.fullmatch(str(encoded["shards"])):
-        raise OSError("it names no folder of shards")
+        raise DamagedShardsError("it names no folder of shards")
     folder = storage.join(run_folder, encoded["shards"])
-    ends: dict[str, int] = {}
-    for part in _read_index(storage.join(folder, ".metadata")).storage_data.values():
-        ends[part.relative_path] = max(ends.get(part.relative_path, 0), part.offset + part.length)
-    for name, end in ends.items():
-        if storage.size(storage.join(folder, name)) < end:
-            raise OSError(f"its shard {name} is cut short")
+    index = storage.read_bytes(storage.join(folder, _INDEX_FILE))
+    spans: dict[str, list[tuple[int, int]]] = {}
+    for part in _parse_index(index).storage_data.values():
+        spans.setdefault(part.relative_path, []).append((part.offset, part.length))
+    if encoded.get("shards_sum", zlib.crc32(index)) != zlib.crc32(index):
+        raise DamagedShardsError("the index of its shards is damaged")
+    for name in spans if verify else ():
+        _verify(folder, name, spans[name])
     return folder
 
 
-def _read_index(path: str) -> Any:
+def _verify(folder: str, name: str, spans: list[tuple[int, int]]) -> None:
+    """Each tensor in a shard is an archive of `torch.save`, with sums of its own."""
+    with storage.open_local_copy(storage.join(folder, name)) as file:
+        for offset, length in sorted(spans):
+            file.seek(offset)
+            if len(content := file.read(length)) < length:
+                raise DamagedShardsError(f"its shard {name} is cut short")
+            try:
+                zipfile.ZipFile(io.BytesIO(content)).close()
+                check_sums(io.BytesIO(content))
+            except Exception as error:
+                raise DamagedShardsError(f"its shard {name} is damaged") from error
+
+
+def _parse_index(index: bytes) -> Any:
     """torch unpickles the index without limits, so first make sure that it names only what an index is made of."""
 
     class Checked(pickle.Unpickler):
@@ -97,11 +124,10 @@ def _read_index(path: str) -> Any:
                 return vars(torch)[name]
             raise pickle.UnpicklingError(f"{module}.{name}")
 
-    with storage.open_file(path) as file:
-        try:
-            return Checked(file).load()
-        except Exception as error:
-            raise OSError(f"the index of its shards is damaged, or names code ({error})") from error
+    try:
+        return Checked(io.BytesIO(index)).load()
+    except Exception as error:
+        raise DamagedShardsError(f"the index of its shards is damaged, or names code ({error})") from error
 
 
 _INDEX_CLASSES = {

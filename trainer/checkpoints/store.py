@@ -5,23 +5,26 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
+from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints import shards
+from trainer.checkpoints import history, shards
 from trainer.checkpoints.format import BEST_FILE, FORMAT_VERSION, numbered_files
+from trainer.checkpoints.health import HealthCheck
+from trainer.checkpoints.outbox import Outbox
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.writer import Writer
 from trainer.config import TrainerConfig, quick_view
 from trainer.core import storage
-from trainer.core.batches import leaves
 from trainer.core.parts import Stateful
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
+
+T = TypeVar("T")
 
 _FAILURES_THAT_END_A_RUN = 3
 
@@ -39,24 +42,32 @@ class CheckpointStore(Stateful):
         self._flush_logs = flush
         self.writer = Writer()
         self.best: dict[str, Any] | None = None  # name, mode, value, step, epoch and file
-        self.must_be_finite: list[str] = []
+        self._health = HealthCheck()
         self.pinned: str | None = None  # the path of a file that is about to be loaded, and is not pruned
         self._own: dict[str, str | None] = {}  # the files that this run wrote, each with its folder of shards
         self._finished: deque[tuple[str, BaseException | None]] = deque()
         self._failures_in_a_row = 0
-        self._optimizers_were_finite = True
+        self._has_overflowed = False
+        self._outage: Exception | None = None  # why files wait in the outbox
         self._last_save = monotonic()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "files": dict(self._own)}
+        return {"best": self.best, "files": dict(self._own), "non_finite": self._health.by_design}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._own = state["best"], dict(state["files"])
+        self._health.by_design = state.get("non_finite", self._health.by_design)
 
     @property
     def best_path(self) -> str | None:
-        path = self._folder.file(BEST_FILE)
-        return path if self.best and self.best["file"] and storage.is_file(path) else None
+        if not (self.best and self.best["file"]):
+            return None
+        path = self._path_of(BEST_FILE)
+        return path if self._outage or storage.is_file(path) else None
+
+    def _path_of(self, name: str) -> str:
+        outbox = self._folder.outbox
+        return outbox.file(name) if outbox and storage.is_file(outbox.file(name)) else self._folder.file(name)
 
     def clock_says_save(self) -> bool:
         minutes = self._config.save_minutes
@@ -73,67 +84,129 @@ class CheckpointStore(Stateful):
         self._last_save = self._last_save if best else monotonic()
         date = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         state = {"format_version": FORMAT_VERSION, **state, "date": date, "keeper": self.state_dict()}
+        state, options = history.set_apart(state)
+
+        def fail(error: BaseException) -> None:
+            self.best = earlier_best
+            if self._processes.is_main:
+                self._finished.append((name, error))
+
         if shard_folder is not None:
-            state = shards.save(state, self._folder.path, shard_folder)
+            try:
+                self.check_health(state, name)
+                state = shards.save(state, self._folder.path, shard_folder, self._processes.is_main)
+            except OSError as error:
+                fail(error)
+                return
         if not self._processes.is_main:
             return
         snapshot = state if self._sharded else self.writer.snapshot(state)
 
         def job() -> None:
             try:
-                self._check_health(snapshot)
+                if not self._sharded:
+                    self.check_health(snapshot, name)
                 self._flush_logs()  # first, so that the logs of a killed run reach as far as its checkpoint
-                checkpoint_format.write_encoded(self._folder.file(name), snapshot)
-                if best:
-                    storage.copy(self._folder.file(name), self._folder.file(BEST_FILE))
+                self._write(name, lambda path: checkpoint_format.write_encoded(path, snapshot, **options))
             except BaseException as error:
-                self.best = earlier_best
-                self._finished.append((name, error))
+                fail(error)
                 return
-            self._check_optimizers(name, snapshot)
             self._tidy(name, step, prune, replaced_shards)
             self._finished.append((name, None))
 
         self.writer.start(job)
 
-    def _check_health(self, snapshot: dict[str, Any]) -> None:
-        for name in self.must_be_finite if self._config.on_nonfinite != "off" else ():
-            weight = snapshot["model"].get(name)
-            if isinstance(weight, torch.Tensor) and not is_finite(weight):
-                raise CheckpointError(
-                    f"Step {snapshot['step']} was not saved: {name} holds non-finite values. Continue from an earlier "
-                    "checkpoint, with a lower lr or with grad_clip."
-                )
+    def _write(self, name: str, write: Callable[[str], None]) -> None:
+        """To the run folder, or to the outbox if that is at a URL which does not answer."""
 
-    def _check_optimizers(self, name: str, snapshot: dict[str, Any]) -> None:
-        """A finite gradient can overflow a moment, and its weights never move again. The files from before stay."""
-        tensors = [each for each in leaves(snapshot["optimizer"]) if isinstance(each, torch.Tensor)]
-        dense = [each for each in tensors if each.is_floating_point() and each.layout == torch.strided]
-        are_finite = self._config.on_nonfinite == "off" or all(is_finite(each) for each in dense if each.itemsize > 1)
-        if self._optimizers_were_finite and not are_finite:
+        def write_in(folder: RunFolder | Outbox) -> None:
+            write(folder.file(name))
+            if name.startswith("best_model"):
+                storage.copy(folder.file(name), folder.file(BEST_FILE))
+
+        if (outbox := self._folder.outbox) is None or self._sharded:
+            write_in(self._folder)
+            return
+        try:
+            self._send_waiting()
+            write_in(self._folder)
+        except Exception as error:
+            write_in(outbox)
+            for path in self._folder.local_logs():
+                storage.copy(path, outbox.file(path.name))
+            if self._outage is None:
+                log.warning(
+                    "The store does not answer (%s). Checkpoints are kept in %s, and sent once it does.",
+                    error.__cause__ or error,
+                    outbox.path,
+                )
+            self._outage = error
+
+    def _send_waiting(self) -> None:
+        if self._outage is not None and self._folder.outbox is not None:
+            self._folder.outbox.send()
+            self._outage = None
+            log.info("The store answers again, and has been sent the checkpoints that were waiting.")
+
+    def deliver(self) -> None:
+        """As the run ends. This machine may be gone soon, so a file that is still waiting is an error."""
+        try:
+            self._send_waiting()
+        except Exception as error:
+            raise CheckpointError(
+                f"The store does not answer ({error}). The last checkpoints are in "
+                f"{self._folder.outbox and self._folder.outbox.path}. Continue the run on this machine to send them."
+            ) from error
+
+    def watch_health(self, model: nn.Module, state: dict[str, Any]) -> None:
+        self.writer.wait()
+        self._health.watch(model, state, self._of_all_shards)
+
+    def _of_all_shards(self, own: T) -> list[T]:
+        return self._processes.gather(own) if self._sharded else [own]
+
+    def check_health(self, state: dict[str, Any], name: str | None = None) -> None:
+        """Refuse non-finite weights. Other tensors are warned of, and all files but `name` then stay for good."""
+        if self._config.on_nonfinite == "off":
+            return
+        findings = self._of_all_shards(self._health.examine(state))
+        weights = [tensor for each in findings for tensor in each.weights]
+        others = [tensor for each in findings for tensor in each.others]
+        if weights and name:
+            raise CheckpointError(
+                f"Step {state['step']} was not saved: {weights[0].removeprefix('model.')} holds non-finite values. "
+                "Continue from an earlier checkpoint, with a lower lr or with grad_clip."
+            )
+        if (bad := weights + others) and not self._has_overflowed:
             log.warning(
-                "At step %d the optimizer's state holds non-finite values, as a huge gradient leaves them, and some "
-                "weights may no longer learn. The earlier checkpoints are kept for good: continue from one, with "
-                "grad_clip.",
-                snapshot["step"],
+                "At step %d, %s holds non-finite values, as a huge input or gradient leaves them. The model may no "
+                "longer learn or evaluate rightly. Earlier checkpoints are kept for good: continue from one, with "
+                "grad_clip or without the outlier.",
+                state["step"],
+                bad[0] + f", like {len(bad) - 1} more tensor(s)," * (len(bad) > 1),
             )
             self._own = {other: folder for other, folder in self._own.items() if other == name}
-        self._optimizers_were_finite = are_finite
+        self._has_overflowed = bool(bad)
 
     def _tidy(self, written: str, step: int, prune: bool, replaced_shards: str | None) -> None:
         kind = written.rpartition("_")[0]
         keep = self._config.save_n_checkpoints if kind == "checkpoint" else None if self._config.save_all_best else 1
+        folder = self._folder if self._outage is None or self._folder.outbox is None else self._folder.outbox
         try:
             if replaced_shards:
-                storage.remove(self._folder.file(replaced_shards))
-            present = numbered_files(self._folder.path, kind)
+                storage.remove(folder.file(replaced_shards))
+            present = numbered_files(folder.path, kind)
             own = [name for number, name in present if name in self._own and number <= step]
             gone = {name for name in self._own if name.startswith(kind)} - {name for _, name in present}
             surplus = [name for name in own[keep:] if self._folder.file(name) != self.pinned] if prune and keep else []
+            if folder is not self._folder:  # the store may have files of these names too, which stay ours
+                for name in surplus:
+                    storage.remove(folder.file(name))
+                return
             for name in [*surplus, *gone]:
                 for each in filter(None, (name, self._own[name])):
-                    storage.remove(self._folder.file(each))
-                self._own = {other: folder for other, folder in self._own.items() if other != name}
+                    storage.remove(folder.file(each))
+                self._own = {other: shard_folder for other, shard_folder in self._own.items() if other != name}
         except Exception as error:
             log.warning("An old checkpoint could not be removed: %s", error)
 
@@ -150,7 +223,7 @@ class CheckpointStore(Stateful):
             name, error = self._finished.popleft()
             self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
             if error is None:
-                completed += [self._folder.file(name)] if name.startswith("checkpoint") else []
+                completed += [self._path_of(name)] if name.startswith("checkpoint") else []
             elif (insist and not self._finished) or self._failures_in_a_row >= _FAILURES_THAT_END_A_RUN:
                 self._failures_in_a_row = 0
                 raise error
@@ -189,8 +262,3 @@ class CheckpointStore(Stateful):
         source = self._folder.file(self.best["file"]) if self.best and self.best["file"] else None
         if source and storage.is_file(source) and source != self._folder.file(BEST_FILE):
             storage.copy(source, self._folder.file(BEST_FILE))
-
-
-def is_finite(tensor: torch.Tensor) -> bool:
-    # A sum needs no temporary of the tensor's size, and is finite in nearly every healthy case.
-    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())

@@ -1,26 +1,77 @@
 """Undoing what a step did to a model's buffers."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainer.core.notices import Notices
-from trainer.core.torch_internals import buffers_of, copy_each, entry_of, unsaved_buffer_names
+from trainer.core.torch_internals import buffers_of, copy_each, entry_of, unsaved_buffer_names, version_of
+from trainer.core.weights import plain_name
+
+Place = tuple[nn.Module, str]
+
+_LARGE = 1 << 16  # elements
+_SECOND_COMPARISON = 32  # updates
 
 
-def _places(modules: list[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+def _places(modules: list[nn.Module]) -> Iterator[Place]:
     for module in (each for root in modules for each in root.modules()):
         yield from (
             (module, name) for name, _ in buffers_of(module).items() if name not in unsaved_buffer_names(module)
         )
 
 
-def saved_buffers(modules: list[nn.Module]) -> list[Tensor]:
-    """Those that have a value, and are in the `state_dict`."""
-    values = (buffers_of(module)[name] for module, name in _places(modules))
-    return [each for each in values if each is not None and not is_lazy(each)]
+def saved_buffers(modules: list[nn.Module]) -> dict[str, Tensor]:
+    """Those that have a value, and are in the `state_dict`. A name starts with its module's place in the list."""
+    found = {}
+    for place, root in enumerate(modules):
+        for prefix, module in root.named_modules():
+            for name, value in buffers_of(module).items():
+                if value is not None and not is_lazy(value) and name not in unsaved_buffer_names(module):
+                    found[f"{place}:" + plain_name(root, f"{prefix}.{name}".lstrip("."))] = value
+    return found
+
+
+def _put_back(module: nn.Module, name: str, value: Tensor) -> None:
+    live = entry_of(buffers_of(module), name)
+    if live is not None and live.shape == value.shape:
+        live.copy_(value)
+    else:
+        buffers_of(module)[name] = value.clone()
+
+
+class _Constant:
+    """The one copy of a large buffer that updates leave alone, such as a table or a mask.
+
+    Its version counter misses a write through `.data`, so the values are compared as well, at ever longer intervals.
+    """
+
+    def __init__(self, live: Tensor) -> None:
+        self.copy = live.detach().clone()
+        self.is_fresh = True  # the copy was made or compared just before the current update
+        self.mark(live)
+        self._updates = 0  # that it has lasted
+
+    def mark(self, live: Any) -> None:
+        """`live` equals the copy. An update that was undone has proved nothing, so the count starts over."""
+        self._updates = -1
+        self._live = live
+        self._mark = (version_of(live), live.data_ptr())
+
+    @property
+    def is_new(self) -> bool:
+        return self._updates <= 1
+
+    def seems_unchanged(self, live: Tensor | None) -> bool:
+        return live is self._live and (version_of(live), live.data_ptr()) == self._mark
+
+    def holds(self, live: Tensor) -> bool:
+        self._updates += 1
+        self.is_fresh = self.is_new or (self._updates >= _SECOND_COMPARISON and self._updates.bit_count() == 1)
+        return self.seems_unchanged(live) and (not self.is_fresh or torch.equal(live, self.copy))
 
 
 class BufferSnapshot:
@@ -32,13 +83,17 @@ class BufferSnapshot:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._modules = modules
         self._notices = Notices()
-        self._copied: list[tuple[nn.Module, str]] = []
+        self._copied: list[Place] = []
         self._copies: list[Tensor] = []
-        self._empty: list[tuple[nn.Module, str]] = []
+        self._empty: list[Place] = []
+        self._constants: dict[Place, _Constant] = {}
+        self._changing: set[Place] = set()  # large, and copied each time
         self.find()
 
     def find(self) -> None:
         self._places = [(module, name, buffers_of(module)) for module, name in _places(self._modules)]
+        known = self._known()
+        self._constants = {place: each for place, each in self._constants.items() if place in known}
 
     def take(self) -> None:
         if not self._places:
@@ -48,26 +103,60 @@ class BufferSnapshot:
         for module, name, buffers in self._places:
             if (value := entry_of(buffers, name)) is None:
                 self._empty.append((module, name))
-            elif type(value) is Tensor or not is_lazy(value):
+            elif type(value) is not Tensor and is_lazy(value):
+                continue
+            elif value.numel() < _LARGE or not self._is_constant((module, name), value):
                 self._copied.append((module, name))
                 live.append(value)
+        if not live:
+            self._copies = []
+            return
         with torch.no_grad():
-            if live and [(x.shape, x.dtype) for x in live] == [(x.shape, x.dtype) for x in self._copies]:
+            if [(x.shape, x.dtype) for x in live] == [(x.shape, x.dtype) for x in self._copies]:
                 copy_each(self._copies, live)
             else:
                 self._copies = [each.clone() for each in live]
 
+    def _is_constant(self, place: Place, live: Tensor) -> bool:
+        if place in self._changing or type(live) is not Tensor or live.layout != torch.strided or live.is_inference():
+            return False
+        if (constant := self._constants.get(place)) is None:
+            self._constants[place] = _Constant(live)
+        elif not constant.holds(live):
+            del self._constants[place]
+            if constant.is_new or constant.seems_unchanged(live):
+                self._changing.add(place)
+                return False
+            self._constants[place] = _Constant(live)  # one that is set now and then, as by a load or a hook
+        return True
+
+    def _restore_constants(self) -> None:
+        for place, constant in list(self._constants.items()):
+            live = entry_of(buffers_of(place[0]), place[1])
+            if place in self._copied or place in self._empty:
+                continue
+            if live is None or constant.is_fresh or not constant.seems_unchanged(live):
+                _put_back(*place, constant.copy)
+                constant.mark(buffers_of(place[0])[place[1]])
+            elif not torch.equal(live, constant.copy):
+                live.copy_(live.where(live.isfinite(), constant.copy))
+                del self._constants[place]
+                self._changing.add(place)
+                self._notices.warn(
+                    "The large buffer %s of a %s is written to now and then through .data, so it may keep finite "
+                    "values from a skipped update. Write to the buffer itself, under torch.no_grad().",
+                    place[1],
+                    type(place[0]).__name__,
+                )
+
     @torch.no_grad()
     def restore(self) -> None:
         for (module, name), value in zip(self._copied, self._copies, strict=True):
-            live = entry_of(buffers_of(module), name)
-            if live is not None and live.shape == value.shape:
-                live.copy_(value)
-            else:
-                buffers_of(module)[name] = value.clone()
+            _put_back(module, name, value)
+        self._restore_constants()
         for module, name in self._empty:
             buffers_of(module)[name] = None
-        covered = {*self._copied, *self._empty}
+        covered = {*self._copied, *self._empty, *self._constants, *self._changing}
         for module, name in (place for place in _places(self._modules) if place not in covered):
             self._start_over(module, name)
         self.find()
@@ -86,5 +175,5 @@ class BufferSnapshot:
                 type(module).__name__,
             )
 
-    def _known(self) -> set[tuple[nn.Module, str]]:
+    def _known(self) -> set[Place]:
         return {(module, name) for module, name, _ in self._places}

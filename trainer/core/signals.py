@@ -5,10 +5,14 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 HANDLED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 _SECONDS_TO_WAIT_FOR_DATA = 3.0
+_SECONDS_BETWEEN_REMINDERS = 1.0
 
 
 class Interrupted(BaseException):
@@ -23,12 +27,12 @@ class Interrupted(BaseException):
 
 
 class Signals:
-    """Holds the first signal that came. Only a second Ctrl-C interrupts the code that is running."""
+    """Holds the first signal that came. It interrupts only a long wait. A second Ctrl-C interrupts anything."""
 
     def __init__(self) -> None:
         self.received = 0
         self.impatient = False
-        self.may_break_off = False  # the main thread only waits, and the state is whole
+        self._is_waiting = False
         self._reminder: threading.Timer | None = None
         self._is_reminding = False
 
@@ -36,9 +40,7 @@ class Signals:
     def handled(self) -> Iterator[None]:
         self.received, self.impatient = 0, False
         allowed = threading.current_thread() is threading.main_thread()
-        wanted = [
-            each for each in HANDLED if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN
-        ]  # nohup
+        wanted = [each for each in HANDLED if not _is_under_nohup(each)]
         earlier = {number: signal.signal(number, self._receive) for number in wanted if allowed}
         try:
             yield
@@ -50,21 +52,30 @@ class Signals:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def wait_for(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For work that may hang, and can be broken off with the run's state whole. That raises `Interrupted`."""
+        try:
+            self._is_waiting = True
+            return work(*arguments)
+        finally:
+            self._is_waiting = False
+
     def _receive(self, number: int, frame: object) -> None:
         if self._is_reminding:
             self._is_reminding = False
-            if self.may_break_off:
-                raise Interrupted(self.received)
             if self._reminder is not None:
-                self._remind_later()
+                self._remind_later(_SECONDS_BETWEEN_REMINDERS)
+            if self._is_waiting:
+                self._is_waiting = False
+                raise Interrupted(self.received)
         elif number == self.received == signal.SIGINT:
             self.impatient = True
             raise KeyboardInterrupt
         elif not self.received:
             self.received = number
-            self._remind_later()
+            self._remind_later(_SECONDS_TO_WAIT_FOR_DATA)
 
-    def _remind_later(self) -> None:
+    def _remind_later(self, seconds: float) -> None:
         """A loader that hangs would keep the loop from its safe point for ever. Only a signal ends that wait."""
 
         def remind() -> None:
@@ -72,9 +83,16 @@ class Signals:
             signal.pthread_kill(threading.main_thread().ident or 0, self.received)
 
         if hasattr(signal, "pthread_kill"):
-            self._reminder = threading.Timer(_SECONDS_TO_WAIT_FOR_DATA, remind)
+            self._reminder = threading.Timer(seconds, remind)
             self._reminder.daemon = True
             self._reminder.start()
+
+
+NO_SIGNALS = Signals()  # it is never handled, so it breaks nothing off
+
+
+def _is_under_nohup(number: signal.Signals) -> bool:
+    return number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
 
 
 def shield_worker() -> None:

@@ -13,7 +13,7 @@ from trainer.core.parts import Stateful
 STORED_KEYS = (
     *("epoch", "batch_idx", "steps_done", "steps_before_epoch", "updates_done", "samples_seen"),
     *("evaluations_done", "target_value", "phase", "evaluation_due", "skipped_in_epoch", "split_in_epoch"),
-    *("train_means", "eval_means", "evaluated_at", "history", "before_closing"),
+    *("train_means", "eval_means", "evaluated_at", "history", "before_closing", "fired"),
 )
 
 
@@ -57,6 +57,8 @@ class RunState(Stateful):
     history: list[dict[str, Any]] = field(default_factory=list)
     # Set while the history ends with part of an epoch: what to put back if the run trains on.
     before_closing: dict[str, Any] | None = None
+    # The events that open or close a `fit` or an epoch, and have had their effect since training last went on.
+    fired: list[str] = field(default_factory=list)
 
     @property
     def progress(self) -> Progress:
@@ -78,6 +80,7 @@ class RunState(Stateful):
 
     def enter_epoch(self) -> None:
         """Start the epoch's training, or go on with it."""
+        self.fired = []
         if self.phase == Phase.NEW:
             self.steps_before_epoch = self.steps_done
             self.phase = Phase.TRAINING
@@ -107,6 +110,7 @@ class RunState(Stateful):
     def next_epoch(self) -> None:
         self.epoch += 1
         self.phase = Phase.NEW
+        self.fired = []
         self.batch_idx = self.skipped_in_epoch = self.split_in_epoch = 0
         self.train_means = {}
         self.eval_means = {}
@@ -126,6 +130,7 @@ class RunState(Stateful):
         return {key: getattr(self, key) for key in STORED_KEYS} | {"phase": str(self.phase)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.fired = []
         for key in STORED_KEYS:
             if key == "history":
                 self.history[:] = copy.deepcopy(state[key])  # the same list stays: the model holds it too

@@ -59,17 +59,20 @@ def _remote(url: Location) -> tuple[Any, str]:
 
 
 def is_file(path: Location) -> bool:
-    if not is_remote(path):
-        return os.path.isfile(normalise(path))
-    filesystem, inner = _remote(path)
-    return bool(filesystem.isfile(inner))
+    return _remote_kind(path) == "file" if is_remote(path) else os.path.isfile(normalise(path))
 
 
 def is_folder(path: Location) -> bool:
-    if not is_remote(path):
-        return os.path.isdir(normalise(path))
-    filesystem, inner = _remote(path)
-    return bool(filesystem.isdir(inner))
+    return _remote_kind(path) == "directory" if is_remote(path) else os.path.isdir(normalise(path))
+
+
+def _remote_kind(url: Location) -> str | None:
+    """fsspec's own `isfile` takes any error of the store for a missing file."""
+    filesystem, inner = _remote(url)
+    try:
+        return str(filesystem.info(inner)["type"])
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # S3 may deny that a missing key is missing
+        return None
 
 
 def names(folder: Location) -> list[str]:

@@ -1,29 +1,28 @@
 """Map-style data. Its order is drawn at the start of each epoch, so any position is reached without loading."""
 
 import bisect
+import heapq
 import itertools
 import logging
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
     SubsetRandomSampler,
-    TensorDataset,
 )
 
-from trainer.core import batches, rng, samples
+from trainer.core import rng, samples
 from trainer.core.attributes import AttributeSnapshot
 from trainer.data.fetch import Fetcher, Order
-from trainer.data.source import Item, Source, has_state, length_of
+from trainer.data.order import compact, known_order
+from trainer.data.source import Item, Source, content_of, has_state, length_of
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
@@ -49,25 +48,11 @@ def _is_torchs(sampler: object) -> bool:
     return type(sampler).__module__.startswith("torch.")
 
 
-def _content_of(dataset: Any, depth: int = 0) -> int:
-    """A checksum of what a dataset holds, from the attributes that have an entry per sample. It loads no sample."""
-    size = length_of(dataset) or 0
-    parts: list[Any] = [size, getattr(dataset, "_fingerprint", None)]  # a Hugging Face dataset keeps one
-    attributes = [dataset] if isinstance(dataset, list | tuple) else list(getattr(dataset, "__dict__", {}).values())
-    for value in [*attributes, *(dataset.tensors if isinstance(dataset, TensorDataset) else ())]:
-        if isinstance(value, list | tuple | range | torch.Tensor | np.ndarray) and length_of(value) == size > 0:
-            parts.append([value[place] for place in range(size - 1, -1, -max(1, size // 16))])
-        elif depth < 4 and (isinstance(value, Dataset) or hasattr(value, "_fingerprint")):
-            parts.append(_content_of(value, depth + 1))
-    return batches.fingerprint(parts)
-
-
 class IndexedSource(Source):
     """`purpose` is "train", "eval" (no sample is repeated as padding) or "predict" (also in dataset order)."""
 
     def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, pin: bool):
-        super().__init__(loader, seed, processes, limit)
-        self._purpose = purpose
+        super().__init__(loader, seed, processes, limit, purpose)
         self._items_are_batches = loader.batch_sampler is None
         self._fetcher = Fetcher(loader, rng.derive_seed(seed, "workers", processes.rank), pin)
         self._generators = rng.own_generators([loader, *self._samplers])
@@ -78,10 +63,9 @@ class IndexedSource(Source):
         self._epochs_drawn = 0
         self._endless: Iterator[Any] | None = None
         self._content: int | None = None
-        self._first_content = _content_of(loader.dataset) if purpose == "train" else None  # before any sample is loaded
         self._length = 0
         self._at_start: dict[str, Any] = {}
-        self._indices: list[Any] = []
+        self._indices: Sequence[Any] = []
         self._edges: Sequence[int] = (0,)  # where each remaining batch starts, then where the last one ends
         self._all_edges: Sequence[int] = (0,)
         self._batches_used = 0
@@ -104,7 +88,7 @@ class IndexedSource(Source):
             self._begin(epoch, saved if saved and saved["kind"] == type(self).__name__ else None)
         # A changed batch size can put the position inside a batch, whose rest then comes first.
         later = self._all_edges[bisect.bisect_right(self._all_edges, self._samples_used) :]
-        self._edges = [self._samples_used, *later]
+        self._edges = compact(itertools.chain([self._samples_used], later))
         self._batches_used = 0
         self._loaded.clear()
         self._batches = None
@@ -124,11 +108,8 @@ class IndexedSource(Source):
             self._compare_with_others()
         self._length = self._steps_for(len(self._all_edges) - 1)
         self._epoch, self._samples_used = epoch, self._position_in(saved, epoch) if saved else 0
-        if saved and saved.get("content", self._first_content) != self._first_content:
-            log.warning(
-                "The training data has changed since the checkpoint. If it is split or listed at random, seed that: "
-                "held-out samples may be trained on now."
-            )
+        if saved:
+            self._compare_content(saved)
         if saved and saved["epoch"] == epoch:
             self._restore([], self._stateful_data, saved["data"])  # `set_epoch` may have reset it
             if self._samples_used and saved["order"] != self._checksum():
@@ -141,7 +122,7 @@ class IndexedSource(Source):
 
     def _compare_with_others(self) -> None:
         """The processes take turns, unless each has been given its own share already."""
-        self._content = _content_of(self.loader.dataset) if self._content is None else self._content
+        self._content = content_of(self.loader.dataset) if self._content is None else self._content
         differs = len(set(self._processes.gather((self._checksum(), self._content)))) > 1
         if differs and self.shared and not self._shards_itself():
             log.info("The processes have different %s data or orders, so each reads all of its own.", self._purpose)
@@ -156,7 +137,7 @@ class IndexedSource(Source):
     def _shards_itself(self) -> bool:
         return self._purpose != "predict" and any(isinstance(each, DistributedSampler) for each in self._samplers)
 
-    def _draw(self, epoch: int) -> tuple[list[Any], Sequence[int]]:
+    def _draw(self, epoch: int) -> tuple[Sequence[Any], Sequence[int]]:
         """An epoch's indices, and the edges of its batches."""
         self._epochs_drawn = epoch + 1
         batcher = self.loader.batch_sampler
@@ -165,45 +146,48 @@ class IndexedSource(Source):
             if self.loader.generator is not None:  # iter(loader) draws the workers' seed from it first
                 torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
             if batcher is not None and type(batcher) is not BatchSampler:
-                drawn = self._one_pass((list(batch) for batch in batcher), len(batcher), _SPARE_BATCHES)
-                edges = [0, *itertools.accumulate(len(batch) for batch in drawn if batch)]
+                drawn = self._one_pass((compact(batch) for batch in batcher), len(batcher), _SPARE_BATCHES)
+                edges = compact(itertools.accumulate((len(batch) for batch in drawn if batch), initial=0))
                 if self._limit is not None:
                     edges = edges[: bisect.bisect_left(edges, self._limit) + 1]
-                return list(itertools.chain.from_iterable(drawn)), edges
+                return compact(itertools.chain.from_iterable(drawn)), edges
             indices = self._draw_samples(self.loader.sampler if batcher is None else batcher.sampler)
         size = 1 if batcher is None else batcher.batch_size
         drop = batcher is not None and batcher.drop_last and self._purpose != "predict"
         end = len(indices) - (len(indices) % size if drop else 0)
-        return indices, [*range(0, end, size), end]
+        return indices, compact(itertools.chain(range(0, end, size), [end]))
 
-    def _draw_samples(self, sampler: Any) -> list[Any]:
+    def _draw_samples(self, sampler: Any) -> Sequence[Any]:
         if self._purpose == "predict" and type(sampler) in (RandomSampler, DistributedSampler):
-            return list(range(len(self.loader.dataset)))
-        in_order = self._purpose == "predict" and type(sampler) is SubsetRandomSampler
-        indices = list(sampler.indices) if in_order else self._one_pass(sampler, len(sampler), _SPARE_SAMPLES)
+            return range(len(self.loader.dataset))
+        if self._purpose == "predict" and type(sampler) is SubsetRandomSampler:
+            indices = compact(sampler.indices)
+        else:
+            indices = known_order(sampler) or self._one_pass(sampler, len(sampler), _SPARE_SAMPLES)
         if self._purpose == "eval" and isinstance(sampler, DistributedSampler):
-            del indices[len(range(sampler.rank, length_of(sampler.dataset) or 0, sampler.num_replicas)) :]
+            indices = indices[: len(range(sampler.rank, length_of(sampler.dataset) or 0, sampler.num_replicas))]
         if self._limit is not None and len(indices) > self._limit:
             if isinstance(indices[0], int):  # the same samples in every epoch, however they are shuffled
-                largest = sorted(indices)[self._limit - 1]
+                largest = heapq.nsmallest(self._limit, indices)[-1]
                 indices = [index for index in indices if index <= largest]
-            del indices[self._limit :]
+            indices = indices[: self._limit]
         return indices
 
-    def _one_pass(self, items: Iterable[Any], length: int, spare: int) -> list[Any]:
+    def _one_pass(self, items: Iterable[Any], length: int, spare: int) -> Sequence[Any]:
         """A sampler may never end, and give a length all the same. Each epoch then takes that many of its items."""
         if self._endless is None:
             rest, most = iter(items), 2 * length + spare
-            drawn = list(itertools.islice(rest, most))
+            drawn = compact(itertools.islice(rest, most))
             if len(drawn) < most:
                 return drawn
             if self._purpose != "train":
                 return drawn[:length]
             self._endless = itertools.chain(drawn, rest)
-        return list(itertools.islice(self._endless, length))
+        return compact(itertools.islice(self._endless, length))
 
     def _checksum(self) -> int:
-        return zlib.crc32(repr((len(self._indices), self._indices[:256], self._indices[-256:])).encode())
+        indices = self._indices
+        return zlib.crc32(repr((len(indices), list(indices[:256]), list(indices[-256:]))).encode())
 
     def _turns(self) -> tuple[int, int]:
         """This process's first batch, and the distance to its next."""
@@ -215,7 +199,7 @@ class IndexedSource(Source):
         owner = None if self.shared else self._processes.rank
         for batch in range(first + self._batches_used + len(self._loaded) * stride, len(edges) - 1, stride):
             seed = rng.derive_seed(self._seed, self._epoch, edges[batch], owner) if seeded else 0
-            yield seed, indices[edges[batch] : edges[batch + 1]]
+            yield seed, list(indices[edges[batch] : edges[batch + 1]])
 
     def take(self, count: int) -> list[Item]:
         first, stride = self._turns()
@@ -225,7 +209,8 @@ class IndexedSource(Source):
         for batch in range(self._batches_used + first + len(loaded) * stride, end, stride):
             if source is None:
                 source = self._fetcher.fetch(self._orders())
-            content, size = next(source), edges[batch + 1] - edges[batch]
+            content = self.signals.wait_for(next, source) if self.can_retake else next(source)
+            size = edges[batch + 1] - edges[batch]
             if self._items_are_batches:
                 loaded.append((content, samples.count(content).samples, None))
             else:

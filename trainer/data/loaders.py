@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core import batches, rng
 from trainer.core.parts import Stateful
+from trainer.core.signals import NO_SIGNALS, Signals
 from trainer.data.source import Source, has_state, length_of
 
 log = logging.getLogger("trainer")
@@ -118,27 +119,29 @@ class LoaderSlot(Stateful):
 
     @property
     def loader(self) -> Any:
-        if self._loader is None and self.build is not None:
-            with rng.isolated(self._seed):  # a continued run builds it at another moment
-                loader = self.build()
-            check_data(self.name, loader)
-            self._loader, self._built_from = loader, self._settings()
+        self._build_if_missing(NO_SIGNALS)
         return self._loader
 
     @loader.setter
     def loader(self, loader: Any) -> None:
         """Replace the loader. None has it built anew."""
-        self._saved = self.state_dict() if self.name == "train_loader" else {}  # an evaluation always starts over
-        self._saved = {
-            key: value for key, value in self._saved.items() if key != "content"
-        }  # other data is no surprise
+        self._saved = dict(self.state_dict()) if self.name == "train_loader" else {}  # an evaluation starts over
+        for key in ("content", "first_batch"):  # other data is no surprise
+            self._saved.pop(key, None)
         self.close()
         self._loader, self._built_from, self._source = loader, None, None
 
-    def refresh(self) -> None:
+    def _build_if_missing(self, signals: Signals) -> None:
+        if self._loader is None and self.build is not None:
+            with rng.isolated(self._seed):  # a continued run builds it at another moment
+                loader = signals.wait_for(self.build)
+            check_data(self.name, loader)
+            self._loader, self._built_from = loader, self._settings()
+
+    def refresh(self, signals: Signals = NO_SIGNALS) -> None:
         if self._built_from is not None and self._built_from != self._settings():
             self.loader = None
-        self.loader  # noqa: B018 - builds it, at the point where Coqui's models expect that
+        self._build_if_missing(signals)  # at the point where Coqui's models expect that
 
     @property
     def source(self) -> Source:

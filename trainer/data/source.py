@@ -2,15 +2,21 @@
 
 import abc
 import copy
+import logging
 from collections import deque
 from collections.abc import Sized
 from typing import Any
 
-from torch.utils.data import DistributedSampler, Sampler
+import numpy as np
+import torch
+from torch.utils.data import Dataset, DistributedSampler, Sampler, TensorDataset
 
-from trainer.core import rng
+from trainer.core import batches, rng
+from trainer.core.signals import NO_SIGNALS
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
+
+log = logging.getLogger("trainer")
 
 Item = tuple[Any, int, int | None]  # a batch, its samples, and the number that the loader put in, if that is known
 
@@ -39,18 +45,36 @@ def has_state(thing: Any) -> bool:
     return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
 
 
+def content_of(dataset: Any, depth: int = 0) -> int:
+    """A checksum of what a dataset holds, from the attributes that have an entry per sample. It loads no sample."""
+    size = length_of(dataset) or 0
+    parts: list[Any] = [size, getattr(dataset, "_fingerprint", None)]  # a Hugging Face dataset keeps one
+    attributes = [dataset] if isinstance(dataset, list | tuple) else list(getattr(dataset, "__dict__", {}).values())
+    for value in [*attributes, *(dataset.tensors if isinstance(dataset, TensorDataset) else ())]:
+        if isinstance(value, list | tuple | range | torch.Tensor | np.ndarray) and length_of(value) == size > 0:
+            parts.append([value[place] for place in range(size - 1, -1, -max(1, size // 16))])
+        elif depth < 4 and (isinstance(value, Dataset) or hasattr(value, "_fingerprint")):
+            parts.append(content_of(value, depth + 1))
+    return batches.fingerprint(parts)
+
+
 class Source(abc.ABC):
     """One pass over the data at a time. Batches are taken, and count as used only once they are committed."""
 
     uses_training_rng = False
     can_retake = True  # whether a checkpoint is right while batches are taken but not committed
 
-    def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None) -> None:
+    def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str) -> None:
         self.loader = loader
         self.shared = True  # the processes take turns at one sequence, rather than each having its own
+        self.signals = NO_SIGNALS  # whoever can save the run during a wait for data gives it the real ones
         self._seed = seed
         self._processes = processes
         self._limit = limit
+        self._purpose = purpose
+        data = getattr(loader, "dataset", loader)
+        is_fixed = purpose == "train" and not has_state(data)  # one with state may get its content from that
+        self._first_content = content_of(data) if is_fixed else None  # before any sample is loaded
         self._epoch: int | None = None
         self._samples_used = 0
         self._loaded: deque[Item] = deque()
@@ -110,6 +134,13 @@ class Source(abc.ABC):
                 "process(es). Continue on that many, or from a checkpoint at the end of an epoch."
             )
         return int(saved["samples"])
+
+    def _compare_content(self, saved: dict[str, Any]) -> None:
+        if saved.get("content", self._first_content) != self._first_content:
+            log.warning(
+                "The training data has changed since the checkpoint. If it is split or listed at random, seed that: "
+                "held-out samples may be trained on now."
+            )
 
     def _set_epoch(self, epoch: int) -> None:
         for each in (self.loader, *self._samplers, getattr(self.loader, "dataset", None)):

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from trainer.core import batches, rng, samples
+from trainer.core.signals import Interrupted
 from trainer.data.fetch import with_fresh_workers
 from trainer.data.source import Item, Source, has_state, length_of
 from trainer.data.stream_units import stream_units
@@ -23,7 +24,7 @@ class StreamSource(Source):
     """A pass over batches that can only be read in order. It draws from generators of its own."""
 
     def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str) -> None:
-        super().__init__(loader, seed, processes, limit)
+        super().__init__(loader, seed, processes, limit, purpose)
         self._restarts = purpose != "train"
         self._has_workers = getattr(loader, "num_workers", 0) > 0
         dataset = None if self._has_workers else getattr(loader, "dataset", None)
@@ -38,6 +39,8 @@ class StreamSource(Source):
         self._hint = loader.batch_size if isinstance(loader, DataLoader) else None
         self._workers = loader.num_workers if isinstance(loader, DataLoader) else 0
         self._first_prints: list[int] = []
+        self._first_batch: tuple[int, int] | None = None  # of this pass: its samples and its checksum
+        self._broken_off: Interrupted | None = None  # by a signal, in this pass
         # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
         self._rng: dict[str, Any] = {}
         self._at_start: dict[str, Any] = {}
@@ -54,8 +57,16 @@ class StreamSource(Source):
                 return
             self._saved = self.state_dict()
         saved, self._saved = self._saved, None
-        saved = saved if saved and saved["kind"] == type(self).__name__ else None
+        before = saved or (self.state_dict() if self._ended and not self._restarts else None)
+        try:
+            self._open(epoch, saved if saved and saved["kind"] == type(self).__name__ else None)
+        except Interrupted:
+            self._saved, self._epoch, self._iterator = before, None, None
+            raise
+
+    def _open(self, epoch: int, saved: dict[str, Any] | None) -> None:
         midway = saved is not None and saved["epoch"] == epoch
+        self._broken_off = self._first_batch = None
         self._loaded.clear()
         self._units.clear()
         self._epoch, self._ended, self._at_position = epoch, False, None
@@ -77,8 +88,31 @@ class StreamSource(Source):
             self.shared = True
         elif self._processes.is_distributed:
             self.shared = not (saved and midway and saved["processes"]) and self._is_same_everywhere()
+        if saved:
+            self._compare_content(saved)
         if saved and midway:
-            self._skip_to(self._position_in(saved, epoch))
+            self._together(self._skip_to, self._position_in(saved, epoch))
+            self._compare_first_batch(saved.get("first_batch"))
+
+    def _together(self, read: Callable[[int], None], amount: int) -> None:
+        """If a signal breaks off one process's reading, all stop."""
+        number = 0
+        try:
+            read(amount)
+        except Interrupted as signalled:
+            number = signalled.number
+        if number := max(self._processes.gather(number)):
+            raise Interrupted(number)
+
+    def _compare_first_batch(self, saved: tuple[int, int] | None) -> None:
+        replayed = self._first_batch
+        if saved and replayed and replayed[0] == saved[0] and replayed[1] != saved[1]:
+            log.warning(
+                "The stream gives other batches than before the checkpoint, so epoch %d may repeat or miss samples. "
+                "If it is shuffled at random, seed that.",
+                self._epoch,
+            )
+        self._first_batch = replayed or saved
 
     def _resume(self, saved: dict[str, Any]) -> None:
         self._at_start = saved["at_start"]
@@ -95,7 +129,7 @@ class StreamSource(Source):
 
     def _is_same_everywhere(self) -> bool:
         """Whether each process was given the same stream, which they must then share out."""
-        self._read(2)
+        self._together(self._read, 2)
         prints = tuple(batches.fingerprint(batch) for batch, _, _ in itertools.islice(self._loaded, 2))
         length = length_of(self.loader)
         same = len(set(self._processes.gather((prints, length)))) == 1
@@ -122,6 +156,8 @@ class StreamSource(Source):
 
     def _read(self, count: int) -> None:
         """Have `count` batches loaded, or all that are left."""
+        if self._broken_off is not None:
+            raise self._broken_off
         if len(self._loaded) >= count or self._ended or self._iterator is None:
             return
         iterator, self._iterator = self._iterator, None  # after an error it is replayed
@@ -130,11 +166,16 @@ class StreamSource(Source):
                 try:
                     if self._limit is not None and self._samples_read >= self._limit:
                         raise StopIteration
-                    batch = next(iterator)
+                    batch = self.signals.wait_for(next, iterator)
                 except StopIteration:
                     self._ended = True
                     return
+                except Interrupted as signalled:
+                    self._broken_off, self._at_position = signalled, None  # it may have reset its state at its end
+                    raise
                 size = samples.count(batch, self._hint).samples
+                if not self._samples_read and not self._restarts:
+                    self._first_batch = (size, batches.fingerprint(batch))
                 self._loaded.append((batch, size, self._hint))
                 self._units.append(stream_units(batch))
                 self._samples_read += size
@@ -176,9 +217,13 @@ class StreamSource(Source):
         self._at_position = None
 
     def exhausted(self) -> bool:
-        if not self._loaded and self._stateful:
+        """A wait that a signal breaks off counts as more data. The next safe point or `take` answers the signal."""
+        if not self._loaded and self._stateful and self._broken_off is None:
             self._at_position = self._snapshot()  # looking ahead moves the stream past the position
-        self._read(1)
+        try:
+            self._read(1)
+        except Interrupted:
+            return False
         return not self._loaded
 
     def _snapshot(self) -> dict[str, Any]:
@@ -211,6 +256,8 @@ class StreamSource(Source):
             **self._position(),
             "compared": self._processes.is_distributed,
             "ended": ended,
+            "content": self._first_content,
+            "first_batch": self._first_batch,
             "at_start": self._at_start,
             "at_position": self._snapshot() if ended else self._at_position,
         }

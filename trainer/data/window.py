@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer.core import batches, samples
 from trainer.core.notices import Notices
+from trainer.core.signals import Interrupted
 from trainer.data.counter import SampleCounter
 from trainer.data.source import Item, Source
 from trainer.parallel.processes import Processes
@@ -86,21 +87,28 @@ class Weigher:
         self, source: Source, steps: int, processes: Processes, may_be_edited: bool = False, weighted: bool = True
     ) -> Window | None:
         """Take up to `steps` batches, or return None at the end of the data. The caller commits them."""
-        items = source.take(steps)
+        try:
+            items = source.take(steps)
+        except Interrupted as signalled:
+            if processes.is_distributed:  # the others wait for this message
+                _agree(self.window_of([], None), False, processes, signalled.number)
+            raise
         window = self.window_of(items, source.loader, weighted)
         window.may_be_edited = may_be_edited
         has_data = _agree(window, bool(items), processes) if processes.is_distributed else bool(items)
         return window if has_data else None
 
 
-def _agree(window: Window, has_data: bool, processes: Processes) -> bool:
+def _agree(window: Window, has_data: bool, processes: Processes, signal: int = 0) -> bool:
     """Give the window the totals of all processes, and a padding batch if need be. Returns whether any had data."""
     size, weights = processes.world_size, window.weights
     places = [0] * (2 * size)
     places[processes.rank] = window.steps
     places[size + processes.rank] = sum(weight > 0 for weight in weights)
-    own = [window.total_weight, window.samples, window.may_be_edited, has_data, *places]
-    total_weight, all_samples, editors, with_data, *counts = processes.sum(own)
+    own = [window.total_weight, window.samples, window.may_be_edited, has_data, signal, *places]
+    total_weight, all_samples, editors, with_data, signals, *counts = processes.sum(own)
+    if signals:
+        raise Interrupted(max(processes.gather(signal)))
     taken, useful = counts[:size], counts[size:]
     window.total_weight = total_weight
     window.samples = int(all_samples)

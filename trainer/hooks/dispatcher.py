@@ -45,7 +45,7 @@ class Dispatcher(Stateful):
         self._listeners: dict[str, list[Listener]] = {}
         self._waiting_states: dict[str, Any] = {}
         self._awaits_fit = True
-        self.depth = 0  # of events within events
+        self._unreached: list[Iterator[Listener]] = []  # of each event that is being fired, the outermost first
         self.is_on_main_only = False  # inside user code that only the main process runs
         self.is_consistent = True  # until an error keeps an event from a hook with state
         self.may_edit_batches = False  # user code listens to `before_step`
@@ -113,9 +113,18 @@ class Dispatcher(Stateful):
         if event in self._listeners:
             self._call([each for each in self._listeners[event] if each.in_evaluation])
 
-    def _call(self, listeners: list[Listener]) -> None:
+    @property
+    def is_firing(self) -> bool:
+        return bool(self._unreached)
+
+    def finish_events(self) -> None:
+        """From within a listener: call those that come after it now, so that no event is left half fired."""
+        for waiting in self._unreached[::-1]:
+            self._call(waiting)
+
+    def _call(self, listeners: Iterable[Listener]) -> None:
         waiting, alone = iter(listeners), self.is_on_main_only
-        self.depth += 1
+        self._unreached.append(waiting)
         try:
             for listener in waiting:
                 self.is_on_main_only = alone or listener.main_only
@@ -124,7 +133,7 @@ class Dispatcher(Stateful):
             self.is_consistent &= not any(each.has_state for each in waiting)
             raise
         finally:
-            self.depth -= 1
+            self._unreached.pop()
             self.is_on_main_only = alone
 
     @contextlib.contextmanager

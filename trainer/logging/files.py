@@ -1,5 +1,6 @@
 """`metrics.jsonl` and `training_logs.csv`: the same records, one per step."""
 
+import contextlib
 import csv
 import io
 import json
@@ -39,6 +40,12 @@ def _json_line(row: Row) -> bytes:
     return json.dumps(strict, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
+def _replace(path: Path, content: bytes) -> None:
+    beside = path.with_name(f".{path.name}.00000000.partial")
+    beside.write_bytes(content)
+    os.replace(beside, path)
+
+
 def read_rows(path: storage.Location) -> list[Row]:
     """The records of a `metrics.jsonl`, without one that a kill has cut short. Null stands for NaN."""
     rows = []
@@ -70,6 +77,16 @@ def read_csv(path: storage.Location) -> dict[str, list[Any]]:
     }
 
 
+def _recover_infinities(rows: list[Row], csv_path: Path) -> None:
+    """JSON has null for them, as for NaN. Only the table tells the two apart."""
+    cells = [(place, name) for place, row in enumerate(rows) for name, value in row.items() if value != value]
+    with contextlib.suppress(OSError, ValueError, LookupError, csv.Error):  # the table is gone, or has been edited
+        table = read_csv(csv_path) if cells else {}
+        for place, name in cells:
+            if table["step"][place] == rows[place]["step"] and table[name][place] in (math.inf, -math.inf):
+                rows[place][name] = table[name][place]
+
+
 class MetricFiles(Stateful):
     """Writes both files. The last row stays open: more values for its step rewrite it in place."""
 
@@ -81,9 +98,8 @@ class MetricFiles(Stateful):
         self._starts: list[int] | None = None  # of the open row in each file; None until the files have been read
         self._failing = False
         self._first_stale_step = math.inf
-        self._closed: int | None = (
-            0  # the rows before the last; None after an older checkpoint, which only has its step
-        )
+        # The rows before the last. None after an older checkpoint, which only has its step.
+        self._closed: int | None = 0
 
     def add(self, values: Mapping[str, Any], step: int, epoch: int) -> None:
         if self.last.get("step") != step:
@@ -108,8 +124,10 @@ class MetricFiles(Stateful):
             return
         rows = [*self._unwritten, self.last]
         try:
-            if self._starts is None or any(row.keys() - self._columns for row in rows):
+            if self._starts is None:
                 self._rewrite(self._paths, rows)
+            elif any(row.keys() - self._columns for row in rows):
+                self._starts[1] = self._widen(self._paths[1], self._starts[1], rows)
             for place, line in enumerate((_json_line, self._csv_row)):
                 assert self._starts is not None
                 closed = b"".join(map(line, rows[:-1]))
@@ -128,18 +146,29 @@ class MetricFiles(Stateful):
     def _csv_row(self, row: Row) -> bytes:
         return _csv_line([row.get(name, "") for name in self._columns])
 
+    def _widen(self, path: Path, end: int, coming: list[Row]) -> int:
+        """Add empty columns for the new names to the table's first `end` bytes, unparsed. Returns their new size."""
+        with open(path, "rb") as file:
+            rows = file.read(end).removeprefix(_csv_line(self._columns))
+        before = len(self._columns)
+        self._columns = list(dict.fromkeys([*self._columns, *(name for row in coming for name in row)]))
+        parts = rows.split(b'"')  # every other one is quoted text
+        parts[::2] = [part.replace(b"\r\n", b"," * (len(self._columns) - before) + b"\r\n") for part in parts[::2]]
+        content = _csv_line(self._columns) + b'"'.join(parts)
+        _replace(path, content)
+        return len(content)
+
     def _rewrite(self, paths: tuple[Path, Path], coming: list[Row]) -> None:
         """Write both files anew, with the rows before those to come, and a column for every name."""
         if self._closed is None:
             kept = [row for row in read_rows(paths[0]) if row["step"] < min(coming[0]["step"], self._first_stale_step)]
         else:  # not by step: a user may log under any
             kept = read_rows(paths[0])[: self._closed - len(coming) + 1]
+        _recover_infinities(kept, paths[1])
         self._closed = len(kept) + len(coming) - 1
         self._columns = list(dict.fromkeys(name for row in kept + coming for name in row))
         contents = [b"".join(map(_json_line, kept)), _csv_line(self._columns) + b"".join(map(self._csv_row, kept))]
         for path, content in zip(paths, contents, strict=True):
-            beside = path.with_name(f".{path.name}.00000000.partial")
-            beside.write_bytes(content)
-            os.replace(beside, path)
+            _replace(path, content)
         self._starts = [len(content) for content in contents]
         self._first_stale_step = math.inf

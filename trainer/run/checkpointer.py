@@ -7,13 +7,13 @@ from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.format import BEST_FILE
-from trainer.checkpoints.store import CheckpointStore, is_finite
+from trainer.checkpoints.store import CheckpointStore
 from trainer.config import TrainerConfig, quick_view
 from trainer.core import serialization, storage
 from trainer.core.notices import Notices
 from trainer.core.parts import Stateful, StateTable
 from trainer.core.state import Phase, RunState, crossed
-from trainer.core.weights import is_sharded, plain_parameters, with_averages
+from trainer.core.weights import with_averages
 from trainer.errors import CheckpointError
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
@@ -74,10 +74,17 @@ class Checkpointer:
         self.to_load: str | None = None  # agreed by all processes
         self._gathered: tuple[int, list[dict[str, Any]]] | None = None  # a step, and the other processes' states at it
         self._saved_at: tuple[object, ...] = self._place()
+        self._loaded_at: tuple[object, ...] = ()
 
     def _place(self) -> tuple[object, ...]:
         state = self._state
         return state.steps_done, state.epoch, str(state.phase), state.before_closing is None
+
+    @property
+    def current_file(self) -> str | None:
+        """The last checkpoint, if the run has not moved since."""
+        has_moved = self._place()[:3] not in (self._saved_at[:3], self._loaded_at[:3])  # a closing entry aside
+        return None if has_moved else self.last_checkpoint
 
     @property
     def has_news(self) -> bool:
@@ -90,10 +97,8 @@ class Checkpointer:
         return self._config.save_checkpoints and crossed(self._config.save_step, steps_before, self._state.steps_done)
 
     def watch_weights(self) -> None:
-        """From now on, weights that have turned non-finite are not saved. Some, such as masks, start that way."""
-        parameters = plain_parameters(self._model).items()
-        whole = [(name, p) for name, p in parameters if not is_sharded(p) and not nn.parameter.is_lazy(p)]
-        self.store.must_be_finite = [name for name, p in whole if is_finite(p.detach())]
+        """From now on, what turns non-finite is noticed."""
+        self.store.watch_health(self._model, self._table.shared_state())
 
     def check_state(self, data: Stateful | None = None) -> None:
         """Fail now, and not at the first save. It copies no tensor."""
@@ -153,6 +158,9 @@ class Checkpointer:
             self.save(wait=True)
         with self._clock.doing(Activity.SAVING):
             self.announce(wait=True, insist=True)
+            self._deliver()
+            if not save and (self._processes.is_main or self._strategy.splits_weights):
+                self.store.check_health({**self._table.shared_state(), "step": self._state.steps_done})
 
     def save_alone(self) -> None:
         """After an error, when the other processes may be gone."""
@@ -192,7 +200,7 @@ class Checkpointer:
         try:
             self._launch.check_folder()
             self._launch.write_config()
-        except OSError as error:
+        except Exception as error:  # a store's library has errors of its own
             log.warning("The changed config could not be written: %s", error)
         # While updates fail, the weights may be the cause, and the older files the only good ones.
         self.store.save(name, contents, prune and not self._guard.has_failing_streak, best)
@@ -201,6 +209,13 @@ class Checkpointer:
         for path in self._processes.on_main(lambda: self.store.collect(wait, insist)):
             self.last_checkpoint = path
             self._hooks.fire("after_save")
+
+    def _deliver(self) -> None:
+        if self._folder.is_remote:
+            self._processes.on_main(self.store.deliver)
+            if self.last_checkpoint and not storage.is_remote(self.last_checkpoint):  # it has waited in the outbox
+                sent = self._folder.file(storage.split(self.last_checkpoint)[1])
+                self.last_checkpoint = self.last_checkpoint if storage.is_file(self.last_checkpoint) else sent
 
     def single_file(self, in_step: bool) -> dict[str, Any] | None:
         """What `TrainerModel.save` writes beside the model's own part. None on all processes but the main one."""
@@ -214,7 +229,7 @@ class Checkpointer:
             log.warning("model.save was called in mid-step or mid-evaluation: that file will not continue exactly.")
         return {
             **self._contents(),
-            "keeper": {"best": self.store.best if best_path else None, "files": {}},
+            "keeper": self.store.state_dict() | {"best": self.store.best if best_path else None, "files": {}},
             "best_weights": checkpoint_format.read(best_path)["model"] if best_path else None,
             "inexact": inexact,
         }
@@ -237,15 +252,17 @@ class Checkpointer:
             self._report_changes(saved)
             self._table.load_rank_state(saved["processes"])
         self._saved_at = self._place() if in_its_folder else (None,)
+        self._loaded_at = self._place()
         self._gathered = None
         self.last_checkpoint = path
 
     def read_own(self, path: str) -> dict[str, Any]:
         """One of the run's own files, once those that are being written are complete."""
         self.announce(wait=True)
-        saved = checkpoint_format.read(path, with_shards=False)
-        if saved.get("shards"):
-            saved = checkpoint_format.read(path, mesh=self._strategy.mesh)
+        self._deliver()
+        if self._strategy.splits_weights:
+            self._processes.on_main(lambda: checkpoint_format.verify(path))
+        saved = checkpoint_format.read(path, mesh=self._strategy.mesh)
         if "state" not in saved:
             raise CheckpointError(f"{storage.without_credentials(path)} holds no position in the run to go back to.")
         return saved

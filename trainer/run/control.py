@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from trainer.core.signals import Interrupted, Signals
+from trainer.core.signals import NO_SIGNALS, Interrupted, Signals
 from trainer.core.state import StepContext
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.parallel.processes import Processes
@@ -24,9 +24,13 @@ class Control:
         self._context = context
         self._checkpointer = checkpointer
         self.signals = Signals()
+        # User code may hold a collective, which one process must not leave alone.
+        self.signals_in_user_code = NO_SIGNALS if processes.is_distributed else self.signals
         self.is_running = False
         self.is_stopping = False  # agreed by all processes
         self._is_consistent = True
+        self._may_save = True
+        self._unchanged_in: str | None = None  # meanwhile, the checkpoint that holds the run as it stands
         self._stop_requested = False
         self._save_requested = False
         self._load_requested: str | None = None
@@ -41,13 +45,18 @@ class Control:
     @property
     def is_in_step(self) -> bool:
         """Inside an update or an evaluation, where the state is not the one that a checkpoint needs."""
-        return self.is_running and not (self._is_consistent and self._context.training)
+        return (self.is_running and not self.is_consistent) or not self._context.training
 
-    @property
-    def must_wait_for_safe_point(self) -> bool:
-        """A hook may run on some processes only, so on several its requests always wait."""
-        in_hook = self._hooks.depth > 0 or self._hooks.is_on_main_only
-        return self.is_in_step or (self._processes.is_distributed and in_hook)
+    @contextlib.contextmanager
+    def not_saving(self, is_repeat: bool) -> Iterator[None]:
+        """Around an event whose effects are not to be saved: it comes too early, or is a repeat that will be undone."""
+        before = self._may_save, self._unchanged_in
+        self._may_save = False
+        self._unchanged_in = self._checkpointer.current_file if is_repeat else None
+        try:
+            yield
+        finally:
+            self._may_save, self._unchanged_in = before
 
     @contextlib.contextmanager
     def inconsistent(self) -> Iterator[None]:
@@ -89,8 +98,27 @@ class Control:
     def request_stop(self) -> None:
         self._stop_requested = True
 
-    def request_save(self) -> None:
-        self._save_requested = True
+    def request_save(self, save_now: Callable[[], None]) -> str | None:
+        """The checkpoint's path, or None if it has to wait for the next safe point.
+
+        A hook may run on some processes only, so on several its requests always wait.
+        """
+        in_hook = self._hooks.is_firing or self._hooks.is_on_main_only
+        is_lone_request = self._processes.is_distributed and in_hook
+        if self._unchanged_in is not None and not is_lone_request:
+            return self._unchanged_in
+        if self.is_in_step or is_lone_request or not self._may_save:
+            self._save_requested = True
+            return None
+        self._hooks.finish_events()
+        save_now()
+        return self._checkpointer.last_checkpoint
+
+    def save_if_requested(self) -> None:
+        """Where no safe point is to come. Every process must call it."""
+        if self._processes.any(self._save_requested and self.is_consistent):
+            self._save_requested = False
+            self._checkpointer.save(wait=True)
 
     def request_load(self, path: str) -> None:
         self._load_requested = path

@@ -4,12 +4,13 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+from trainer.checkpoints import branch, provenance, run_folder, search
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints import provenance, run_folder
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
@@ -20,7 +21,7 @@ from trainer.parallel import environment
 from trainer.parallel.processes import Processes
 from trainer.scoring.target import Target
 from trainer.settings import flags
-from trainer.settings.values import as_data, assign, check_values, differences, merge
+from trainer.settings.values import as_data, assign, check_values, differences, field_types, merge
 
 log = logging.getLogger("trainer")
 
@@ -37,6 +38,16 @@ class ForeignRuns:
         [dict[str, Any], str, int, Target], dict[str, Any]
     ]  # a file, its path, the optimizers, the target
     best_in: Callable[[dict[str, Any]], float | None]
+
+
+class _Start(NamedTuple):
+    """What a launch has found to go on from."""
+
+    folder: str | None = None  # in which it goes on
+    checkpoint: str | None = None
+    stored_config: Any = None
+    last_launch: Any = None
+    is_branching: bool = False
 
 
 class Launch:
@@ -78,6 +89,8 @@ class Launch:
         self.messages = Messages(self.processes.is_main)
         self.folder: RunFolder | None = None
         self.continues_in_place = False  # in the folder of an earlier launch
+        self.is_branching = False  # into a new folder, from that of an earlier launch
+        self._origin: dict[str, Any] = {"started": time.time(), "branched_from": None}  # of the run
         self.log_files: list[str] = []
         self.checkpoint_path: str | None = None
         self._saved: dict[str, Any] | None = None
@@ -121,10 +134,14 @@ class Launch:
         from_flag = "output_path" in self._config_flags
         self._output_path = self.config.output_path if output_path is None or from_flag else output_path
         self.log_files = log_files
-        path, self.checkpoint_path, stored, earlier = self.processes.on_main(self._search)
+        path, self.checkpoint_path, stored, earlier, self.is_branching = self.processes.on_main(self._search)
         if path is not None and self.folder is None:
             self.folder = RunFolder(path, is_main=False)
         self.continues_in_place = path is not None
+        if path is not None and self.checkpoint_path is not None:
+            self._origin = {key: (earlier or {}).get(key) for key in self._origin}
+        elif self._wants_branch and self.checkpoint_path is not None:
+            self._origin["branched_from"] = self._branch_point
         if self.checkpoint_path is not None:
             self._merge(stored, earlier)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
@@ -132,41 +149,63 @@ class Launch:
         if self.config.precision != TrainerConfig.precision and not self.config.mixed_precision:
             log.warning("precision=%r has no effect until mixed_precision is set.", self.config.precision)
 
-    def _search(self) -> tuple[str | None, str | None, Any, Any]:
-        """The run folder, the checkpoint, the stored config and the record of the last launch."""
-        start = self.args.continue_path and storage.normalise(self.args.continue_path)
-        if not start and self.args.auto_resume:
-            if self.config.run_name == TrainerConfig.run_name:
-                raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
-            start = self._run_to_resume()
+    @property
+    def _wants_branch(self) -> bool:
+        """A subclass may have a `branch` of its own."""
+        return field_types(type(self.args))["branch"] is bool and self.args.branch
+
+    @property
+    def _branch_point(self) -> str:
+        return storage.without_credentials(storage.normalise(self.args.continue_path))
+
+    def _search(self) -> _Start:
+        start, is_branching = self._starting_point()
         if not start:
-            return None, None, None, None
-        path: str | None = start
-        if storage.is_file(start):
-            path, name = storage.split(start)
-            candidates = [start]
-            is_ours = checkpoint_format.NUMBERED.fullmatch(name) or name == checkpoint_format.BEST_FILE
-            path = path if is_ours and storage.is_file(storage.join(path, CONFIG_FILE)) else None
-        else:
-            candidates = [storage.join(start, name) for _, name in checkpoint_format.numbered_files(start)]
-            if not candidates and self.args.continue_path:
-                candidates = [checkpoint_format.locate(start)]
-        if path is not None:
+            return _Start()
+        is_file = storage.is_file(start)
+        path = _run_folder_of(start) if is_file else start
+        if path is not None and not is_branching and (is_file or storage.is_folder(path)):
             self.folder = RunFolder(path, is_main=True)
+            if self.folder.outbox is not None:
+                self.folder.outbox.send_leftovers()
+        candidates = [start]
+        if not is_file:
+            candidates = [storage.join(start, name) for _, name in checkpoint_format.numbered_files(start)]
+            if not candidates and self.args.continue_path and start == storage.normalise(self.args.continue_path):
+                candidates = [checkpoint_format.locate(start)]
+        if self.folder is not None:
             self.folder.take_over(self.log_files)
         if not candidates:  # killed before its first checkpoint: it starts over in the same folder
-            return path, None, None, None
+            return _Start(path)
         chosen, self._saved = _first_readable(candidates)
-        stored = path and run_folder.read_json(path, CONFIG_FILE)
-        earlier = path and run_folder.recorded_in(path, LAUNCH_FILE)  # the checkpoint has a copy
-        return path, chosen, stored or self._saved.get("config") or {}, earlier or self._saved.get("launch")
+        stored = (path and run_folder.read_json(path, CONFIG_FILE)) or self._saved.get("config") or {}
+        earlier = (path and run_folder.recorded_in(path, LAUNCH_FILE)) or self._saved.get("launch")
+        return _Start(None if is_branching else path, chosen, stored, earlier, is_branching and path is not None)
 
-    def _run_to_resume(self) -> str:
-        """The newest of this name and size that has trained. Failing that, one that was killed before it saved."""
-        size = self.args.small_run
-        named = run_folder.runs_named(self._output_path, self.config.run_name, self.foreign.stamp)
-        runs = [each for each in named if run_folder.recorded_in(each, LAUNCH_FILE).get("small_run", size) == size]
-        return next((each for each in runs if checkpoint_format.numbered_files(each)), runs[0] if runs else "")
+    def _starting_point(self) -> tuple[str, bool]:
+        """The run or file to go on from, if any, and whether to branch off from it."""
+        args = self.args
+        if self._wants_branch and not args.continue_path:
+            log.warning("branch has no effect without continue_path.")
+        if args.continue_path and not (self._wants_branch and args.auto_resume):
+            return storage.normalise(args.continue_path), self._wants_branch
+        if not args.auto_resume:
+            return "", False
+        if self.config.run_name == TrainerConfig.run_name:
+            raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
+        named = search.runs_named(self._output_path, self.config.run_name, (run_folder.OUR_STAMP, self.foreign.stamp))
+        runs = [each for each in named if each.launch.get("small_run", args.small_run) == args.small_run]
+        if args.continue_path:  # the same command has made its branch before
+            made = [each for each in runs if each.step >= 0 and each.launch.get("branched_from") == self._branch_point]
+            return (made[0].path, False) if made else (storage.normalise(args.continue_path), True)
+        # Failing one that has trained, one that was killed before it saved.
+        return next((each.path for each in runs if each.step > 0), runs[0].path if runs else ""), False
+
+    def branch_off(self, checkpoint: str, saved: Mapping[str, Any], logs: list[str]) -> str:
+        """Fill the new folder, in which the run then goes on as in its own. Returns the checkpoint's path there."""
+        self.continues_in_place = True
+        self.write_settings()
+        return self.processes.on_main(lambda: branch.copy_run(checkpoint, saved, self.open_folder(), logs))
 
     def check_folder(self) -> None:
         """Before a save. The run goes on under the old path, with what a later launch needs."""
@@ -219,7 +258,7 @@ class Launch:
 
     def record(self) -> dict[str, Any]:
         record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
-        return {**record, "small_run": self.args.small_run, "model_settings": self._model_settings}
+        return {**record, **self._origin, "small_run": self.args.small_run, "model_settings": self._model_settings}
 
     def report_changes(self, saved: Mapping[str, Any]) -> None:
         before, now = dict(saved.get("config") or {}), as_data(self.config)
@@ -267,6 +306,12 @@ class Launch:
         if self.processes.is_main and (self._written_config is None or differences(self._written_config, config)):
             self.open_folder().write_json(CONFIG_FILE, config)
             self._written_config = config
+
+
+def _run_folder_of(file: str) -> str | None:
+    folder, name = storage.split(file)
+    is_ours = checkpoint_format.NUMBERED.fullmatch(name) or name == checkpoint_format.BEST_FILE
+    return folder if is_ours and storage.is_file(storage.join(folder, CONFIG_FILE)) else None
 
 
 def _first_readable(candidates: list[str]) -> tuple[str, dict[str, Any]]:

@@ -1,7 +1,7 @@
-"""The events that open a trainer, a `fit` and an epoch. A continued run fires them again, for the flags they set."""
+"""The events around a trainer, a `fit` and an epoch. A continued run fires them again, for the flags they set."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from trainer.core.modes import TrainingModes
 from trainer.core.parts import Scope, StateTable
@@ -10,6 +10,7 @@ from trainer.core.state import Phase, RunState
 from trainer.data.loaders import LoaderSlot
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.modes import OptimizerModes
+from trainer.run.control import Control
 from trainer.run.model_state import TrainableFlags
 
 
@@ -26,6 +27,7 @@ class OpeningEvents:
         modes: TrainingModes,
         optimizer_modes: OptimizerModes,
         train_data: LoaderSlot,
+        control: Control,
     ) -> None:
         self._hooks = hooks
         self._table = table
@@ -35,8 +37,13 @@ class OpeningEvents:
         self._modes = modes
         self._optimizer_modes = optimizer_modes
         self._train_data = train_data
+        self._control = control
         self.has_opened_fit = False
         self.has_opened_epoch = False
+
+    def start_construction(self) -> None:
+        with self._control.not_saving(is_repeat=False):  # the weights are not yet the run's
+            self._hooks.fire("on_init_start")
 
     def end_construction(self, continued: bool) -> None:
         with self._undone_if(continued, "on_init_end"):
@@ -44,12 +51,14 @@ class OpeningEvents:
 
     def open_fit(self) -> None:
         self.has_opened_fit = True
-        with self._undone_if(self._state.has_begun, "before_fit"):
-            self._hooks.fire("before_fit")
+        self._fire_once("before_fit", is_past=self._state.has_begun)
         with self._generators.undone():
             self._hooks.load_waiting_states()
         self._flags.launch()
         self._modes.note_users_choice()
+
+    def announce_end(self) -> None:
+        self._fire_once("after_fit")
 
     def close_fit(self) -> None:
         self.has_opened_fit = False
@@ -58,18 +67,35 @@ class OpeningEvents:
         """Fired again, they see the step count that they saw at first: a model may pick its batch size by it."""
         self.has_opened_epoch = True
         self._optimizer_modes.train()
-        continued = self._state.phase != Phase.NEW
-        shown = self._state.as_at_epoch_start() if continued else contextlib.nullcontext()
-        with self._undone_if(continued, "before_epoch", "on_train_epoch_start"), shown:
-            with self._modes.around_start_events():
-                self._hooks.fire("before_epoch")
-                self._train_data.refresh()
-            self._hooks.fire("on_train_epoch_start")
+        if self._state.phase == Phase.NEW:
+            self._start_events(self._fire_once)
+        else:
+            with self._undone_if(True, "before_epoch", "on_train_epoch_start"), self._state.as_at_epoch_start():
+                self._start_events(self._hooks.fire)
+
+    def _start_events(self, fire: Callable[[str], object]) -> None:
+        with self._modes.around_start_events():
+            fire("before_epoch")
+            self._train_data.refresh(self._control.signals_in_user_code)
+        fire("on_train_epoch_start")
+
+    def _fire_once(self, event: str, is_past: bool = False) -> None:
+        """It is noted beforehand, since a listener may save the run."""
+        state = self._state
+        before = state.fired
+        is_repeat = is_past or event in before
+        state.fired = before if is_repeat else [*before, event]
+        try:
+            with self._undone_if(is_repeat, event):
+                self._hooks.fire(event)
+        except BaseException:
+            state.fired = before
+            raise
 
     @contextlib.contextmanager
-    def _undone_if(self, repeated: bool, *events: str) -> Iterator[None]:
-        if repeated and self._hooks.listens(*events):
-            with self._table.undone(Scope.LEARNED), self._generators.undone():
+    def _undone_if(self, is_repeat: bool, *events: str) -> Iterator[None]:
+        if is_repeat and self._hooks.listens(*events):
+            with self._control.not_saving(is_repeat), self._table.undone(Scope.LEARNED), self._generators.undone():
                 yield
         else:
             yield

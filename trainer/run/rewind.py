@@ -51,7 +51,7 @@ class Rewinder:
             raise CheckpointError(
                 "The training data is a generator, which cannot go back. Pass something that can be iterated again."
             )
-        if not (self._control.is_running or self._hooks.depth):
+        if not (self._control.is_running or self._hooks.is_firing):
             with self._launch.messages.attached():
                 self._load(path)
             return

@@ -106,6 +106,7 @@ class Session:
                 folder = storage.without_credentials(storage.split(checkpointer.last_checkpoint)[0])
                 log.info("Saved. Go on with --continue_path '%s'", folder)
         self._hooks.fire("after_cancel")
+        self._control.save_if_requested()
 
     def _after_failure(self, event: str, save: bool) -> None:
         """Nothing here may hide the error, or wait for another process."""

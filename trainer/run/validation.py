@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 from trainer.config import TrainerConfig, quick_view
+from trainer.core.signals import NO_SIGNALS
 from trainer.core.state import RunState, StepContext, crossed
 from trainer.data.loaders import LoaderSlot
 from trainer.data.source import Source
@@ -62,7 +63,7 @@ class Validation:
     def run(self, record: bool = True) -> dict[str, float]:
         """An evaluation that is part of the run. A signal or an error in it finds the run ready to be saved."""
         self._checkpointer.gather()
-        self._data.refresh()
+        self._data.refresh(self._control.signals_in_user_code)
         measured: list[dict[str, float]] = []
         try:
             with self._reporter.clock.doing(Activity.EVALUATING):
@@ -81,6 +82,7 @@ class Validation:
     def measure(self, source: Source, report: Callable[[dict[str, float]], None] | None = None) -> dict[str, float]:
         """`report` makes it part of the run, and is given the means before any hook."""
         scheduled = report is not None
+        source.signals = self._control.signals if scheduled else NO_SIGNALS
 
         def after_batch(step: int, averages: Averages) -> None:
             self._reporter.evaluation_step(step, averages)
@@ -105,5 +107,5 @@ class Validation:
     def test(self) -> None:
         if self._adapter.can_test() and self._state.epoch >= self._config.test_delay_epochs:
             with self._reporter.clock.doing(Activity.EVALUATING), self._evaluator.measuring():
-                if draw := self._adapter.test():
+                if draw := self._control.signals_in_user_code.wait_for(self._adapter.test):
                     self._reporter.let_model_draw(draw)

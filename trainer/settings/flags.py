@@ -31,11 +31,19 @@ def read_flags(argv: list[str], args: Any, config: Any) -> tuple[dict[str, Any],
         else:
             continue
         words = [attached] if has_value else _words_after(argv, position)
+        if found is for_args and not ours and _is_the_scripts(args, name, words):
+            continue
         try:
             found[name] = _value(words, resolve(settings, name)[2], optional=not (ours or has_value))
         except ValueError as error:
             raise SettingError(f"{token}: {error}") from None
     return for_args, for_config
+
+
+def _is_the_scripts(args: Any, name: str, words: list[str]) -> bool:
+    """Scripts had a `--branch main` before we had a switch of that name."""
+    is_common = args.__dataclass_fields__[name].metadata.get("common_name", False)
+    return is_common and bool(words) and words[0].lower() not in BOOLEANS
 
 
 def apply_flags(settings: Any, flags: dict[str, Any]) -> None:
