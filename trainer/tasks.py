@@ -1,5 +1,7 @@
 """Tasks: a loss, its metrics, and the number of items that the loss covers."""
 
+import ctypes
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,8 @@ from trainer.core import batches
 from trainer.metrics import IGNORED_LABEL, accuracy, class_axis, is_binary, perplexity, rmse
 
 __all__ = ["Classifier", "LanguageModel", "Regressor", "Task"]
+
+_FEW_BYTES = 4096
 
 
 class Task:
@@ -47,7 +51,17 @@ def _required(task: Task, outputs: Any, labels: Any) -> torch.Tensor:
     return logits
 
 
+def _surely_lacks(labels: torch.Tensor, value: int) -> bool:
+    """A search through a few labels' bytes. Starting a kernel for them costs a fiftieth of a small model's step."""
+    is_plain = type(labels) is torch.Tensor and labels.is_cpu and labels.layout is torch.strided
+    if not (is_plain and labels.dtype is torch.int64 and labels.nbytes <= _FEW_BYTES and labels.is_contiguous()):
+        return False
+    return int(value).to_bytes(8, sys.byteorder, signed=True) not in ctypes.string_at(labels.data_ptr(), labels.nbytes)
+
+
 def count_labels(labels: torch.Tensor, ignored: int = IGNORED_LABEL) -> int:
+    if _surely_lacks(labels, ignored):
+        return labels.numel()
     if labels.is_cpu and labels.dtype is torch.int64 and not labels.is_pinned():
         return int(np.count_nonzero(np.from_dlpack(labels) != ignored))  # a third of torch's time, on so few values
     if labels.ndim == 1 and not labels.is_cpu and ignored == IGNORED_LABEL:

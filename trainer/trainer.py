@@ -256,16 +256,17 @@ class Trainer:
         state, reporter = self.state, self._reporter
         steps_before = state.steps_done
         reporter.before_update(window.steps)
-        with self._run_control.inconsistent():  # saves wait, and an error in here saves nothing
-            with reporter.clock.doing(Activity.COMPUTING):
-                result = self._parts.updater.run(window)
-            source.commit()
-            state.count_step()
-            state.count_update(window.samples, applied=result.applied, skipped=result.skipped, split=result.split)
-            state.evaluation_due = self._evaluations.is_due(steps_before)
-            reporter.after_update(result.terms)
-            if result.applied:
-                self._hooks.fire("after_update")
+        self._run_control.mark(consistent=False)  # saves wait, and an error in here saves nothing
+        with reporter.clock.doing(Activity.COMPUTING):
+            result = self._parts.updater.run(window)
+        source.commit()
+        state.count_step()
+        state.count_update(window.samples, applied=result.applied, skipped=result.skipped, split=result.split)
+        state.evaluation_due = self._evaluations.is_due(steps_before)
+        reporter.after_update(result.terms)
+        if result.applied:
+            self._hooks.fire("after_update")
+        self._run_control.mark(consistent=True)
         try:
             self._hooks.fire("after_step")
         finally:

@@ -12,7 +12,16 @@ def draw():
 
 
 # Every other normal deviate is a spare one, whose use moves no twister.
-MOVES = [lambda: None, draw, random.gauss, np.random.normal, lambda: np.random.rand(624), lambda: rng.seed_all(5)]
+MOVES = [
+    lambda: None,
+    draw,
+    random.gauss,
+    random.random,
+    lambda: random.getrandbits(32 * 624),
+    np.random.normal,
+    lambda: np.random.rand(624),
+    lambda: rng.seed_all(5),
+]
 
 
 @pytest.mark.parametrize("move", MOVES)

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from tests.kit import data, fit, make, net, same
 from trainer import Classifier, LanguageModel
+from trainer.tasks import count_labels
 
 X = data(16).tensors[0]
 UNEVEN = torch.tensor([2] * 4 + [0, 1] * 6)
@@ -236,3 +237,11 @@ def test_the_settings_of_a_subclass_of_a_criterion_are_pointed_out(settings, wor
 
     fit(net(), criterion=Tempered(**settings), train_dataset=data(), grad_accum_steps=2)
     assert [word in each for each in warnings_of()] == [True]
+
+
+@pytest.mark.parametrize("ignored", [-100, 0, 256])
+@pytest.mark.parametrize("values", [[], [1, 2], [0, -100, 256, 1], [1 << 56, 1 << 40], [-100, 1] * 400])
+def test_labels_are_counted_however_they_lie_in_memory(values, ignored):
+    labels = torch.tensor(values, dtype=torch.int64)
+    for view in (labels, labels[1:], labels[::2], labels[:1].expand(3, -1)):
+        assert count_labels(view, ignored) == (view != ignored).sum()

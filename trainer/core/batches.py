@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import numbers
+import operator
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -17,6 +18,9 @@ from torch.utils.data import default_collate
 from trainer.core.torch_internals import version_of
 
 ARRAYS = (torch.Tensor, np.ndarray)
+_CPU = torch.device("cpu")
+_PLAIN_TENSOR = frozenset([torch.Tensor])
+_is_on_cpu = operator.attrgetter("is_cpu")
 
 
 def named_parts(batch: Any) -> Mapping[str, Any] | None:
@@ -83,8 +87,13 @@ def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
     return batch if all(new is old for new, old in zip(changed, children, strict=True)) else rebuild(batch, changed)
 
 
+def _is_list_of_tensors(batch: Any) -> bool:
+    """The usual batch, which has short cuts."""
+    return type(batch) is list and _PLAIN_TENSOR.issuperset(map(type, batch))
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu" and type(batch) is list and all(type(x) is torch.Tensor and x.is_cpu for x in batch):
+    if device == _CPU and _is_list_of_tensors(batch) and all(map(_is_on_cpu, batch)):
         return batch
     return map_tensors(batch, lambda leaf: _upload(leaf, device) if device.type == "cuda" else leaf.to(device))
 
@@ -117,7 +126,7 @@ def to_cpu(batch: Any) -> Any:
 
 def versions(batch: Any) -> list[int]:
     """Counters that move when one of the batch's tensors is changed in place."""
-    parts = batch if type(batch) is list and all(type(each) is torch.Tensor for each in batch) else leaves(batch)
+    parts = batch if _is_list_of_tensors(batch) else leaves(batch)
     return [version_of(each) for each in parts if isinstance(each, torch.Tensor) and not each.is_inference()]
 
 

@@ -32,11 +32,11 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    return _capture(device, np.random.get_state(legacy=False))
+    return _capture(device, np.random.get_state(legacy=False), random.getstate())
 
 
-def _capture(device: torch.device, numpy: object) -> dict[str, Any]:
-    state = {"torch": torch.default_generator.get_state(), "numpy": numpy, "python": random.getstate()}
+def _capture(device: torch.device, numpy: object, python: object) -> dict[str, Any]:
+    state = {"torch": torch.default_generator.get_state(), "numpy": numpy, "python": python}
     if device != CPU:
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -92,7 +92,28 @@ class _NumpyState:
         np.random.set_state(state)
 
 
+class _PythonState:
+    """Reads Python's global generator, which makes 625 number objects, only if it has moved.
+
+    The twister lies in the generator's own memory, behind the object's header. The spare deviate is an attribute.
+    """
+
+    def __init__(self) -> None:
+        self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        size = random.Random.__basicsize__ - object.__basicsize__
+        self._memory = (ctypes.c_char * size).from_address(id(self._generator) + object.__basicsize__)
+        self._reading: object = None
+        self._holds_for: object = None
+
+    def read(self) -> object:
+        if (now := (self._memory.raw, self._generator.gauss_next)) != self._holds_for:
+            self._reading = self._generator.getstate()
+            self._holds_for = now
+        return self._reading
+
+
 _NUMPY = _NumpyState()
+_PYTHON = _PythonState()
 
 
 class RngSnapshot:
@@ -102,7 +123,7 @@ class RngSnapshot:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._state = _capture(device, _NUMPY.read())
+        self._state = _capture(device, _NUMPY.read(), _PYTHON.read())
 
     def restore(self) -> None:
         restore(self._state, self._device)

@@ -1,7 +1,7 @@
 """Loading given index batches the way a user's DataLoader would, in this process or in its workers."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 from trainer.core import batches, rng
 from trainer.core.signals import shield_worker
 
-Order = tuple[int, list[Any]]  # a batch's seed and its indices
+Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
 
 
 class _Load:
@@ -22,11 +22,11 @@ class _Load:
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
 
-    def __call__(self, indices: list[Any]) -> Any:
+    def __call__(self, indices: Sequence[Any]) -> Any:
         if not self._batched:
             return self._collate(self.dataset[indices[0]])
         many = getattr(self.dataset, "__getitems__", None)
-        return self._collate(many(indices) if many else [self.dataset[index] for index in indices])
+        return self._collate(many(list(indices)) if many else [self.dataset[index] for index in indices])
 
     def __getitem__(self, order: Order) -> Any:
         rng.seed_all(order[0])  # per batch, so that its random draws depend neither on the worker nor on its past
@@ -62,7 +62,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _whole_tensors(loader: DataLoader[Any]) -> Callable[[list[Any]], Any] | None:
+def _whole_tensors(loader: DataLoader[Any]) -> Callable[[Sequence[Any]], Any] | None:
     """One indexing operation per tensor, where that gives just what collating the samples would."""
     dataset: Any = loader.dataset
     subsets = []
@@ -73,7 +73,7 @@ def _whole_tensors(loader: DataLoader[Any]) -> Callable[[list[Any]], Any] | None
     if not plain or type(dataset) is not TensorDataset or any(x.layout != torch.strided for x in dataset.tensors):
         return None
 
-    def load(indices: list[Any]) -> Any:
+    def load(indices: Sequence[Any]) -> Any:
         index = torch.from_numpy(np.array(indices))  # a third of the time of `torch.tensor`
         for subset in subsets:
             index = subset[index]
@@ -101,7 +101,7 @@ class Fetcher:
 
     def fetch(self, orders: Iterator[Order]) -> Iterator[Any]:
         if self.uses_workers:
-            self._orders.orders = orders
+            self._orders.orders = ((seed, list(indices)) for seed, indices in orders)  # a view cannot be pickled
             return iter(self._worker_loader())
         load = _whole_tensors(self._loader) or _Load(self._loader)  # anew, as a hook may have changed the dataset
         loaded = (load(indices) for _, indices in orders)

@@ -199,7 +199,7 @@ class IndexedSource(Source):
         owner = None if self.shared else self._processes.rank
         for batch in range(first + self._batches_used + len(self._loaded) * stride, len(edges) - 1, stride):
             seed = rng.derive_seed(self._seed, self._epoch, edges[batch], owner) if seeded else 0
-            yield seed, list(indices[edges[batch] : edges[batch + 1]])
+            yield seed, indices[edges[batch] : edges[batch + 1]]
 
     def take(self, count: int) -> list[Item]:
         first, stride = self._turns()

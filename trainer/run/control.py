@@ -58,15 +58,8 @@ class Control:
         finally:
             self._may_save, self._unchanged_in = before
 
-    @contextlib.contextmanager
-    def inconsistent(self) -> Iterator[None]:
-        """In the block, saves wait. After an error in it, nothing is saved."""
-        self._is_consistent = False
-        yield
-        self._is_consistent = True
-
     def mark(self, consistent: bool) -> None:
-        """For a stretch that is no block of ours, such as an inner loop that the user has written."""
+        """While the state is not consistent, saves wait. An error leaves it so, and nothing is saved after it."""
         self._is_consistent = consistent
 
     @contextlib.contextmanager

@@ -91,8 +91,9 @@ class Rewinder:
 
     def _load(self, path: str) -> None:
         saved = self._checkpointer.read_own(path)
-        with self._control.inconsistent():
-            self._checkpointer.reload(saved, path)
+        self._control.mark(consistent=False)
+        self._checkpointer.reload(saved, path)
+        self._control.mark(consistent=True)
         log.info("Continuing from %s.", storage.without_credentials(path))
         self._launch.continues_in_place = True
         self._reporter.has_opened_logs = False
