@@ -14,6 +14,11 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.config import TrainerConfig
 from trainer.coqui import callbacks as coqui_callbacks
 from trainer.coqui.adapters import NOT_GIVEN, adapter_for, optimizer_class
+from trainer.coqui.assignments import Assignments
+from trainer.coqui.by_hand import HandFed, Loop
+from trainer.coqui.calls import BestByHand, raise_limit_of_open_files
+from trainer.coqui.means import Means
+from trainer.coqui.overrides import ScriptOverrides
 from trainer.coqui.steps import ModelSteps
 from trainer.core import rng, storage, torch_internals
 from trainer.core.model_record import record_of
@@ -88,6 +93,10 @@ def check_arguments(model: object, train: GivenData, evaluation: GivenData, **ot
             raise SettingError(f"{' and '.join(present)} conflict. Pass only one of them.")
 
 
+def _is_criterion(given: object) -> bool:
+    return given is None or (callable(given) and not isinstance(given, type))
+
+
 class Parts:
     """The parts of one trainer, which calls the `make_` methods once each, in the order in which they stand.
 
@@ -103,6 +112,7 @@ class Parts:
         self._model = model
         self._state = state
         self._context = context
+        self.script = ScriptOverrides(trainer)
         self.hooks = Dispatcher(trainer, launch.processes.is_main)
         self.generators = rng.GlobalGenerators(
             launch.device, lambda rank: rng.derive_seed(launch.config.training_seed, rank, state.steps_done)
@@ -110,10 +120,10 @@ class Parts:
 
     def _state_table(self) -> StateTable:
         """All that a checkpoint holds. A new piece of state is a `Stateful` class and a line here."""
-        model, modules = self._model, self._modules
+        model = self._model
         parts = [
             Part("model", Weights(model), Scope.LEARNED),
-            Part("criteria", CriterionWeights(modules[1:]), Scope.LEARNED),
+            Part("criteria", self._criterion_weights, Scope.LEARNED),
             Part(TrainableFlags.KEYS, self._flags, Scope.LEARNED),
             Part(OptimizerState.KEYS, self.optimizer_state, Scope.LEARNED),
             Part("outside_parameters", self._outside_parameters, Scope.LEARNED),
@@ -152,14 +162,43 @@ class Parts:
         self.adapter.import_libraries()
         rng.seed_all(self._config.training_seed, self._launch.device)
         self.adapter.prepare_for_training()
-        given = self.adapter.ask("get_criterion") if given is None else given
-        self._criteria = OneOrMany.of(None if given is NOT_GIVEN else given)
+        self._criteria = OneOrMany.of(
+            self.script.ask("get_criterion", self.default_criteria) if given is None else given
+        )
         for criterion in self._criteria:
-            if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
+            if not _is_criterion(criterion):
                 raise SettingError(f"A criterion must be a loss object or a function, not {criterion!r:.80}.")
-        modules = [each.to(self._launch.device) for each in self._criteria if isinstance(each, nn.Module)]
-        self._modules = [self._model, *modules]
+        self._modules = [self._model]
+        self._criterion_weights = CriterionWeights(self._modules)
+        self._adopt_criteria()
         return self._criteria
+
+    def default_criteria(self) -> OneOrMany:
+        given = self.adapter.ask("get_criterion")
+        return OneOrMany.of(None if given is NOT_GIVEN else given)
+
+    def _adopt_criteria(self) -> None:
+        self._adopted = list(self._criteria)
+        self._modules[1:] = [each.to(self._launch.device) for each in self._criteria if isinstance(each, nn.Module)]
+
+    def use_criterion(self, given: Any) -> None:
+        """One that the script assigns to the trainer, or puts into its list."""
+        new, old = OneOrMany.of(given), self._adopted
+        if list(map(id, new)) == list(map(id, old)):
+            return
+        if not all(map(_is_criterion, new)) or (self._is_default_step and self._task is not None):
+            log.warning("The criterion that was assigned is not used: it is no loss, or the trainer has a task.")
+            self._adopted = list(new)
+            return
+        self._criteria[:] = new
+        self._criteria.names, self._criteria.was_bare = new.names, new.was_bare
+        self._adopt_criteria()
+        if not self.opening.has_opened_epoch:  # the last launch assigned it too, and saved its state
+            self._criterion_weights.load_state_dict(self._criterion_weights.loaded)
+        self.hooks.forget(lambda each: id(getattr(each.call, "__self__", each)) in map(id, old))
+        coqui_callbacks.listen_to_methods(self.hooks, self._criteria)
+        self.defaults.follow_criteria()
+        self._settle_loss()
 
     def make_strategy(self, optimizer: object) -> None:
         """Puts the model on its device, and spreads it over the processes."""
@@ -200,14 +239,20 @@ class Parts:
             self._launch.warn_of_idle_flags(
                 "optimizer", ("lr", "optimizer", "optimizer_params"), () if has_rate else ["lr"]
             )
-        given = self.adapter.ask("get_optimizer") if given is None else given
-        if given is None or given is NOT_GIVEN:
-            given = factories.single_value("optimizer", self._config.optimizer) or default
-        self._optimizers = factories.checked_optimizers(
-            self._named_optimizer(given) if isinstance(given, str) else given
-        )
-        if len(self._optimizers) > 1:
+        self._default_optimizer = default
+        given = self.script.ask("get_optimizer", self.default_optimizers) if given is None else given
+        self.optimizers = self._optimizers_from(given)
+        self.optimizers.remedy = "Pass optimizer= to the constructor, or override get_optimizer."
+        if len(self.optimizers) > 1:
             self.strategy.require(Feature.SEVERAL_OPTIMIZERS)
+
+    def default_optimizers(self) -> OneOrMany:
+        return self._optimizers_from(self.adapter.ask("get_optimizer"))
+
+    def _optimizers_from(self, given: Any) -> OneOrMany:
+        if given is None or given is NOT_GIVEN:
+            given = factories.single_value("optimizer", self._config.optimizer) or self._default_optimizer
+        return factories.checked_optimizers(self._named_optimizer(given) if isinstance(given, str) else given)
 
     def _named_optimizer(self, name: str) -> object:
         rate = self.adapter.ask("get_lr")
@@ -223,24 +268,46 @@ class Parts:
     def make_target(self, metrics: object) -> Target:
         from_task = self._task and self._task.metrics()
         self._labels = Labels(self._model, self._task)
-        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self._optimizers), self._labels.of)
+        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self.optimizers), self._labels.of)
         name = self._config.target_loss or "loss"
         self._target = Target(name, self._config.target_mode or self._metrics.mode_of(name))
         return self._target
 
     def make_schedules(self, given: Any, default: str | None) -> None:
         """From the argument, else the model, else the config."""
-        config, optimizers = self._config, self._optimizers
+        config, optimizers = self._config, self.optimizers
         if not isinstance(given, str | None):
             self._launch.warn_of_idle_flags("lr_scheduler", ("lr_scheduler", "lr_scheduler_params"))
-        given = self.adapter.ask("get_scheduler", self.adapter.shaped(optimizers)) if given is None else given
-        if isinstance(given, str) or given is NOT_GIVEN:
-            names = given if isinstance(given, str) else config.lr_scheduler or default
-            made = schedules.make_named_schedules(names, optimizers, config, self._target.mode, self.length.total)
+        self._default_schedule = default
+        self._default_schedules: list[schedules.Schedule] = []
+        if given is None and self.script.own("get_scheduler"):
+            shaped = self.adapter.shaped(optimizers)
+            made = self._schedules_from(self.script.ask("get_scheduler", self.default_schedulers, optimizer=shaped))
+            # Those of ours that it has handed on know their length.
+            ours = {id(each.scheduler): each for each in self._default_schedules}
+            made = [ours.get(id(each.scheduler), each) for each in made]
         else:
-            made = schedules.make_schedules(given, optimizers, config)
+            made = self._schedules_from(self._models_schedulers() if given is None else given)
         fuse = self.strategy.allows_fused_kernels
         self.optimization = Optimization(optimizers, made, config, self._launch.device, fuse)
+
+    @property
+    def schedulers(self) -> OneOrMany:
+        return schedules.public_schedulers(self.optimization.schedules, self.optimizers)
+
+    def default_schedulers(self) -> OneOrMany:
+        self._default_schedules = self._schedules_from(self._models_schedulers())
+        return OneOrMany.of(schedules.public_schedulers(self._default_schedules, self.optimizers) or [None])
+
+    def _models_schedulers(self) -> Any:
+        return self.adapter.ask("get_scheduler", self.adapter.shaped(self.optimizers))
+
+    def _schedules_from(self, given: Any) -> list[schedules.Schedule]:
+        config, optimizers = self._config, self.optimizers
+        if not (isinstance(given, str) or given is NOT_GIVEN):
+            return schedules.make_schedules(given, optimizers, config)
+        names = given if isinstance(given, str) else config.lr_scheduler or self._default_schedule
+        return schedules.make_named_schedules(names, optimizers, config, self._target.mode, self.length.total)
 
     def make_step(self, overrides: Overrides, given_model: nn.Module, train_step: object, eval_step: object) -> None:
         self.overrides = overrides
@@ -250,23 +317,23 @@ class Parts:
             self._model, call, self._task, self._criteria, self._labels, self._counter, self._context
         )
         self.weigher = Weigher(self._counter, overrides.batch_weight, overrides.split_batch)
-        plain = steps.forward_step(overrides.forward, overrides.compute_loss, self._labels.of)
+        passes_batch = "compute_loss" in overrides.replaced or bool(self.defaults.loss_keywords)
+        plain = steps.forward_step(overrides.forward, overrides.compute_loss, self._labels.of, passes_batch)
         self.step = step = self._choose_step(plain, train_step)
         self._is_default_step = step.calls_forward and not overrides.replaced & {"training_step", "compute_loss"}
         if self._is_default_step:
-            self.defaults.take_charge_of_loss()
-            self._metrics.loss_is_summed = self.defaults.loss_is_summed
             self._counter.passes_over_none = not overrides.replaced & {"forward", "prepare_input_batch"}
-        if self._launch.args.grad_accum_steps > 1 or self._processes.is_distributed:
-            self.defaults.check_summing()
+        self._settle_loss()
         if eval_step is not None:
             step.evaluate = steps.function_step(eval_step, "eval_step", self._trainer)
         self._is_manual = step.owns_update and "training_step" not in overrides.replaced
         steps_it = not (self._is_manual or "optimization_step" in overrides.replaced)
-        for each in self._optimizers:
+        for each in self.optimizers:
             factories.refuse_other_protocols(each, steps_it, will_save(self._config))
         is_evaluated = self._config.run_eval and self.datasets.eval.exists
-        if is_evaluated and not overrides.replaced & {"training_step", "evaluation_step"}:
+        if is_evaluated and not (
+            overrides.replaced & {"training_step", "evaluation_step"} or self.script.has_evaluation
+        ):
             if step.evaluate is None:
                 raise SettingError("There is evaluation data, but the model defines optimize and no eval_step.")
             if step.evaluate is plain and not self._metrics.has_objects:
@@ -276,6 +343,13 @@ class Parts:
             step.evaluate = step.evaluate and self.strategy.around_step(self._model, step.evaluate)
         if self._config.compile:
             self._compile()
+
+    def _settle_loss(self) -> None:
+        if self._is_default_step:
+            self.defaults.take_charge_of_loss()
+            self._metrics.loss_is_summed = self.defaults.loss_is_summed
+        if self._launch.args.grad_accum_steps > 1 or self._processes.is_distributed:
+            self.defaults.check_summing()
 
     def _choose_step(self, plain: StepFunction, train_step: object) -> Step:
         """An override on the trainer wins, then a function, then the model's own methods."""
@@ -309,7 +383,7 @@ class Parts:
             coqui_callbacks.listen_to_train_log(self.hooks, self.adapter)
             if self._config.log_model_step:
                 coqui_callbacks.listen_to_saves(self.hooks)
-        coqui_callbacks.listen_to_methods(self.hooks, [self._model, *self._criteria, *self._optimizers])
+        coqui_callbacks.listen_to_methods(self.hooks, [self._model, *self._criteria, *self.optimizers])
         self.hooks.add_callbacks(callbacks)
         for hook in [hooks] if isinstance(hooks, BaseHook) else hooks:
             self.hooks.add_hook(hook)
@@ -344,8 +418,8 @@ class Parts:
         self._outside_parameters = OutsideParameters(self._modules, self.optimization)
         self.guard = Guard(self.optimization, config, self._processes)
         self.unshared = UnsharedTensors(self._modules, self.optimization, self.strategy)
-        self._optimizer_modes = OptimizerModes(list(self._optimizers), self._model)
-        self._weights = EvaluationWeights(self._model, self.hooks, self._optimizer_modes)
+        self.optimizer_modes = OptimizerModes(list(self.optimizers), self._model)
+        self._weights = EvaluationWeights(self._model, self.hooks, self.optimizer_modes)
         self._flags = TrainableFlags(self._model)
         self._piece_size = PieceSize()
         self.provenance = Provenance()
@@ -367,6 +441,7 @@ class Parts:
             optimizer_state=self.optimizer_state,
             guard=self.guard,
             clock=self.reporter.clock,
+            detours=self.script,
         )
         self.control = Control(self._processes, self.hooks, self._context, self.checkpointer)
         if record := record_of(self._model):
@@ -404,6 +479,7 @@ class Parts:
             reporter,
             state,
             context,
+            self.script,
         )
         self.partial_epoch = PartialEpoch(state, self._target, self.validation, checkpointer, reporter, self._processes)
         self.audit = Audit(self._modules, self.optimization, state, self._is_manual)
@@ -415,7 +491,7 @@ class Parts:
             state,
             self._flags,
             self._modes,
-            self._optimizer_modes,
+            self.optimizer_modes,
             datasets.train,
             self.control,
         )
@@ -441,6 +517,28 @@ class Parts:
             datasets.train,
             hooks,
         )
+
+    def make_coqui_front(self, loop: Loop) -> None:
+        """What Coqui's scripts read, call and assign."""
+        raise_limit_of_open_files()
+        self.means = Means(self._state, self.reporter, self.validation)
+        self.best_by_hand = BestByHand(
+            self.means, self._target, self.validation, self.checkpointer, self.control, self.hooks, self.rewinder.settle
+        )
+        self.hand_fed = HandFed(
+            loop,
+            self.session,
+            self.control,
+            self.updater,
+            self.weigher,
+            self.optimization,
+            self.reporter,
+            self._processes,
+            self._state,
+            self._context,
+        )
+        self.assignments = Assignments(self._trainer, self.script, self.overrides, self.datasets, self.use_criterion)
+        self.script.warn_of_idle_ones()
 
     def _may_have_requests(self) -> bool:
         """Asked just before an optimizer steps: whether there is a request, or user code to come that may make one."""
@@ -574,7 +672,7 @@ class Parts:
                     optimization=self.optimization,
                     metrics=self._metrics,
                     modes=copy.copy(self._modes),
-                    optimizer_modes=self._optimizer_modes,
+                    optimizer_modes=self.optimizer_modes,
                     state=self._state,
                     data=self.datasets.train,
                     weigher=self.weigher,

@@ -12,13 +12,16 @@ from trainer.errors import SettingError, unknown
 from trainer.settings.files import read_settings
 from trainer.settings.values import assign, check_values
 
+_PRECISIONS = {"float16": "fp16", "half": "fp16", "16": "fp16", "bfloat16": "bf16", "float32": "fp32", "32": "fp32"}
+
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound="_Settings")
 
 
 def _setting(default: T, text: str, **limits: Any) -> T:
-    """A field with its help text. `limits` are `least` (a lower bound), `most` and `choices`.
+    """A field with its help text.
 
+    `limits` are `least` (a lower bound), `most`, `choices`, their `synonyms` and `may_be_none`.
     A field with a `common_name` leaves a flag whose value does not fit to the script.
     """
     metadata = {"help": text, **limits}
@@ -79,10 +82,10 @@ class TrainerConfig(_Settings):
         None, "Steps between `train_log` calls (default save_step). If set, checkpoints go to dashboards too.", least=1
     )
     save_step: int = _setting(10000, "Steps between checkpoints.", least=1)
-    save_n_checkpoints: int = _setting(5, "Checkpoints to keep.", least=1)
+    save_n_checkpoints: int | None = _setting(5, "Checkpoints to keep. 0 or None keeps all.", least=0)
     save_checkpoints: bool = _setting(True, "Write periodic and final checkpoints. Best models are saved regardless.")
     save_all_best: bool = _setting(False, "Keep earlier best models.")
-    save_best_after: int = _setting(0, "First step at which a best model is saved.", least=0)
+    save_best_after: int = _setting(0, "First step at which a best model is saved.")
     target_loss: str | None = _setting(None, "Metric that picks the best model (default: the loss).")
     print_eval: bool = _setting(False, "Print each evaluation step.")
     test_delay_epochs: int = _setting(0, "First epoch after which the model's `test_run` is called.")
@@ -91,11 +94,16 @@ class TrainerConfig(_Settings):
     distributed_backend: str = _setting("nccl", "Backend for processes on GPUs. Others use gloo.")
     distributed_url: str = _setting("tcp://localhost:54321", "Set for Coqui's launcher. No effect.")
     mixed_precision: bool = _setting(False, "Run steps under autocast.")
-    precision: str = _setting("fp16", "Type for mixed precision. fp16 brings a scaler.", choices=("fp16", "bf16"))
+    precision: str = _setting(
+        "fp16",
+        "Type for mixed precision. fp16 brings a scaler.",
+        choices=("fp16", "bf16", "fp32"),
+        synonyms=_PRECISIONS,
+    )
     epochs: int = _setting(1000, "Epochs in the whole run.", least=0)
-    batch_size: int = _setting(32, "Samples in one process's training batch.", least=1)
-    eval_batch_size: int = _setting(16, "Samples in one process's evaluation batch.", least=1)
-    grad_clip: float | list[float] = _setting(0.0, "Largest gradient norm, or one per optimizer. 0 is off.", least=0)
+    batch_size: int = _setting(32, "Samples in one process's training batch.", least=1, may_be_none=True)
+    eval_batch_size: int = _setting(16, "Samples in one process's evaluation batch.", least=0, may_be_none=True)
+    grad_clip: float | list[float] = _setting(0.0, "Largest gradient norm, or one per optimizer. 0 or less is off.")
     scheduler_after_epoch: bool = _setting(True, "Advance schedules per epoch; if false, per update.")
     lr: float | list[float] = _setting(0.001, "Learning rate of an optimizer built by name.", least=0)
     optimizer: str | list[str] | None = _setting(None, "Name in torch.optim (default: `default_optimizer`).")

@@ -25,6 +25,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def get_gpus(args: argparse.Namespace) -> list[str]:
+    """The ids in CUDA_VISIBLE_DEVICES if that is set, else those in `args.gpus`. For launchers written for Coqui."""
+    ids = os.environ.get("CUDA_VISIBLE_DEVICES") or args.gpus
+    return [each.strip() for each in ids.split(",")]
+
+
 def _select_gpus(given: str) -> int:
     """Make only these GPUs visible, and return their number. The ids count among those visible now."""
     ids, present = [each.strip() for each in given.split(",")], torch.cuda.device_count()

@@ -1,6 +1,6 @@
 """Coqui's small helpers."""
 
-from collections.abc import ItemsView, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trainer.checkpoints import provenance, run_folder
+from trainer.coqui.means import KeepAverage
 from trainer.core import storage
 from trainer.run import restore
 
@@ -82,34 +83,3 @@ def set_partial_state_dict(
     """Put into `model_dict` each saved tensor of the same name and shape that `config.reinit_layers` does not name."""
     model_dict |= restore.fitting_weights(model_dict, checkpoint_state, getattr(config, "reinit_layers", None) or ())
     return model_dict
-
-
-class KeepAverage:
-    """Running means by name."""
-
-    def __init__(self) -> None:
-        self.avg_values: dict[str, float] = {}
-        self.iters: dict[str, int] = {}
-
-    def __getitem__(self, name: str) -> float:
-        return self.avg_values[name]
-
-    def items(self) -> ItemsView[str, float]:
-        return self.avg_values.items()
-
-    def add_value(self, name: str, init_val: float = 0, init_iter: int = 0) -> None:
-        """Start a mean over, at a value that counts as `init_iter` observations."""
-        self.avg_values[name], self.iters[name] = init_val, init_iter
-
-    def update_value(self, name: str, value: float, *, weighted_avg: bool = False) -> None:
-        """Add an observation. With `weighted_avg` it has a share of 1%, so that old ones fade."""
-        mean, count = self.avg_values.get(name, value), self.iters.get(name, 0) + 1
-        self.add_value(name, mean + (value - mean) / (100 if weighted_avg else count), count)
-
-    def add_values(self, name_dict: Mapping[str, float]) -> None:
-        for name in name_dict:
-            self.add_value(name, name_dict[name])
-
-    def update_values(self, value_dict: Mapping[str, float]) -> None:
-        for name in value_dict:
-            self.update_value(name, value_dict[name])

@@ -11,14 +11,16 @@ from torch import nn
 
 from trainer import build
 from trainer.config import TrainerArgs, TrainerConfig
+from trainer.coqui.by_hand import Loop, StepResult
 from trainer.coqui.checkpoints import COQUI_RUNS
+from trainer.coqui.overrides import replaceable
 from trainer.core import rng, serialization, storage
-from trainer.core.forwarding import Forwarded, Live
+from trainer.core.forwarding import Computed, Forwarded, Live
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import Phase, RunState, StepContext
 from trainer.core.weights import unwrap
 from trainer.data.loaders import dataset_loader
-from trainer.data.source import Source
+from trainer.data.source import Feed, Source
 from trainer.data.window import Window
 from trainer.engine import results
 from trainer.engine.protocols import Overrides
@@ -31,7 +33,6 @@ from trainer.logging import BaseDashboardLogger, ConsoleLogger
 from trainer.logging.dashboards import RUN_IDS
 from trainer.logging.files import CSV_FILE, JSONL_FILE, read_csv
 from trainer.logging.messages import LOG_FILE, log
-from trainer.optim.schedules import public_schedulers
 from trainer.run.activity import Activity
 from trainer.run.datasets import GivenData
 from trainer.run.launch import Launch
@@ -78,8 +79,9 @@ class Trainer:
     grad_accum_steps = Forwarded[int]("args.grad_accum_steps", writable=True)
     train_loader = Forwarded[Any]("_parts.datasets.train.loader", writable=True)
     eval_loader = Forwarded[Any]("_parts.datasets.eval.loader", writable=True)
-    optimizer = Forwarded[OneOrMany]("_parts.optimization.optimizers")
-    scaler = Forwarded[torch.amp.GradScaler | None]("_parts.optimization.scaler")
+    optimizer = Forwarded[OneOrMany]("_parts.optimizers", remedy="Pass optimizer= to the constructor.")
+    scheduler = Forwarded[OneOrMany]("_parts.schedulers", remedy="Pass lr_scheduler= to the constructor.")
+    scaler = Forwarded[torch.amp.GradScaler | None]("_parts.optimization.scaler", remedy="Set use_grad_scaler.")
     is_main = Forwarded[bool]("_launch.processes.is_main")
     is_distributed = Forwarded[bool]("_launch.processes.is_distributed")
     last_checkpoint = Forwarded[str | None]("_parts.checkpointer.last_checkpoint")
@@ -87,6 +89,17 @@ class Trainer:
     c_logger = Forwarded[ConsoleLogger]("_parts.reporter.console", writable=True)
     dashboard_logger = Forwarded[Any]("_parts.reporter.dashboards.public")
     model_logger = Forwarded[BaseDashboardLogger]("_parts.reporter.dashboards.for_models")
+
+    # What scripts for Coqui's and Hezar's trainers read
+    keep_avg_train = Computed(lambda self: self._parts.means.train(self._parts.updater.pending_terms))
+    keep_avg_eval = Computed(lambda self: self._parts.means.evaluation())
+    best_loss = Computed(lambda self: self._parts.means.best_loss(self.best))
+    use_amp_scaler = Computed(lambda self: self.scaler is not None)
+    use_cuda = Computed(lambda self: self.device.type == "cuda")
+    num_gpus = Computed(lambda self: self._launch.processes.world_size if self.device.type == "cuda" else 0)
+    skip_train_epoch = Computed(lambda self: self.args.skip_train_epoch)
+    start_with_eval = Computed(lambda self: self.args.start_with_eval)
+    lr_scheduler = Computed(lambda self: self.scheduler[0] if len(self.scheduler) == 1 else self.scheduler or None)
 
     def __init__(
         self,
@@ -153,6 +166,7 @@ class Trainer:
             parts.make_reporter(dashboard_logger, c_logger, self.trainer_csv_log_file)
             parts.make_checkpointer()
             parts.make_loop()
+            parts.make_coqui_front(self._loop())
             self.output_path: Any = launch.open_folder().public_path
             self._train_data = parts.datasets.train
             self._run_session = parts.session
@@ -160,7 +174,27 @@ class Trainer:
             self._checkpointer = parts.checkpointer
             self._reporter = parts.reporter
             self._evaluations = parts.validation
+            self._assigned = parts.assignments
             parts.restore()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Once the trainer is built, an assignment to one of its parts takes effect, or the script is told."""
+        if (assignments := vars(self).get("_assigned")) is None:
+            super().__setattr__(name, value)
+        else:
+            assignments.check(name, value)
+            super().__setattr__(name, value)
+            assignments.apply(name, value)
+
+    def _loop(self) -> Loop:
+        return Loop(
+            begin=self._begin_by_hand,
+            start_epoch=self._start_epoch,
+            train_update=self._train_update,
+            between_updates=self._between_updates,
+            end_training=self._end_training,
+            has_reached_limit=self._has_reached_limit,
+        )
 
     def _overrides(self) -> Overrides:
         names = [each.name for each in dataclasses.fields(Overrides) if each.name != "replaced"]
@@ -175,16 +209,20 @@ class Trainer:
         self._run_session.outcome = EpochOutcome.NONE
         with self._run_session.running(whole_run=True):
             self._begin()
-            if self.args.skip_train_epoch:
+            was_over = not self.skip_train_epoch
+            if self.skip_train_epoch:
                 self._parts.partial_epoch.close_without_training()
             else:
                 while not self._is_over():
-                    self.train_epoch()
+                    was_over = False
+                    self._train_whole_epoch()
                     if self.state.phase == Phase.TRAINING:  # stopped within the epoch
                         break
                     self.end_epoch()
                 self._finish()
-            self._reporter.summarise(self._checkpointer.store, self.last_checkpoint)
+            was_over = was_over and self.state.has_begun and not self._run_control.is_stopping
+            self._reporter.summarise(self._checkpointer.store, self.last_checkpoint, was_over)
+            self._assigned.has_trained = True
             self._parts.opening.announce_end()
             self._run_control.save_if_requested()
 
@@ -206,9 +244,7 @@ class Trainer:
                     continue
                 if session.outcome is EpochOutcome.CUT_SHORT:
                     return means
-                state.train_means = serialization.copied(results.as_numbers(means))
-                state.phase = Phase.TRAINED
-                self._hooks.fire("on_train_epoch_end")
+                self._end_training(means)
             session.outcome = EpochOutcome.AWAITS_END
             return state.train_means
 
@@ -252,7 +288,7 @@ class Trainer:
                 return window
             source.commit()  # the collator has dropped all of its samples
 
-    def _train_update(self, source: Source, window: Window) -> None:
+    def _train_update(self, source: Feed, window: Window) -> None:
         state, reporter = self.state, self._reporter
         steps_before = state.steps_done
         reporter.before_update(window.steps)
@@ -277,7 +313,7 @@ class Trainer:
         elif reporter.is_due:
             self._parts.audit.check_rates()
 
-    def _between_updates(self, source: Source, steps_before: int) -> bool:
+    def _between_updates(self, source: Feed, steps_before: int) -> bool:
         """The safe point: agree, evaluate, save. Returns whether to stop."""
         state, control, guard = self.state, self._run_control, self._parts.guard
         has_updated = state.steps_done != steps_before
@@ -337,21 +373,47 @@ class Trainer:
 
     def _begin(self) -> None:
         """Once for each `fit`, or for a loop of the user's own."""
-        parts, args = self._parts, self.args
+        parts = self._parts
+        parts.hand_fed.drop_open_update()
         if parts.opening.has_opened_fit:
             return
-        if not args.skip_train_epoch and not self._train_data.exists:
+        if not self.skip_train_epoch and not self._train_data.exists:
             raise ValueError("There is no training data. Pass train_dataset, train_loader or train_samples.")
-        if self.is_main:
-            self.print_info()
         is_new = not self.state.has_begun
-        parts.opening.open_fit()
-        self._checkpointer.watch_weights()
-        self._checkpointer.check_state()
-        if args.start_with_eval and self._evaluations.has_data and not args.skip_train_epoch:
+        self._open_fit()
+        if self.start_with_eval and self._evaluations.has_data and not self.skip_train_epoch:
             if is_new:
                 self._reporter.open_logs(parts.store)
             self._evaluations.run_extra(record=is_new)
+
+    def _begin_by_hand(self) -> None:
+        if not self._parts.opening.has_opened_fit:
+            self._open_fit()
+            self._parts.optimizer_modes.train()
+        self._reporter.open_logs(self._parts.store)
+
+    def _open_fit(self) -> None:
+        self._parts.use_criterion(self.criterion)
+        if self.is_main:
+            self.print_info()
+        self._parts.opening.open_fit()
+        self._checkpointer.watch_weights()
+        self._checkpointer.check_state()
+
+    def _train_whole_epoch(self) -> None:
+        before = self.state.epoch, self.state.phase, self.state.steps_done
+        self.train_epoch()
+        self._parts.hand_fed.close_epoch()
+        is_unmoved = before == (self.state.epoch, Phase.NEW, self.state.steps_done) and self.state.phase == Phase.NEW
+        if is_unmoved and not self._has_reached_limit():
+            raise RuntimeError(
+                "An override of train_epoch must call super().train_epoch(), or train_step for each batch."
+            )
+
+    def _end_training(self, means: dict[str, Any]) -> None:
+        self.state.train_means = serialization.copied(results.as_numbers(means))
+        self.state.phase = Phase.TRAINED
+        self._hooks.fire("on_train_epoch_end")
 
     def _start_epoch(self) -> None:
         parts = self._parts
@@ -360,6 +422,7 @@ class Trainer:
         self._run_session.outcome = EpochOutcome.NONE
         parts.provenance.record(self.state.epoch)
         parts.opening.open_epoch()
+        parts.use_criterion(self.criterion)  # an item of the list may have been replaced
         self._reporter.epoch_started(self.output_path)
         parts.optimizer_state.follow_rate(self.config.lr)
         parts.updater.buffers.find()
@@ -374,7 +437,7 @@ class Trainer:
         if self.state.updates_done == 1:
             self._checkpointer.check_state(self._train_data)
 
-    def _evaluate_within_epoch(self, source: Source) -> bool:
+    def _evaluate_within_epoch(self, source: Feed) -> bool:
         """Returns whether it did. At the end of the data it does not, since the epoch brings its own evaluation."""
         means = self._evaluations.run() if self._has_more(source) else None
         self.state.evaluation_due = False
@@ -407,7 +470,7 @@ class Trainer:
             self._checkpointer.gather()  # so that the main process can save on the way out
             raise
 
-    def _has_more(self, source: Source) -> bool:
+    def _has_more(self, source: Feed) -> bool:
         return self._launch.processes.any(not source.exhausted())
 
     def _has_reached_max_updates(self) -> bool:
@@ -436,15 +499,18 @@ class Trainer:
 
     def prepare_input_batch(self, input_batch: Any) -> Any:
         """Format a raw batch and move it to the device."""
-        return self._parts.adapter.prepare_batch(input_batch, self._launch.device)
+        parts = self._parts
+        if (own := parts.script.own("format_batch")) and "prepare_input_batch" not in parts.overrides.replaced:
+            return own(input_batch)
+        return parts.adapter.prepare_batch(input_batch, self._launch.device)
 
     def forward(self, input_batch: Any) -> Any:
         """Call the model on a prepared batch."""
         return self._parts.defaults.forward(input_batch)
 
     def compute_loss(self, model_outputs: Any, labels: Any, **kwargs: Any) -> Any:
-        """The batch's mean loss. `labels` is the batch's "labels", or a pair's second item."""
-        return self._parts.defaults.loss(model_outputs, labels)
+        """The batch's mean loss. `labels` is the batch's "labels", or a pair's second item, and `kwargs` its rest."""
+        return self._parts.defaults.loss(model_outputs, labels, kwargs)
 
     def training_step(self, input_batch: Any) -> dict[str, Any]:
         """Compute the loss for `self.optimizer_idx`, and call `self.backward` on it."""
@@ -531,18 +597,22 @@ class Trainer:
         """Stop after the current update, with a checkpoint. The run can be continued."""
         self._run_control.request_stop()
 
+    @replaceable
     def save_checkpoint(self) -> str | None:
         """Write a checkpoint, and return its path once it is complete. Every process must call it.
 
         From a hook, the event first goes to the hooks that come later. Inside an update or evaluation, or from a hook
         on several processes, it is put off to the next boundary and None is returned.
         """
+        if due := self._parts.script.due("save_checkpoint"):
+            path: str | None = due()
+            return path
         return self._run_control.request_save(self._save_now)
 
     def _save_now(self) -> None:
         with self._launch.messages.attached():
             self._parts.rewinder.settle()
-            self._checkpointer.save(wait=True)
+            self._checkpointer.save(wait=True, direct=True)
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Take the run back to one of its own checkpoints, from which it goes on exactly.
@@ -570,6 +640,53 @@ class Trainer:
         """The outputs of `forward` for each sample, in the dataset's order, on the CPU."""
         with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
             return self._parts.predictor().predict(self._parts.datasets.source_for(dataset, "predict"))
+
+    # The methods of Coqui's trainer. The loop calls a script's own, in which `super()` does the work that is due.
+
+    @replaceable
+    def train_step(self, batch: Any, batch_n_steps: int, step: int, loader_start_time: float = 0.0) -> StepResult:
+        """Train on batch number `step` of `batch_n_steps`, with its events, schedule, records and checkpoints."""
+        return self._parts.hand_fed.step(batch, batch_n_steps, step, self._parts.steps_per_update)
+
+    @replaceable
+    def eval_epoch(self) -> None:
+        """Evaluate, and leave the means in `keep_avg_eval`."""
+        self._due_or_by_hand("eval_epoch", self._evaluations.run_by_hand)
+
+    @replaceable
+    def test_run(self) -> None:
+        """Call the model's `test_run` and `test_log`."""
+        self._due_or_by_hand("test_run", self._evaluations.test_by_hand)
+
+    @replaceable
+    def save_best_model(self) -> None:
+        """Save the model if its last result is the best so far."""
+        self._due_or_by_hand("save_best_model", self._parts.best_by_hand.save)
+
+    def _due_or_by_hand(self, name: str, by_hand: Callable[[], None]) -> None:
+        if due := self._parts.script.due(name):
+            due()
+        else:
+            with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
+                by_hand()
+
+    @replaceable
+    def format_batch(self, batch: Any) -> Any:
+        """A raw batch, formatted by the model and on the device."""
+        return self._parts.adapter.prepare_batch(batch, self._launch.device)
+
+    @replaceable
+    def get_criterion(self, *old: Any) -> Any:
+        """New ones, as the model or the config gives them. So are the next two."""
+        return self._parts.default_criteria()
+
+    @replaceable
+    def get_optimizer(self, *old: Any) -> Any:
+        return self._parts.default_optimizers()
+
+    @replaceable
+    def get_scheduler(self, *old: Any) -> Any:
+        return self._parts.default_schedulers()
 
     # Tuning
 
@@ -669,10 +786,6 @@ class Trainer:
         return self.train_dataset if self.train_dataset is not None else getattr(self.train_loader, "dataset", None)
 
     # More for hooks and overrides to read
-
-    @property
-    def scheduler(self) -> OneOrMany:
-        return public_schedulers(self._parts.optimization.schedules, self.optimizer)
 
     @property
     def accelerator(self) -> Any:

@@ -74,3 +74,11 @@ def test_theirs_over_ours_fails_at_import(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", "import trainer"], capture_output=True, text=True, env=environment)
     assert done.stderr.splitlines()[-1].startswith("ImportError: steady-trainer and coqui-tts-trainer are both")
+
+
+def test_the_command_tells_when_theirs_hides_an_editable_install(tmp_path):
+    install_rival(tmp_path / "site")
+    environment = {**os.environ, "PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{Path(trainer.__file__).parents[1]}"}
+    code = "import sys, steady_trainer; sys.exit(steady_trainer.main())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    assert (done.returncode, "pip uninstall -y coqui-tts-trainer" in done.stderr) == (1, True)

@@ -16,6 +16,7 @@ from pathlib import Path
 import librosa
 import numpy as np
 import soundfile
+import tokenizers
 import torch
 import torchaudio
 import TTS
@@ -27,6 +28,7 @@ from TTS.tts.configs.shared_configs import CapacitronVAEConfig
 from TTS.tts.configs.tacotron2_config import Tacotron2Config
 from TTS.tts.configs.vits_config import VitsConfig
 from TTS.tts.datasets import load_tts_samples
+from TTS.tts.layers.xtts.trainer.gpt_trainer import GPTArgs, GPTTrainer, GPTTrainerConfig
 from TTS.tts.models.vits import VitsArgs
 from TTS.utils.synthesizer import Synthesizer
 from TTS.vocoder import models as vocoders
@@ -45,6 +47,32 @@ def read_audio(path):
 # torchaudio reads through FFmpeg and a CUDA build of torch, and no longer has the `info` that TTS 0.27 calls.
 torchaudio.load = read_audio
 torchaudio.info = lambda path: types.SimpleNamespace(num_frames=soundfile.info(path).frames)
+
+
+def xtts_arguments():
+    """The files that its recipe downloads are made here. The DVAE keeps its random weights."""
+    letters = ["[STOP]", "[UNK]", "[SPACE]", "[START]", "[en]", *"abcdefghijklmnopqrstuvwxyz."]
+    vocabulary = tokenizers.models.BPE({each: number for number, each in enumerate(letters)}, [], unk_token="[UNK]")
+    tokenizer = tokenizers.Tokenizer(vocabulary)
+    tokenizer.add_special_tokens(letters[:5])
+    tokenizer.save("vocabulary.json")
+    torch.save(torch.ones(80), "mel_norms.pth")
+    torch.save({}, "dvae.pth")
+    return GPTArgs(
+        tokenizer_file="vocabulary.json",
+        mel_norm_file="mel_norms.pth",
+        dvae_checkpoint="dvae.pth",
+        min_conditioning_length=4000,
+        max_conditioning_length=8000,
+        gpt_layers=1,
+        gpt_n_model_channels=32,
+        gpt_n_heads=2,
+        gpt_num_audio_tokens=34,
+        gpt_start_audio_token=32,
+        gpt_stop_audio_token=33,
+        gpt_use_perceiver_resampler=True,
+        decoder_input_dim=32,
+    )
 
 
 def make_config(kind, corpus, **changes):
@@ -88,6 +116,12 @@ def make_config(kind, corpus, **changes):
         sizes = {"encoder_in_out_features": 16, "prenet_dim": 8, "memory_rnn_dim": 16, "outputnet_size": [16]}
         config = OverflowConfig(**speech, **sizes, hidden_channels_dec=8, num_flow_blocks_dec=1, num_block_layers=1)
         config.mel_statistics_parameter_path, config.max_sampling_time = "statistics.pt", 20
+    elif kind == "xtts":
+        speech["datasets"][0].language = "en"
+        # Its test sentences fail under Transformers 5.27, with Coqui's trainer too.
+        config = GPTTrainerConfig(**speech | {"test_sentences": []}, model_args=xtts_arguments(), lr=1e-3)
+        config.optimizer, config.optimizer_params = "AdamW", {"weight_decay": 0.01}
+        config.optimizer_wd_only_on_weights = True
     elif kind == "wavegrad":
         config = WavegradConfig(**sound, mixed_precision=False)
         config.model_params.update({"y_conv_channels": 4, "x_conv_channels": 8, "dblock_out_channels": [8, 8, 8, 8]})
@@ -118,7 +152,7 @@ def make_job(config):
         return vocoders.setup_model(config), clips[HELD_OUT:], clips[:HELD_OUT]
     described = config.datasets if TTS.__version__.startswith("0.27") else config
     samples = load_tts_samples(described, eval_split_size=config.eval_split_size)
-    return tts_models.setup_model(config), *samples
+    return (GPTTrainer if isinstance(config, GPTTrainerConfig) else tts_models.setup_model)(config), *samples
 
 
 def speak(run, corpus):
@@ -163,6 +197,11 @@ def train(kind, corpus, config=(), kill_at=None, seed=0, ema=False, infer=False,
         return
     model, train_samples, eval_samples = make_job(config)
     report = {"initial": {name: each.detach().clone() for name, each in model.named_parameters()}, "steps": []}
+    report["shares"] = []  # of each batch in its update
+
+    def note_share(job):
+        if job.training:
+            job.result["loss"].register_hook(lambda gradient: report["shares"].append(gradient.item()))
 
     def watch(job):
         optimizer = job.optimizer[0] if isinstance(job.optimizer, list) else job.optimizer
@@ -180,7 +219,7 @@ def train(kind, corpus, config=(), kill_at=None, seed=0, ema=False, infer=False,
     else:
         extras = {"hooks": [trainer.hooks.EMAHook(0.5)]} if ema else {}
         data = {"train_samples": train_samples, "eval_samples": eval_samples}
-        callbacks = {"on_train_step_end": watch}
+        callbacks = {"on_train_step_end": watch} | ({"after_loss": note_share} if kind == "xtts" else {})
         job = trainer.Trainer(
             trainer.TrainerArgs(), model.config, config.output_path, model=model, callbacks=callbacks, **data, **extras
         )

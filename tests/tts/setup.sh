@@ -4,6 +4,7 @@
 #   .venv-tts       coqui-tts 0.28 with Coqui's trainer 0.4. The tests put ours first on PYTHONPATH.
 #                   Set TTS_TEST_ENV to use an environment that you already have.
 #   .venv-tts-0.27  coqui-tts 0.27 and Coqui's trainer 0.3, each as a folder to put in front of that environment.
+#   .venv-hezar     Hezar alone, as a folder to put in front of .venv, which has what it imports.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 command -v espeak-ng >/dev/null || { echo "The tests speak their data with espeak-ng. Install it." >&2; exit 1; }
@@ -35,4 +36,10 @@ if ! is_built "$old"; then
         jsonlines==1.2.0 python-crfsuite==0.9.11 pytz==2025.2 tzlocal==5.3.1
     install --no-deps --target "$old/trainer" coqui-tts-trainer==0.3.3
     echo "$stamp" >"$old/ready"
+fi
+
+if ! is_built .venv-hezar; then
+    rm -rf .venv-hezar
+    install --no-deps --target .venv-hezar hezar==1.0.0
+    echo "$stamp" >.venv-hezar/ready
 fi

@@ -19,10 +19,10 @@ def same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def has_learnt(report):
+def has_learnt(report, within=""):
     before, after = report["initial"], report["weights"]
     parts = {}
-    for name in before:
+    for name in (each for each in before if each.startswith(within)):
         parts.setdefault(name.startswith(("disc.", "model_d.")), []).append(not before[name].equal(after[name]))
     return all(each.isfinite().all() for each in after.values()) and all(sum(p) > len(p) / 2 for p in parts.values())
 
@@ -41,16 +41,16 @@ def logged(kind):
     return {tag.partition("/")[0] for tag in EventAccumulator(str(the_run())).Reload().Tags()[kind]}
 
 
-def killed_and_continued(train, kind, step, config, **job):
+def killed_and_continued(train, kind, step, config, *flags, **job):
     """The reports of an unbroken run and of one killed a step after this one's checkpoint. They must agree."""
     config = {**config, "save_step": step}
-    unbroken = train(kind, config={**config, "output_path": "unbroken"}, **job)
-    train(kind, config=config, kill_at=step + 1, **job)
+    unbroken = train(kind, *flags, config={**config, "output_path": "unbroken"}, **job)
+    train(kind, *flags, config=config, kill_at=step + 1, **job)
     continued = train(kind, "--continue_path", the_run(), config=config, seed=1, **job)
     same(continued["weights"], unbroken["weights"])
     assert continued["steps"] == unbroken["steps"][step:]
     assert continued["history"] == unbroken["history"]
-    assert has_learnt(unbroken)
+    assert has_learnt(unbroken, within="xtts.gpt." if kind == "xtts" else "")
     return unbroken, continued
 
 
@@ -120,6 +120,12 @@ def test_tacotron_gradual_training_rebuilds_its_loaders_and_continues_exactly(tr
     assert [(step["r"], step["batch_size"]) for step in unbroken["steps"]] == [(7, 4)] * 3 + [(5, 3)] * 4
     assert torch.load(the_run() / "best_model.pth", weights_only=True)["config"]["r"] == 5
     assert is_sound(continued["wave"])
+
+
+def test_xtts_accumulates_equal_shares_and_continues_exactly(train):
+    config = {"batch_size": 2, "epochs": 2}  # five batches, whose texts differ in length
+    unbroken, _ = killed_and_continued(train, "xtts", 7, config, "--grad_accum_steps", "2")
+    assert unbroken["shares"] == [0.5, 0.5, 0.5, 0.5, 1.0] * 2
 
 
 def test_capacitron_continues_exactly(train):

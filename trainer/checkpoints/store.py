@@ -210,6 +210,12 @@ class CheckpointStore(Stateful):
         except Exception as error:
             log.warning("An old checkpoint could not be removed: %s", error)
 
+    def path_when_written(self, name: str) -> str | None:
+        """Wait for the file that has just been started. None if it fails, which `collect` reports."""
+        self.writer.wait()
+        has_failed = bool(self._finished) and self._finished[-1][1] is not None
+        return None if has_failed else self._path_of(name)
+
     @property
     def has_news(self) -> bool:
         return bool(self._finished)

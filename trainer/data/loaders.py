@@ -110,6 +110,16 @@ class LoaderSlot(Stateful):
     def exists(self) -> bool:
         return self._loader is not None or self.build is not None
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the loader is the script's own object."""
+        return self._loader is not None and self._built_from is None
+
+    def take_over(self, other: "LoaderSlot") -> None:
+        """Go on with its data, from the present position."""
+        self.loader = other._loader
+        self.samples, self.build, self._settings = other.samples, other.build, other._settings
+
     def describe(self) -> str:
         """For the start-up summary. It builds nothing: a model's loader has to wait for `on_epoch_start`."""
         samples = length_of(getattr(self._loader, "dataset", self.samples))

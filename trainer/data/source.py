@@ -58,8 +58,24 @@ def content_of(dataset: Any, depth: int = 0) -> int:
     return batches.fingerprint(parts)
 
 
-class Source(abc.ABC):
-    """One pass over the data at a time. Batches are taken, and count as used only once they are committed."""
+class Feed(abc.ABC):
+    """What an update needs of its data. Batches are taken, and count as used only once they are committed."""
+
+    loader: Any
+
+    @abc.abstractmethod
+    def take(self, count: int) -> list[Item]:
+        """This process's next batches: fewer than `count` at the end of the pass."""
+
+    @abc.abstractmethod
+    def commit(self) -> None: ...
+
+    @abc.abstractmethod
+    def exhausted(self) -> bool: ...
+
+
+class Source(Feed):
+    """One pass over the data at a time, at a position that can be saved."""
 
     uses_training_rng = False
     can_retake = True  # whether a checkpoint is right while batches are taken but not committed
@@ -85,19 +101,9 @@ class Source(abc.ABC):
     def start(self, epoch: int) -> None:
         """Begin a pass, or go on with it."""
 
-    @abc.abstractmethod
-    def take(self, count: int) -> list[Item]:
-        """This process's next batches: fewer than `count` at the end of the pass."""
-
     def peek(self, count: int) -> list[Item]:
         """The same, for a trial that the run must not notice."""
         return self.take(count)
-
-    @abc.abstractmethod
-    def commit(self) -> None: ...
-
-    @abc.abstractmethod
-    def exhausted(self) -> bool: ...
 
     @abc.abstractmethod
     def length(self) -> int | None:

@@ -9,7 +9,7 @@ from trainer.core import batches, samples
 from trainer.core.notices import Notices
 from trainer.core.signals import Interrupted
 from trainer.data.counter import SampleCounter
-from trainer.data.source import Item, Source
+from trainer.data.source import Feed, Item
 from trainer.parallel.processes import Processes
 
 
@@ -26,6 +26,7 @@ class Window:
     may_be_edited: bool = False  # by a hook on some process
     # No process sits a step out. This batch is borrowed for the steps in which one has nothing to add.
     padding_batch: Any = None
+    is_open: bool = False  # more batches are to come, so its steps are run and the update is not yet applied
 
 
 class Weigher:
@@ -84,7 +85,7 @@ class Weigher:
         return window
 
     def next_window(
-        self, source: Source, steps: int, processes: Processes, may_be_edited: bool = False, weighted: bool = True
+        self, source: Feed, steps: int, processes: Processes, may_be_edited: bool = False, weighted: bool = True
     ) -> Window | None:
         """Take up to `steps` batches, or return None at the end of the data. The caller commits them."""
         try:

@@ -31,6 +31,7 @@ class Attempt:
     without_loss: set[int] = field(default_factory=set)  # optimizers for which a step gave none
     terms: list[Term] = field(default_factory=list)
     was_split: bool = False
+    steps_run: int = 0
 
     steps_announced: int = 0  # `before_step` has fired for them
     steps_ended: int = 0  # and `after_step`
@@ -46,6 +47,7 @@ class Attempt:
         self.without_loss = set()
         self.terms = []
         self.was_split = False
+        self.steps_run = 0
 
 
 @dataclass(slots=True)

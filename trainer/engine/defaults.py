@@ -46,6 +46,9 @@ class Defaults:
         self._notices = Notices()
         self._criterion = TorchCriterion(criteria[0] if criteria else None)
         self._model_loss = own_method(model, "compute_loss")
+        loss_parameters = parameter_names(self._model_loss)
+        self._loss_takes_logits = loss_parameters[:1] == ["logits"]  # as a Hezar model's does
+        self.loss_keywords = loss_parameters[2:] if self._loss_takes_logits else []
         self._model_weigh = own_method(model, "batch_weight")
         self._task_weigh = own_method(task, "batch_weight")
         self.split = own_method(model, "split_batch") or own_method(task, "split_batch") or counter.split
@@ -63,6 +66,11 @@ class Defaults:
         self._gave_labels = False  # to the model, in the last call
         self._checks_left = _BATCHES_TO_CHECK
         self._late_checks_left = 0  # of labels that a raw batch did not have
+
+    def follow_criteria(self) -> None:
+        """After the list has been changed."""
+        self._criterion = TorchCriterion(self._criteria[0] if self._criteria else None)
+        self._checks_left = _BATCHES_TO_CHECK
 
     def take_charge_of_loss(self) -> None:
         """No user code stands between the criterion and the backward pass."""
@@ -159,7 +167,8 @@ class Defaults:
 
     # The loss
 
-    def loss(self, outputs: Any, labels: Any) -> Any:
+    def loss(self, outputs: Any, labels: Any, others: Mapping[str, Any]) -> Any:
+        """`others` has further entries of the batch."""
         if self._late_checks_left:
             self._late_checks_left -= 1
             self._check_labels(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
@@ -168,7 +177,7 @@ class Defaults:
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             own = outputs["loss"]
         elif self._model_loss is not None:
-            own = self._model_loss(outputs, labels)
+            own = self._call_model_loss(self._model_loss, outputs, labels, others)
         else:
             return self._criterion_loss(outputs, labels)
         if self._criteria:
@@ -176,6 +185,12 @@ class Defaults:
                 "The model gives a loss of its own, so the criterion is not used. Leave one of them out."
             )
         return own
+
+    def _call_model_loss(self, loss: Callable[..., Any], outputs: Any, labels: Any, others: Mapping[str, Any]) -> Any:
+        if not self._loss_takes_logits or (logits := logits_of(outputs)) is None:
+            return loss(outputs, labels)
+        known = {**(batches.named_parts(outputs) or {}), **others}
+        return loss(logits, labels, **{name: known[name] for name in self.loss_keywords if name in known})
 
     def _criterion_loss(self, outputs: Any, labels: Any) -> Any:
         if not self._criteria:

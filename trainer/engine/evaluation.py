@@ -119,10 +119,9 @@ class Evaluator:
         context.is_padding = False
         context.batch, context.result = batch, result
 
-    def evaluate(self, source: Source, after_batch: Callable[[int, Averages], None]) -> dict[str, float]:
+    def evaluate(self, source: Source, averages: Averages, after_batch: Callable[[int], None]) -> dict[str, float]:
         """Call it inside `measuring`. It leaves this process's last batch and result in the context."""
         metrics, processes = self._metrics, self._processes
-        averages = Averages()
         metrics.reset_objects()
         step = -1
         for step, window in enumerate(self.windows(source)):
@@ -135,7 +134,7 @@ class Evaluator:
                 for part in processes.gather_on_main(batches.to_cpu(inputs) if processes.is_distributed else inputs):
                     for each in part:
                         metrics.update_objects(batches.to_device(each, self._device))
-            after_batch(step, averages)
+            after_batch(step)
         if step < 0:
             raise ValueError(
                 "The evaluation data is empty. A generator can be read only once: pass a list or a loader."

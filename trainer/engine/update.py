@@ -19,7 +19,10 @@ from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
 from trainer.parallel.reducers import Reducer
+from trainer.scoring.averages import Term
 from trainer.scoring.metric_set import MetricSet
+
+_NOT_OVER = UpdateResult(applied=False, skipped=False, split=False, terms=[])
 
 
 class Updater:
@@ -53,29 +56,64 @@ class Updater:
         self._hooks = hooks
         self._state = state
         self._context = context
+        self._current: tuple[Attempt, rng.RngSnapshot | None] | None = None  # with where the generators stood
         has_synced_norms = any(isinstance(each, nn.SyncBatchNorm) for each in modules[0].modules())
         self._steps_communicate = style.is_manual or has_synced_norms
 
+    @property
+    def may_edit_batches(self) -> bool:
+        return self._hooks.may_edit_batches
+
+    @property
+    def pending_terms(self) -> list[Term]:
+        """Of the steps that have run in an update that is not over."""
+        return self._current[0].terms if self._current else []
+
     def run(self, window: Window) -> UpdateResult:
-        """Train on the window. The caller counts its last step, and announces that step's end."""
+        """Train on the window. The caller counts its last step, and announces that step's end.
+
+        For a window that `is_open`, the next call goes on with the same update.
+        """
         start = self._state.progress
-        attempt = Attempt()
-        self._reducer.prepare()
-        self.buffers.take()
-        generators = rng.RngSnapshot(self._optimization.device) if self.style.can_redo and self._oom.splits else None
+        attempt, generators = self._current = self._current or self._begin()
         self.style.begin(attempt)
         try:
             self._try_until_it_fits(window, attempt, start, generators)
+            if window.is_open:
+                return _NOT_OVER
             result = self.style.result()
         except BaseException:  # the caller may catch it and call `fit` again, which takes this window again
             self._state.enter_step(start, 0)
-            self._undo(generators)
+            self.abandon()
             raise
         finally:
             self.style.end()
+        self._current = None
         if result.is_spoilt:
             self.buffers.restore()
         return result
+
+    def _begin(self) -> tuple[Attempt, rng.RngSnapshot | None]:
+        self._reducer.prepare()
+        self.buffers.take()
+        may_redo = self.style.can_redo and self._oom.splits
+        return Attempt(), rng.RngSnapshot(self._optimization.device) if may_redo else None
+
+    def extend(self, window: Window, more: Window) -> None:
+        """Add batches to an open window."""
+        window.batches += more.batches
+        window.hints += more.hints
+        window.weights += more.weights
+        window.steps += more.steps
+        window.samples += more.samples
+        window.padding_batch = more.padding_batch if window.padding_batch is None else window.padding_batch
+        self._change_total(window, more.total_weight)
+
+    def abandon(self) -> None:
+        """Undo the update that is not over."""
+        if self._current is not None:
+            generators, self._current = self._current[1], None
+            self._undo(generators)
 
     def _try_until_it_fits(
         self, window: Window, attempt: Attempt, start: Progress, generators: rng.RngSnapshot | None
@@ -120,7 +158,7 @@ class Updater:
 
     def _try(self, window: Window, attempt: Attempt, start: Progress, size: int | None) -> None:
         """A step's events fire once, however often it is tried."""
-        for step in range(window.steps):
+        for step in range(attempt.steps_run, window.steps):
             self._state.enter_step(start, step)
             self._context.is_padding = step >= len(window.batches)
             if step >= attempt.steps_announced:
@@ -129,11 +167,13 @@ class Updater:
             attempt.is_weightless = window.total_weight == 0
             if not attempt.is_dropped:
                 self._train_step(window, step, attempt, size)
-            if attempt.steps_ended <= step < window.steps - 1:
+            attempt.steps_run = step + 1
+            if attempt.steps_ended <= step and (step < window.steps - 1 or window.is_open):
                 attempt.steps_ended = step + 1
                 self._state.count_step()
                 self._hooks.fire("after_step")
-        self.style.finish()
+        if not window.is_open:
+            self.style.finish()
 
     def _announce(self, window: Window, step: int, attempt: Attempt) -> None:
         """Fire `before_step`, whose listeners may replace the batch or change it."""
@@ -154,16 +194,21 @@ class Updater:
             self._settle_total(window, attempt)
 
     def _settle_total(self, window: Window, attempt: Attempt) -> None:
-        """All batches are now as they will be trained on. The earlier ones had their shares of the earlier total."""
+        """All batches are now as they will be trained on."""
         (gained,) = self._processes.sum([attempt.weight_gained])
+        attempt.weight_gained = 0.0
         if gained:
-            before = window.total_weight
-            window.total_weight += gained
-            if window.steps > 1 and window.total_weight and not self._metrics.loss_is_summed:
-                self._optimization.scale_gradients((before or 1.0) / window.total_weight)
+            self._change_total(window, gained)
+
+    def _change_total(self, window: Window, gained: float) -> None:
+        """The steps so far had their shares of the earlier total."""
+        before = window.total_weight
+        window.total_weight += gained
+        if window.steps > 1 and window.total_weight and not self._metrics.loss_is_summed:
+            self._optimization.scale_gradients((before or 1.0) / window.total_weight)
 
     def _train_step(self, window: Window, step: int, attempt: Attempt, size: int | None) -> None:
-        is_last = step == window.steps - 1
+        is_last = step == window.steps - 1 and not window.is_open
         weight = 0.0 if self._context.is_padding else window.weights[step]
         if not weight and self._processes.is_distributed:
             if not window.total_weight:

@@ -135,8 +135,25 @@ def _write_model(folder: Path, contents: Contents, weights: dict[str, Any], name
             path.unlink()
     if names.model != MODEL_FILE or not any(folder.glob("*.safetensors")):
         export_weights.write(folder / names.model, weights)
+    _write_for_own_loader(folder, contents.model, weights)
     if isinstance(contents.inference_state, dict) and contents.inference_state:
         export_weights.write_torch(folder / INFERENCE_FILE, _outer_text_cleaned(contents.inference_state, clean))
+
+
+def _write_for_own_loader(folder: Path, model: Any, weights: dict[str, Any]) -> None:
+    """A Hezar model names the two files that its `load` looks for."""
+    names = [getattr(type(model), each, None) for each in ("model_filename", "config_filename")]
+    if isinstance(names[0], str) and isinstance(names[1], str) and hasattr(getattr(model, "config", None), "save"):
+        if not (folder / names[0]).exists():
+            export_weights.write(folder / names[0], weights)
+        model.config.save(str(folder), names[1])
+
+
+def preprocessor_of(model: nn.Module) -> Any:
+    """The model's own, if it can save itself. One that is a submodule is in the weights already."""
+    own = getattr(model, "preprocessor", None)
+    can_save = any(callable(getattr(own, name, None)) for name in ("save", "save_pretrained"))
+    return own if can_save and not isinstance(own, nn.Module) else None
 
 
 def _outer_text_cleaned(data: Any, clean: Cleaner) -> Any:
@@ -181,6 +198,8 @@ def _write_preprocessors(folder: Path, given: Any, clean: Cleaner) -> None:
             elif hasattr(each, "save"):
                 (own / name).mkdir()
                 each.save(str(own / name))
+                if [path.name for path in (own / name).iterdir()] == ["preprocessor"]:
+                    own = own / name  # it has made its folder itself, as Hezar's do
             elif dataclasses.is_dataclass(each) or isinstance(each, Mapping | list | tuple | str | int | float):
                 _write_data(own / f"{name}.json", _outer_text_cleaned(as_data(each), clean))
             elif each is not None:

@@ -94,10 +94,13 @@ class Dispatcher(Stateful):
         try:
             yield
         finally:
-            for event, each in list(self._listeners.items()):
-                self._listeners[event] = [one for one in each if all(one is not own for own in listeners.values())]
-                if not self._listeners[event]:
-                    del self._listeners[event]
+            self.forget(lambda listener: any(listener is own for own in listeners.values()))
+
+    def forget(self, is_unwanted: Callable[[Listener], bool]) -> None:
+        for event, each in list(self._listeners.items()):
+            self._listeners[event] = [one for one in each if not is_unwanted(one)]
+            if not self._listeners[event]:
+                del self._listeners[event]
 
     def listens(self, *events: str) -> bool:
         return any(event in self._listeners for event in events)

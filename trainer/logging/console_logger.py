@@ -17,6 +17,19 @@ def step_line(batch_steps: int | None, step: int, global_step: int, values: Mapp
     return f"  step {global_step} ({step}/{batch_steps or '?'}): {format_values(values)}"
 
 
+class tcolors:
+    """Terminal colours, for a console logger of your own."""
+
+    ENDC = "\x1b[0m"
+    BOLD = "\x1b[1m"
+    UNDERLINE = "\x1b[4m"
+    FAIL = "\x1b[91m"
+    OKGREEN = "\x1b[92m"
+    WARNING = "\x1b[93m"
+    OKBLUE = "\x1b[94m"
+    HEADER = "\x1b[95m"
+
+
 class ConsoleLogger:
     """The method names and arguments are those of Coqui's class. Epochs are given from 0, and shown from 1."""
 

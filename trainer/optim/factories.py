@@ -25,9 +25,14 @@ LENGTH_ARGUMENTS = {
 }
 
 
+# Hezar's. Most of its names are torch's without the LR.
+_OTHER_NAMES = {"reduceonplateau": "reducelronplateau", "cosineanealing": "cosineannealinglr", "sdg": "sgd"}
+
+
 def _find(kind: str, name: str, classes: Mapping[str, type]) -> type:
+    word = name.lower().replace("_", "").replace("-", "")
     for known, cls in classes.items():
-        if known.lower() == name.lower().replace("_", "").replace("-", ""):
+        if known.lower() in (word, f"{word}lr", _OTHER_NAMES.get(word)):
             return cls
     raise SettingError(unknown(kind, name, classes))
 
@@ -129,4 +134,5 @@ def refuse_other_protocols(optimizer: Any, steps_it: bool, saves_it: bool) -> No
 
 
 def make_scheduler(name: str, arguments: Mapping[str, Any] | None, optimizer: Any) -> Any:
-    return _construct(scheduler_class(name), optimizer, arguments or {}, "lr_scheduler_params")
+    defaults = {"factor": 1.0} if name.lower() == "constant" else {}  # ConstantLR's own would start at a third
+    return _construct(scheduler_class(name), optimizer, {**defaults, **(arguments or {})}, "lr_scheduler_params")

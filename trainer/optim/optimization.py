@@ -111,7 +111,9 @@ class Optimization:
 
     def clip_limit(self, index: int) -> float:
         limit = self._config.grad_clip
-        return (limit[min(index, len(limit) - 1)] if limit else 0.0) if isinstance(limit, list) else limit or 0.0
+        if isinstance(limit, list):
+            limit = limit[min(index, len(limit) - 1)] if limit else 0.0
+        return limit if limit and limit > 0 else 0.0
 
     def measure(self, index: int) -> torch.Tensor:
         """The gradient's norm, on the device, computed as `clip_grad_norm_` does."""

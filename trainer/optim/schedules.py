@@ -160,7 +160,7 @@ def make_schedules(given: Any, optimizers: OneOrMany, config: TrainerConfig) -> 
     """From schedulers, or from functions that make one of an optimizer."""
 
     def is_maker(each: Any) -> bool:
-        return callable(each) and not hasattr(each, "step")
+        return callable(each) and not hasattr(each, "step") and not isinstance(each, list)
 
     made = OneOrMany.of([given] * len(optimizers) if is_maker(given) else given)
     made[:] = [each(optimizers[min(i, len(optimizers) - 1)]) if is_maker(each) else each for i, each in enumerate(made)]
@@ -188,7 +188,9 @@ def public_schedulers(made: list[Schedule], optimizers: OneOrMany) -> OneOrMany:
     """An entry per optimizer, None where it has no schedule, so that the indices agree."""
     by_index = {schedule.optimizer_idx: schedule.scheduler for schedule in made}
     if not made or len(by_index) < len(made):
-        return OneOrMany(schedule.scheduler for schedule in made)
-    schedulers = OneOrMany(by_index.get(index) for index in range(len(optimizers)))
-    schedulers.names = optimizers.names
+        schedulers = OneOrMany(schedule.scheduler for schedule in made)
+    else:
+        schedulers = OneOrMany(by_index.get(index) for index in range(len(optimizers)))
+        schedulers.names = optimizers.names
+    schedulers.remedy = "Pass lr_scheduler= to the constructor, or override get_scheduler."
     return schedulers

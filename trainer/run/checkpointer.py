@@ -1,5 +1,6 @@
 """Turning the table of state into checkpoints and best models, and a checkpoint back into a run."""
 
+import contextlib
 import logging
 from typing import Any
 
@@ -22,11 +23,15 @@ from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.parallel.strategy import Feature, Strategy
 from trainer.run.activity import Activity, ActivityClock
+from trainer.run.detours import Detours
 from trainer.run.launch import Launch
 from trainer.scoring.target import Target
 from trainer.settings.values import as_data
 
 log = logging.getLogger("trainer")
+
+
+_DIRECT = Detours()
 
 
 def will_save(config: TrainerConfig) -> bool:
@@ -52,6 +57,7 @@ class Checkpointer:
         optimizer_state: OptimizerState,
         guard: Guard,
         clock: ActivityClock,
+        detours: Detours,
     ) -> None:
         self._table = table
         self.store = store
@@ -69,6 +75,9 @@ class Checkpointer:
         self._optimizer_state = optimizer_state
         self._guard = guard
         self._clock = clock
+        self._detours = detours
+        self._writes = strategy.processes.is_main or strategy.splits_weights
+        self.is_distributed = strategy.processes.is_distributed
         self._notices = Notices()
         self.last_checkpoint: str | None = None
         self.to_load: str | None = None  # agreed by all processes
@@ -145,10 +154,11 @@ class Checkpointer:
 
     # Saving
 
-    def save(self, wait: bool = False) -> None:
+    def save(self, wait: bool = False, direct: bool = False) -> None:
+        """A `direct` save comes from the script itself, and takes no detour."""
         with self._clock.doing(Activity.SAVING):
             self._gather_to_save()
-            self._write_checkpoint()
+            self._write_checkpoint(direct)
             if wait:
                 self.announce(wait=True, insist=True)
 
@@ -159,7 +169,7 @@ class Checkpointer:
         with self._clock.doing(Activity.SAVING):
             self.announce(wait=True, insist=True)
             self._deliver()
-            if not save and (self._processes.is_main or self._strategy.splits_weights):
+            if not save and self._writes:
                 self.store.check_health({**self._table.shared_state(), "step": self._state.steps_done})
 
     def save_alone(self) -> None:
@@ -171,29 +181,57 @@ class Checkpointer:
                 self.last_checkpoint = path
                 log.info("Saved %s before stopping.", storage.without_credentials(path))
 
-    def save_if_best(self, value: float | None, for_good: bool = True) -> None:
+    def save_if_best(self, value: float | None, for_good: bool = True, direct: bool = False) -> None:
         """Unless `for_good`, the earlier best file stays, for a run that trains on and drops this result."""
         state, store = self._state, self.store
+        written: list[bool] = []
 
         def improved() -> bool:
             store.writer.wait()  # a best model that could not be written does not count
             return self._target.improves(value, store.best["value"] if store.best else None)
 
-        with self._clock.doing(Activity.SAVING):
-            if state.steps_done < self._config.save_best_after or not self._processes.on_main(improved):
-                return
-            self._gather_to_save()
-            contents = self._contents()
-            if overrides := contents["evaluation_weights"]:
-                trained = contents["model"]
-                contents |= {"model": with_averages(self._model, trained, overrides), "training_model": trained}
-                contents["evaluation_weights"] = {}
-            best = {**vars(self._target), "value": value, "step": state.steps_done, "epoch": state.epoch}
-            self._write(f"best_model_{state.steps_done}.pth", contents, prune=for_good, best=best)
+        def write_if_better() -> None:
+            if is_better and not written:
+                written.append(True)
+                self._write_best(value, for_good)
 
-    def _write_checkpoint(self) -> None:
-        self._write(f"checkpoint_{self._state.steps_done}.pth", self._contents(), prune=True)
+        with self._clock.doing(Activity.SAVING):
+            is_better = state.steps_done >= self._config.save_best_after and self._processes.on_main(improved)
+            if is_better:
+                self._gather_to_save()
+            if self._writes:
+                with self._around_detour():
+                    (_DIRECT if direct else self._detours).save_best(write_if_better, store.writer.wait)
+            if is_better and self._processes.broadcast(bool(written)):
+                write_if_better()  # the other processes only take note
+
+    def _write_best(self, value: float | None, for_good: bool) -> None:
+        state, contents = self._state, self._contents()
+        if overrides := contents["evaluation_weights"]:
+            trained = contents["model"]
+            contents |= {"model": with_averages(self._model, trained, overrides), "training_model": trained}
+            contents["evaluation_weights"] = {}
+        best = {**vars(self._target), "value": value, "step": state.steps_done, "epoch": state.epoch}
+        self._write(f"best_model_{state.steps_done}.pth", contents, prune=for_good, best=best)
+
+    def _write_checkpoint(self, direct: bool = False) -> None:
+        name = f"checkpoint_{self._state.steps_done}.pth"
+
+        def write() -> None:
+            self._write(name, self._contents(), prune=True)
+
+        def path_when_written() -> str | None:
+            path = self.store.path_when_written(name)
+            self.last_checkpoint = path or self.last_checkpoint
+            return path
+
+        with self._around_detour():
+            (self._detours if self._writes and not direct else _DIRECT).save(write, path_when_written)
         self._saved_at = self._place()
+
+    def _around_detour(self) -> contextlib.AbstractContextManager[None]:
+        is_alone = self.is_distributed and not self._strategy.splits_weights
+        return self._hooks.on_main_only() if is_alone else contextlib.nullcontext()
 
     def _write(self, name: str, contents: dict[str, Any], prune: bool, best: dict[str, Any] | None = None) -> None:
         self._optimizer_state.warn_of_added_groups()

@@ -28,6 +28,7 @@ class Control:
         self.signals_in_user_code = NO_SIGNALS if processes.is_distributed else self.signals
         self.is_running = False
         self.is_stopping = False  # agreed by all processes
+        self.has_open_update = False  # between two calls of a script that feeds the batches itself
         self._is_consistent = True
         self._may_save = True
         self._unchanged_in: str | None = None  # meanwhile, the checkpoint that holds the run as it stands
@@ -40,12 +41,13 @@ class Control:
     @property
     def is_consistent(self) -> bool:
         """Whether the parts' states fit together, so that a checkpoint of them would continue exactly."""
-        return self._is_consistent and self._hooks.is_consistent
+        return self._is_consistent and self._hooks.is_consistent and not self.has_open_update
 
     @property
     def is_in_step(self) -> bool:
         """Inside an update or an evaluation, where the state is not the one that a checkpoint needs."""
-        return (self.is_running and not self.is_consistent) or not self._context.training
+        is_in_update = self.has_open_update or (self.is_running and not self.is_consistent)
+        return is_in_update or not self._context.training
 
     @contextlib.contextmanager
     def not_saving(self, is_repeat: bool) -> Iterator[None]:

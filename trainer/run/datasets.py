@@ -1,6 +1,7 @@
 """From the data arguments of a trainer to its loaders."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from trainer.data.sources import Repeated, make_source
 from trainer.errors import SettingError
 from trainer.run.launch import Launch
 from trainer.settings.values import as_data
+
+log = logging.getLogger("trainer")
 
 _DATASET_SETTINGS = {
     "train": ("batch_size", "shuffle", "drop_last", "num_loader_workers"),
@@ -43,10 +46,7 @@ class Datasets:
         self._config = launch.config
         self._model_has_loaders = model_has_loaders
         for name, given in (train.by_argument("train") | evaluation.by_argument("eval")).items():
-            if given is not None:
-                check_data(name, given)
-                if name.endswith("samples") and not model_has_loaders:
-                    raise SettingError(f"{name} is for a model with get_data_loader. Pass a dataset or a loader.")
+            self._check(name, given)
         model_has_data = all(each is None for each in train)
         self.train = self._slot("train", train, model_has_data)
         self.eval = self._slot("eval", evaluation, model_has_data)
@@ -60,6 +60,10 @@ class Datasets:
         if loader is not None:
             self._launch.warn_of_idle_flags(f"{kind}_loader", _DATASET_SETTINGS[kind])
         elif dataset is not None:
+            if not getattr(self._config, size := _DATASET_SETTINGS[kind][0]) and (
+                kind == "train" or self._config.run_eval
+            ):
+                raise SettingError(f"{size} must be at least 1 for a {kind}_dataset.")
             build = functools.partial(self._from_dataset, kind)
             settings = functools.partial(self._dataset_settings, kind)
         elif self._model_has_loaders and (samples is not None or model_has_data):
@@ -69,6 +73,23 @@ class Datasets:
         return LoaderSlot(
             f"{kind}_loader", loader, build, settings, source, seed, samples if dataset is None else dataset
         )
+
+    def assign(self, kind: str, form: str, value: Any) -> None:
+        """The script has replaced the trainer's dataset or samples."""
+        slot, name = self.train if kind == "train" else self.eval, f"{kind}_{form}"
+        if slot.is_given and not isinstance(value, DataLoader):
+            if value is not None and value is not getattr(slot.loader, "dataset", None):
+                log.warning("The trainer's %s has no effect beside its %s. Assign that instead.", name, slot.name)
+        elif value is not slot.samples and (form == "dataset" or self._model_has_loaders):
+            self._check(name, value)
+            given = GivenData(value, None, None) if form == "dataset" else GivenData(None, None, value)
+            slot.take_over(self._slot(kind, given, model_has_data=False))
+
+    def _check(self, name: str, given: Any) -> None:
+        if given is not None:
+            check_data(name, given)
+            if name.endswith("samples") and not self._model_has_loaders:
+                raise SettingError(f"{name} is for a model with get_data_loader. Pass a dataset or a loader.")
 
     def _from_dataset(self, kind: str) -> Any:
         return getattr(self._trainer, f"create_{kind}_dataloader")(getattr(self._trainer, f"{kind}_dataset"))
@@ -80,7 +101,7 @@ class Datasets:
 
     def _dataset_settings(self, kind: str) -> object:
         values = [getattr(self._config, name) for name in _DATASET_SETTINGS[kind]]
-        return values, self._args.small_run, id(getattr(self._trainer, f"{kind}_dataset"))
+        return values, self._args.small_run, id(self._trainer.data_collator)
 
     def _all_settings(self) -> object:
         """A model that builds its own loader may have read any of them."""

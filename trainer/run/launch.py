@@ -146,7 +146,10 @@ class Launch:
             self._merge(stored, earlier)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
         self._check()
-        if self.config.precision != TrainerConfig.precision and not self.config.mixed_precision:
+        if self.config.precision == "fp32" and self.config.mixed_precision:
+            log.warning("mixed_precision has no effect with precision='fp32'. Choose fp16 or bf16.")
+            self.config.mixed_precision = False
+        if self.config.precision == "bf16" and not self.config.mixed_precision:
             log.warning("precision=%r has no effect until mixed_precision is set.", self.config.precision)
 
     @property

@@ -35,14 +35,16 @@ class Weights(Stateful):
 class CriterionWeights(Stateful):
     """The state of each criterion that is a module. A criterion may gain or lose keys between launches."""
 
-    def __init__(self, criteria: Sequence[nn.Module]) -> None:
-        self._criteria = criteria
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = modules  # the model, then the criteria
+        self.loaded: Sequence[Mapping[str, Any]] = ()
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [plain_state(each) for each in self._criteria]
+        return [plain_state(each) for each in self._modules[1:]]
 
     def load_state_dict(self, state: Sequence[Mapping[str, Any]]) -> None:
-        for criterion, own in zip(self._criteria, state, strict=False):
+        self.loaded = state
+        for criterion, own in zip(self._modules[1:], state, strict=False):
             load_plain_state(criterion, own, strict=False)
 
 

@@ -1,7 +1,8 @@
 """What a run says about itself, and when."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,7 @@ from trainer.logging.console_logger import ConsoleLogger, step_line
 from trainer.logging.files import MetricFiles
 from trainer.logging.messages import is_interactive, log
 from trainer.optim.optimization import Optimization
+from trainer.parallel.processes import Processes
 from trainer.run.activity import Activity, ActivityClock
 from trainer.run.launch import Launch
 from trainer.scoring.averages import Averages, Term, read_numbers
@@ -162,6 +164,13 @@ class Reporter:
     def _train_means(self, span: str = "whole") -> dict[str, float]:
         return self._metrics.finish(self.averages.means(self._processes, span))
 
+    def own_means(self, averages: Averages, pending: Sequence[Term] = ()) -> dict[str, float]:
+        """This process's, without a message to the others."""
+        joined = Averages()
+        joined.load_state_dict(averages.state_dict())
+        joined.add(list(pending))
+        return self._metrics.finish(joined.means(Processes()))
+
     def latest_values(self, read_device: bool) -> dict[str, float]:
         if read_device:
             self.averages.fold()
@@ -226,9 +235,19 @@ class Reporter:
             "%s", without_credentials("\n".join(f"{name + ':':<11}{text}" for name, text in lines.items() if text))
         )
 
-    def summarise(self, store: CheckpointStore, last_checkpoint: str | None) -> None:
+    def summarise(self, store: CheckpointStore, last_checkpoint: str | None, was_over: bool) -> None:
         state, seconds = self._state, self.clock.seconds
-        lines = [f"Done: {state.epoch} epoch(s), {state.steps_done} steps, {state.updates_done} updates."]
+        length = f"{state.epoch} epoch(s), {state.steps_done} steps, {state.updates_done} updates"
+        lines = [f"Done: {length}."]
+        if was_over:
+            limit = "max_updates" if state.updates_done >= (self._config.max_updates or math.inf) else "the patience"
+            limit = "epochs" if state.epoch >= self._config.epochs else limit
+            advice = (
+                "To train on, raise epochs"
+                if limit == "epochs"
+                else f"To train on, raise {limit}, and epochs if need be"
+            )
+            lines = [f"The run is already finished, after {length}, so nothing was trained. {advice}."]
         if (best := store.best) and (best_path := store.best_path):
             lines.append(f"Best {best['name']}: {best['value']:.5g} at step {best['step']}, saved in {best_path}")
         if last_checkpoint:

@@ -67,6 +67,11 @@ class Session:
             finally:
                 self._clean_up(whole_run)
 
+    def stop_now(self) -> None:
+        """In a loop of the user's own, which has no end for a stop to lead to."""
+        self._checkpointer.finish(save=self._config.save_checkpoints)
+        self._control.forget_stop()
+
     @contextlib.contextmanager
     def _locked(self, release: bool) -> Iterator[None]:
         if self._lock is None:

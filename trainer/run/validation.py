@@ -1,8 +1,9 @@
 """Evaluations and the model's own test, with their events and reports."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from trainer.config import TrainerConfig, quick_view
 from trainer.core.signals import NO_SIGNALS
@@ -16,10 +17,20 @@ from trainer.hooks.dispatcher import Dispatcher
 from trainer.run.activity import Activity
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.control import Control
+from trainer.run.detours import Detours
 from trainer.run.reporter import Reporter
 from trainer.scoring.averages import Averages
 
 _EVENTS_IN_EVALUATION = ("before_valid", "after_valid", "before_step", "after_loss", "after_step")
+
+
+@dataclasses.dataclass(eq=False)
+class Latest:
+    """The run's last evaluation in this launch, or the one that is under way."""
+
+    running: Averages | None = None  # this process's
+    means: dict[str, float] | None = None
+    steps: int = 0
 
 
 class Validation:
@@ -37,6 +48,7 @@ class Validation:
         reporter: Reporter,
         state: RunState,
         context: StepContext,
+        detours: Detours,
     ) -> None:
         self._config = quick_view(config)
         self._data = data
@@ -48,30 +60,55 @@ class Validation:
         self._reporter = reporter
         self._state = state
         self._context = context
+        self._detours = detours
+        self.latest = Latest()
+        self.is_requested = False  # at the end of the current update
 
     @property
     def has_data(self) -> bool:
-        return self._data.exists
+        return self._data.exists or self._detours.has_evaluation
 
     @property
     def is_on(self) -> bool:
-        return self._config.run_eval and self._data.exists
+        return self._config.run_eval and self.has_data
 
     def is_due(self, steps_before: int) -> bool:
+        if self.is_requested:
+            self.is_requested = False
+            return self.has_data
         return crossed(self._config.run_eval_steps, steps_before, self._state.steps_done) and self.is_on
 
     def run(self, record: bool = True) -> dict[str, float]:
         """An evaluation that is part of the run. A signal or an error in it finds the run ready to be saved."""
         self._checkpointer.gather()
         self._data.refresh(self._control.signals_in_user_code)
-        measured: list[dict[str, float]] = []
+        with self._reported(record):
+            self.latest.means = self._detours.evaluate(lambda: self._measure_own_data(scheduled=True))
+        return self.latest.means
+
+    def run_by_hand(self) -> None:
+        """Shown and recorded like the run's own, and without any other effect."""
+        self._data.refresh()
+        with self._reported(record=True):
+            self._measure_own_data(scheduled=False)
+
+    @contextlib.contextmanager
+    def _reported(self, record: bool) -> Iterator[None]:
+        """Also if a hook raises on seeing the result, as one that prunes a sweep's trial does."""
+        self.latest = latest = Latest(running=Averages())
         try:
             with self._reporter.clock.doing(Activity.EVALUATING):
                 self._reporter.evaluation_started()
-                return self.measure(self._data.source, measured.append)
-        finally:  # also if a hook has raised on seeing the result, as one that prunes a sweep's trial does
-            for means in measured:
-                self._reporter.evaluated(results.as_numbers(means), record)
+                yield
+        finally:
+            self.latest, latest.running = latest, None
+            if latest.means:
+                self._reporter.evaluated(results.as_numbers(latest.means), record)
+
+    def _measure_own_data(self, scheduled: bool) -> dict[str, float]:
+        latest = self.latest
+        latest.means = self.measure(self._data.source, latest, scheduled)
+        return latest.means
 
     def run_extra(self, record: bool) -> dict[str, float]:
         """An evaluation that an unbroken run would not have had, and that hooks must not remember."""
@@ -79,12 +116,14 @@ class Validation:
         with self._hooks.per_rank.undone() if is_heard else contextlib.nullcontext():
             return self.run(record)
 
-    def measure(self, source: Source, report: Callable[[dict[str, float]], None] | None = None) -> dict[str, float]:
-        """`report` makes it part of the run, and is given the means before any hook."""
-        scheduled = report is not None
+    def measure(self, source: Source, latest: Latest | None = None, scheduled: bool = False) -> dict[str, float]:
+        """`latest` follows its progress, and has the means before any hook. A `scheduled` one answers signals."""
+        shown = latest or Latest()
+        shown.running = averages = Averages()
         source.signals = self._control.signals if scheduled else NO_SIGNALS
 
-        def after_batch(step: int, averages: Averages) -> None:
+        def after_batch(step: int) -> None:
+            shown.steps = step + 1
             self._reporter.evaluation_step(step, averages)
             if scheduled:
                 self._control.check_signals()
@@ -94,18 +133,25 @@ class Validation:
         with self._evaluator.measuring():
             if announce:
                 self._hooks.fire("before_valid")
-            means = self._evaluator.evaluate(source, after_batch)
-            if scheduled and (outputs := context.result.get("outputs")) is not None:
+            means = self._evaluator.evaluate(source, averages, after_batch)
+            if latest and (outputs := context.result.get("outputs")) is not None:
                 self._reporter.let_model_draw(functools.partial(self._adapter.log_evaluation, context.batch, outputs))
-            context.result = means
-            if report is not None:
-                report(means)
+            context.result = shown.means = means
+            shown.running = None
             if announce:
                 self._hooks.fire("after_valid")
         return results.as_numbers(means)
 
     def test(self) -> None:
-        if self._adapter.can_test() and self._state.epoch >= self._config.test_delay_epochs:
+        has_test = self._adapter.can_test() or self._detours.has_test
+        if has_test and self._state.epoch >= self._config.test_delay_epochs:
             with self._reporter.clock.doing(Activity.EVALUATING), self._evaluator.measuring():
-                if draw := self._control.signals_in_user_code.wait_for(self._adapter.test):
-                    self._reporter.let_model_draw(draw)
+                self._control.signals_in_user_code.wait_for(self._detours.test, self._test_model)
+
+    def test_by_hand(self) -> None:
+        with self._evaluator.measuring():
+            self._test_model()
+
+    def _test_model(self) -> None:
+        if self._adapter.can_test() and (draw := self._adapter.test()):
+            self._reporter.let_model_draw(draw)

@@ -13,6 +13,7 @@ import torch
 from trainer.core import batches, torch_internals
 from trainer.errors import SettingError, unknown
 from trainer.metrics import BY_NAME, MeanMetric
+from trainer.scoring import class_scores
 from trainer.scoring.averages import Term
 
 log = logging.getLogger("trainer")
@@ -138,6 +139,15 @@ def _is_loss(name: str) -> bool:
     return name == "loss" or OPTIMIZER_LOSS.fullmatch(name) is not None
 
 
+def _named(name: str) -> Any:
+    if name.lower() in class_scores.NAMES:
+        return class_scores.ClassScore(name.lower())
+    if name.lower() not in BY_NAME:
+        known = [*BY_NAME, *class_scores.NAMES]
+        raise SettingError(unknown("metric", name, known) + " For others, pass a torchmetrics object.")
+    return BY_NAME[name.lower()]
+
+
 def _entries(metrics: Any) -> dict[str, _Entry]:
     if metrics is None:
         return {}
@@ -153,16 +163,14 @@ def _entries(metrics: Any) -> dict[str, _Entry]:
     for name, given in metrics.items():
         metric, *keys = given if isinstance(given, tuple) else (given,)
         if isinstance(metric, str):
-            if metric.lower() not in BY_NAME:
-                raise SettingError(unknown("metric", metric, BY_NAME) + " For others, pass a torchmetrics object.")
-            metric = BY_NAME[metric.lower()]
+            metric = _named(metric)
         usable = all(callable(getattr(metric, method, None)) for method in ("update", "compute", "reset"))
         if isinstance(metric, type) or not (usable or isinstance(metric, MeanMetric)) or len(keys) not in (0, 2):
             raise SettingError(
                 f"The metric {name!r} must be an object with update, compute and reset, "
                 f"or (metric, prediction key, label key), not {given!r:.80}."
             )
-        entries[str(name)] = _Entry(metric, *keys)
+        entries[str(getattr(name, "value", name))] = _Entry(metric, *keys)
     return entries
 
 

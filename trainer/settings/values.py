@@ -10,6 +10,7 @@ import numbers
 import os
 import pathlib
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -111,6 +112,8 @@ def _fit_scalar(value: Any, kind: Any, parse: bool) -> Any:
                 return float(number)
             if kind is int and (isinstance(number, numbers.Integral) or (parse and float(number).is_integer())):
                 return math.trunc(number)
+            if kind is int and parse and number == math.inf:  # for "never" or "without end"
+                return sys.maxsize
             if kind is float and isinstance(number, float):
                 return number
     elif kind in (str, pathlib.Path):
@@ -190,9 +193,14 @@ def assign(settings: Any, path: Any, value: Any, *, strict: bool = True) -> None
     try:
         value = _fit(value, hint, parse=True)
     except _Misfit:
-        if strict and not (value is None and field.default is None):
+        if strict and not (value is None and (field.default is None or _takes_none(field))):
             raise SettingError(f"{path} must be {type_name(hint)}, not {_with_numbers(value)!r:.80}.") from None
     setattr(holder, key, _with_numbers(value))
+
+
+def _takes_none(field: "dataclasses.Field[Any]") -> bool:
+    """Coqui's trainer checks no type, and scripts give None to what they do not use. For text it means the default."""
+    return isinstance(field.default, str) or field.metadata.get("may_be_none", False)
 
 
 def check_values(settings: Any, base: type) -> None:
@@ -217,8 +225,13 @@ def check_values(settings: Any, base: type) -> None:
         if value is None and name in _EMPTIED:
             setattr(settings, name, _EMPTIED[name]())
             continue
+        if value is None and _takes_none(field):
+            setattr(settings, name, field.default if isinstance(field.default, str) else None)
+            continue
         try:
-            value = _fit(value, field_types(base)[name] | declared[name], parse=False)
+            # A number may be of another kind, such as 1e4 for a count or 0 for a switch.
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            value = _fit(value, field_types(base)[name] | declared[name], parse=is_number)
         except _Misfit:
             raise SettingError(f"{name} must be {type_name(declared[name])}, not {value!r:.80}.") from None
         except TypeError:  # a subclass gave the field a type that cannot be part of a union
@@ -230,10 +243,13 @@ def check_values(settings: Any, base: type) -> None:
 
 def _check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
     if "choices" in limits and value is not None:
-        if str(value).lower() not in limits["choices"]:
+        word = limits.get("synonyms", {}).get(str(value).lower(), str(value).lower())
+        if word not in limits["choices"]:
             raise SettingError(unknown(name, value, limits["choices"]))
-        return value.lower()
+        return word
     for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, float) and math.isnan(item):
+            raise SettingError(f"{name} must be a number, not {item!r}.")
         if isinstance(item, int | float) and "least" in limits:
             if not item >= limits["least"] or (name == "lr" and math.isinf(item)):
                 raise SettingError(f"{name} must be a number of at least {limits['least']}, not {item!r}.")

@@ -1,0 +1,173 @@
+"""A script's own versions of the methods of Coqui's trainer, on a subclass or on the instance."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from trainer.coqui.means import means_in
+from trainer.core import rng
+from trainer.core.methods import takes_positional
+from trainer.core.modes import modes_kept
+from trainer.core.notices import Notices
+from trainer.run.detours import Detours
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+CALLED = {"save_checkpoint": 0, "save_best_model": 0, "eval_epoch": 0, "test_run": 0, "format_batch": 1}  # arguments
+
+_REPLACEMENTS = {
+    "training_step": "train_step _model_train_step _compute_loss",
+    "training_step or optimization_step": "optimize",
+    "evaluation_step": "eval_step _model_eval_step",
+    "grad_clip": "_grad_clipping _set_grad_clip_per_optimizer",
+    "a hook's before_update": "_compute_grad_norm master_params",
+    "a hook's on_init_end": "restore_model restore_lr restore_scheduler reset_lr save_training_script",
+    "best_path": "_restore_best_loss",
+    "get_optimizer": "get_lr",
+    "get_train_dataloader or get_eval_dataloader": "_get_loader get_test_dataloader prepare_accelerate_loader",
+    "log": "update_training_dashboard_logger detach_loss_dict _detach_loss_dict",
+    "fit": "_fit",
+    "test_run": "test",
+    "target_loss": "_pick_target_avg_loss",
+    "precision": "_get_autocast_args",
+    "the constructor's arguments": "init_loggers init_training setup_training_environment setup_small_run parse_argv "
+    "setup_accelerate init_accelerate run_get_model run_get_data_samples _get_model _setup_logger_config",
+}
+NEVER_CALLED = {name: ours for ours, names in _REPLACEMENTS.items() for name in names.split()}
+
+_defaults: set[Callable[..., Any]] = set()
+
+
+def replaceable(method: Method) -> Method:
+    """Marks the trainer's own version. A script may have patched the class itself."""
+    _defaults.add(method)
+    return method
+
+
+class ScriptOverrides(Detours):
+    """Calls them where Coqui's loop would. While one runs, the trainer's own version does the work that is due."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._notices = Notices()
+        self._due: dict[str, Callable[[], Any]] = {}
+        self._fitting: dict[str, Callable[..., Any]] = {}  # whose signatures have been checked
+
+    def own(self, name: str) -> Callable[..., Any] | None:
+        """The script's version, if it can be called as Coqui's."""
+        method = getattr(self._trainer, name)
+        if getattr(method, "__func__", None) in _defaults:
+            return None
+        if name in CALLED and method != self._fitting.get(name):
+            if not (callable(method) and takes_positional(method, CALLED[name])):
+                self._warn_of_signature(name, f"{CALLED[name]} argument(s)")
+                return None
+            self._fitting[name] = method
+        return method if callable(method) else None
+
+    def _warn_of_signature(self, name: str, wanted: str) -> None:
+        if not self.is_subclass_own(name):
+            self._notices.warn(f"The trainer cannot call its {name}, which must take {wanted}, as in Coqui's trainer.")
+
+    def due(self, name: str) -> Callable[[], Any] | None:
+        return self._due.get(name)
+
+    def _around(self, name: str, work: Callable[[], Any], call: Callable[[], T]) -> T:
+        self._due[name] = work
+        try:
+            return call()
+        finally:
+            del self._due[name]
+
+    def warn_of_idle_ones(self) -> None:
+        for name in NEVER_CALLED:
+            if callable(inspect.getattr_static(self._trainer, name, None)):
+                self.warn_if_idle(name)
+
+    def warn_if_idle(self, name: str) -> None:
+        if getattr(getattr(self._trainer, name), "__func__", None) not in _defaults and not self.is_subclass_own(name):
+            self._notices.warn(
+                f"The trainer never calls its {name}, as Coqui's did. Use {NEVER_CALLED[name]} in its place."
+            )
+
+    def is_subclass_own(self, name: str, seen: frozenset[str] = frozenset()) -> bool:
+        """Whether the subclass uses the name itself, in another method that is ever called."""
+        classes = [cls for cls in type(self._trainer).__mro__ if not cls.__module__.startswith("trainer.")]
+        methods = [
+            (key, inspect.unwrap(each))
+            for cls in classes
+            for key, each in vars(cls).items()
+            if inspect.isfunction(each)
+        ]
+        users = {key for key, each in methods if name in each.__code__.co_names} - seen - {name}
+        return any(key not in NEVER_CALLED or self.is_subclass_own(key, seen | {name}) for key in users)
+
+    # While the trainer is built
+
+    def ask(self, name: str, default: Callable[[], Any], **known: Any) -> Any:
+        """For `get_optimizer` and the like. Coqui's trainer 0.3 passed them the model, the config and the optimizer."""
+        if (method := self.own(name)) is None:
+            return default()
+        known |= {"model": self._trainer.model, "config": self._trainer.config}
+        parameters = inspect.signature(method).parameters.values()
+        needed = [
+            each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        ]
+        if not known.keys() >= set(needed):
+            self._warn_of_signature(name, "no arguments")
+            return default()
+        try:
+            return method(*(known[each] for each in needed))
+        except AttributeError as error:
+            if error.name not in ("criterion", "optimizers", "optimization"):
+                raise
+            return default()  # it only hands out the part that is being made
+
+    # In the loop
+
+    @property
+    def has_evaluation(self) -> bool:
+        return self.own("eval_epoch") is not None
+
+    @property
+    def has_test(self) -> bool:
+        return self.own("test_run") is not None
+
+    def save(self, write: Callable[[], None], path_when_written: Callable[[], str | None]) -> None:
+        def write_whole() -> str | None:
+            write()
+            return path_when_written()
+
+        if (method := self.own("save_checkpoint")) and not self.due("save_checkpoint"):
+            self._around("save_checkpoint", write_whole, method)
+        else:
+            write()
+
+    def save_best(self, write_if_better: Callable[[], None], wait: Callable[[], None]) -> None:
+        def write_whole() -> None:
+            write_if_better()
+            wait()
+
+        if (method := self.own("save_best_model")) and not self.due("save_best_model"):
+            self._around("save_best_model", write_whole, method)
+        else:
+            write_if_better()
+
+    def test(self, run_test: Callable[[], None]) -> None:
+        self._around("test_run", run_test, self.own("test_run") or run_test)
+
+    def evaluate(self, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """The result is what the script leaves in `keep_avg_eval`, and any dict of numbers that it returns."""
+        trainer = self._trainer
+        if (method := self.own("eval_epoch")) is None or self.due("eval_epoch"):
+            return measure()
+
+        def measure_and_show() -> None:
+            vars(trainer).pop("keep_avg_eval", None)
+            measure()
+
+        with modes_kept(trainer.model), rng.isolated(device=trainer.device):
+            returned = self._around("eval_epoch", measure_and_show, method)
+        left = vars(trainer).pop("keep_avg_eval", None) or trainer.keep_avg_eval
+        return means_in(left.avg_values) | (means_in(returned) if isinstance(returned, dict) else {})
