@@ -18,6 +18,8 @@ def python_blocks(page):
 def test_the_python_blocks_run(page, warnings_of):
     names = {"__name__": "page"}
     for number, block in enumerate(python_blocks(page)):
+        if page.name == "coming-from.md":  # each is a whole script
+            names = {"__name__": "page"}
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
     assert warnings_of() == []
 

@@ -559,6 +559,25 @@ def check_reentrant_checkpointing_a_cache_and_a_bare_tensor():
         assert len(set(everyones(scale.item()))) == 1
 
 
+def check_coqui_scripts():
+    class Scripted(Trainer):
+        saves = 0
+
+        def train_epoch(self):
+            own = chunks(data(24), 4)[RANK::COUNT]
+            for step, batch in enumerate(own):
+                self.train_step(batch, len(own), step, 0.0)
+
+        def save_best_model(self):
+            self.saves += 1
+            super().save_best_model()
+
+    trainer = fit(net(), cls=Scripted, **TASK, train_dataset=data(24), eval_dataset=data(), grad_accum_steps=2)
+    check(trainer.model, by_hand(net(), chunks(data(24), 8 * COUNT)))
+    assert everyones(trainer.saves) == [1] + [0] * (COUNT - 1)
+    assert everyones(trainer.best["value"]) == [trainer.keep_avg_eval["avg_loss"]] * COUNT
+
+
 def check_accelerate():
     from accelerate import Accelerator
 

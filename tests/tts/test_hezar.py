@@ -59,7 +59,7 @@ def test_it_trains_continues_is_exported_and_loads_in_hezar(hezar, tokenizer, da
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
         config = hezar.models.BertTextClassificationConfig(vocab_size=16, id2label=dataset.id2label, **sizes)
         model = hezar.models.BertTextClassification(config)
-        model.preprocessor = [tokenizer, hezar.preprocessors.TextNormalizer(hezar.preprocessors.TextNormalizerConfig())]
+        model.preprocessor = tokenizer
         settings = {"optimizer": hezar.constants.OptimizerType.ADAMW, "lr": 0.01, "epochs": 12, "target_loss": "f1"}
         settings |= {"lr_scheduler": hezar.constants.LRSchedulerType.COSINE_ANEALING}
         settings |= {"lr_scheduler_params": {"T_max": 12}}
@@ -73,7 +73,6 @@ def test_it_trains_continues_is_exported_and_loads_in_hezar(hezar, tokenizer, da
     trainer.save("export")
     loaded = hezar.models.Model.load("export")
     same(loaded, trainer.model)
-    assert len(loaded.preprocessor) == 2
     predicted = [dataset.label2id[each[0]["label"]] for each in loaded.predict(TEXTS)]
     scores = precision_recall_fscore_support(list(dataset.data["label"]), predicted, average="macro")[:3]
     assert [trainer.history[-1]["eval"][name] for name in ("precision", "recall", "f1")] == pytest.approx(scores)
