@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-tts lint bench
+.PHONY: demo test test-quick test-gpu test-tts lint bench
 
 demo: .venv/examples.ready
 	$(BIN)/python examples/quickstart.py
@@ -12,6 +12,12 @@ test: .venv/dev.ready
 
 test-quick: .venv/dev.ready
 	$(BIN)/python -m pytest -n 2 -m "not slow and not tts"
+
+# It installs and downloads nothing: PYTHON must have a CUDA build of torch, pytest and this project's dependencies.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'This torch sees no GPU.')"
+	TEST_DEVICE=cuda $(PYTHON) -m pytest tests/test_gpu.py tests/device/checks.py
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/run.py --device cuda --no-peers --rounds 3 --only mlp convnet transformer gan
 
 test-tts: .venv/dev.ready
 	PYTHON=$(PYTHON) bash tests/tts/setup.sh

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from tests.kit import Noisy, by_hand, chunks, data, fit, loss_of, net, same
 from trainer import Classifier
@@ -63,3 +64,17 @@ def test_nothing_waits_for_the_device_with_the_guard_off():
         assert fit(net(), task=Classifier(), **job, hooks=[LambdaHook(after_step=watch)]).total_steps_done == 6
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_recurrent_layers_dropout_survives_a_resume_and_an_evaluation():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x[:, :, None])[0][:, -1]
+
+    def job(**more):
+        torch.manual_seed(0)
+        model = Recurrent(1, 3, num_layers=2, dropout=0.5, batch_first=True)
+        return fit(model, task=Classifier(), train_dataset=data(), epochs=2, cudnn_deterministic=True, **more)
+
+    continued = job(continue_path=job(max_updates=3).output_path, eval_dataset=data(), run_eval_steps=2)
+    same(continued.model, job().model)

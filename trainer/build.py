@@ -31,6 +31,7 @@ from trainer.data.counter import SampleCounter
 from trainer.data.window import Weigher
 from trainer.engine import steps
 from trainer.engine.automatic_update import AutomaticUpdate
+from trainer.engine.compiled import Compiler
 from trainer.engine.defaults import Defaults
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.gradient_watch import GradientWatch
@@ -57,6 +58,7 @@ from trainer.optim.guard import Guard
 from trainer.optim.modes import OptimizerModes
 from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
+from trainer.optim.placing import move_state_to_parameters
 from trainer.parallel import environment
 from trainer.parallel.fsdp import Fsdp, FsdpAlone
 from trainer.parallel.processes import Processes
@@ -113,7 +115,8 @@ class Parts:
         self._state = state
         self._context = context
         self.script = ScriptOverrides(trainer)
-        self.hooks = Dispatcher(trainer, launch.processes.is_main)
+        self.hooks = Dispatcher(trainer, launch.processes.is_main, launch.device)
+        self._compiler = Compiler(context)
         self.generators = rng.GlobalGenerators(
             launch.device, lambda rank: rng.derive_seed(launch.config.training_seed, rank, state.steps_done)
         )
@@ -137,7 +140,8 @@ class Parts:
             Part("averages", self.reporter.averages, Scope.POSITION, per_rank=True),
             Part("pieces", self._piece_size, Scope.POSITION, per_rank=True),
             Part("fields", self._counter, Scope.POSITION, per_rank=True),
-            Part("about_model", AboutModel(model), Scope.RECORD),
+            Part("shapes", self._compiler, Scope.POSITION, per_rank=True),
+            Part("about_model", AboutModel(model, self._launch.device), Scope.RECORD),
             Part("provenance", self.provenance, Scope.RECORD),
             Part("last_record", self.reporter.metric_files, Scope.RECORD),
             Part("keeper", self.store, Scope.RECORD),
@@ -205,6 +209,8 @@ class Parts:
         config, model, processes = self._config, self._model, self._processes
         if not getattr(model, "hf_device_map", None):  # one that Transformers has spread over devices stays
             model.to(self._launch.device)
+        if record := record_of(model):
+            record.move_to(model, self._launch.device)
         if config.channels_last:
             for tensor in (each for each in model.parameters() if each.ndim == 4):
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
@@ -243,6 +249,8 @@ class Parts:
         given = self.script.ask("get_optimizer", self.default_optimizers) if given is None else given
         self.optimizers = self._optimizers_from(given)
         self.optimizers.remedy = "Pass optimizer= to the constructor, or override get_optimizer."
+        for each in self.optimizers:
+            move_state_to_parameters(each)
         if len(self.optimizers) > 1:
             self.strategy.require(Feature.SEVERAL_OPTIMIZERS)
 
@@ -364,15 +372,14 @@ class Parts:
         return own.step() or Step(plain, own.evaluation() or plain, source, calls_forward=True)
 
     def _compile(self) -> None:
-        # With dynamic shapes, the kernel would depend on the batches seen before, and a continued run could differ.
         if self._is_manual:
             for child in self._model.children():
-                child.compile(dynamic=False)
+                self._compiler.module(child)
         elif "training_step" in self.overrides.replaced:
             vars(self._trainer)["backward"] = torch.compiler.disable(self.overrides.backward)
-            self.overrides.training_step = torch.compile(self.overrides.training_step, dynamic=False)
+            self.overrides.training_step = self._compiler.function(self.overrides.training_step)
         else:
-            self.step.train = torch.compile(self.step.train, dynamic=False)
+            self.step.train = self._compiler.function(self.step.train)
 
     @property
     def steps_per_update(self) -> int:
@@ -537,7 +544,9 @@ class Parts:
             self._state,
             self._context,
         )
-        self.assignments = Assignments(self._trainer, self.script, self.overrides, self.datasets, self.use_criterion)
+        self.assignments = Assignments(
+            self._trainer, self.script, self.overrides, self.datasets, self.use_criterion, self.means, self.session
+        )
         self.script.warn_of_idle_ones()
 
     def _may_have_requests(self) -> bool:

@@ -201,7 +201,7 @@ class TrainerModel(nn.Module, abc.ABC):
         model = cls(*positional, **keywords)
         load_plain_state(model, saved["model"])
         record = vars(model)["_training_record"]
-        checkpoint_format.load_about_model(model, about)
+        checkpoint_format.load_about_model(model, about, torch.device("cpu" if device is None else device))
         record.history = saved.get("state", {}).get("history", [])
         rest = {key: value for key, value in saved.items() if key != "model"}
         record.training_state = lambda: rest

@@ -1,6 +1,7 @@
 """The trainer: its constructor, the loop, the override points and the other public methods, in that order."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -237,7 +238,8 @@ class Trainer:
                 if state.is_recorded and self._has_reached_limit():
                     return {}
                 self._start_epoch()
-                means = self.inner_training_loop(state.epoch)
+                is_skipped = session.is_whole_run and self.skip_train_epoch  # by a callback, for this epoch
+                means = {} if is_skipped else self.inner_training_loop(state.epoch)
                 self._run_control.mark(consistent=True)
                 self._parts.audit.end_epoch()
                 if self._parts.rewinder.load_if_agreed():
@@ -288,13 +290,18 @@ class Trainer:
                 return window
             source.commit()  # the collator has dropped all of its samples
 
+    def _load_ahead(self, source: Feed) -> None:
+        with self._reporter.clock.doing(Activity.LOADING):
+            source.load_ahead()
+
     def _train_update(self, source: Feed, window: Window) -> None:
         state, reporter = self.state, self._reporter
         steps_before = state.steps_done
         reporter.before_update(window.steps)
         self._run_control.mark(consistent=False)  # saves wait, and an error in here saves nothing
         with reporter.clock.doing(Activity.COMPUTING):
-            result = self._parts.updater.run(window)
+            load_ahead = functools.partial(self._load_ahead, source) if source.loads_ahead else None
+            result = self._parts.updater.run(window, load_ahead)
         source.commit()
         state.count_step()
         state.count_update(window.samples, applied=result.applied, skipped=result.skipped, split=result.split)

@@ -95,3 +95,11 @@ def test_folders_that_cannot_be_written_are_named_with_the_remedy(monkeypatch):
         make(net())
     with pytest.raises(PermissionError, match="Use --branch"):
         make(net(), continue_path=original.output_path)
+
+
+def test_auto_resume_goes_on_with_the_original_and_not_with_its_branch_or_a_trial():
+    job = {"task": Classifier(), "train_dataset": data(), "run_name": "named"}
+    original = fit(net(), **job, auto_resume=True)
+    fit(net(), **job, continue_path=original.output_path, branch=True, epochs=2)
+    fit(net(), **job, auto_resume=True, overfit_batch=True, epochs=2)
+    assert (original.total_steps_done, make(net(), **job, auto_resume=True).output_path) == (6, original.output_path)

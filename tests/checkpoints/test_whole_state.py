@@ -201,3 +201,35 @@ def test_an_exported_adapter_starts_a_new_run():
     first = fit(adapted(), **TASK)
     first.save("export")
     same(make(adapted(), restore_path="export").predict(data()), first.predict(data()))
+
+
+class Halving:
+    """A schedule with no `state_dict`."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.count = optimizer, 0
+
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = 0.1 / 2**self.count
+
+
+class ByPhase(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.phases = {"only": torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)}
+        super().__init__(optimizer)
+
+    def step(self):
+        self.phases["only"].step()
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("kind", [Halving, ByPhase])
+def test_a_schedule_of_ones_own_continues(kind):
+    def job(**more):
+        model = net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        given = {"optimizer": optimizer, "lr_scheduler": kind(optimizer), "scheduler_after_epoch": False}
+        return fit(model, task=Classifier(), train_dataset=data(), **given, **more)
+
+    same(job(continue_path=job(max_updates=3).output_path).model, job().model)

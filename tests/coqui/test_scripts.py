@@ -301,7 +301,76 @@ def test_a_subclass_keeps_the_names_that_it_had_first(warnings_of):
     assert (trainer.best_loss, warnings_of()) == (7, [])
 
 
+def test_a_plain_modules_trainer_keeps_its_helpers(warnings_of):
+    class Own(Trainer):
+        def save_checkpoint(self, path="weights.pt"):
+            torch.save(self.model.state_dict(), path)
+
+        def test_run(self):
+            self.restore_best()
+
+        def format_batch(self, batch):
+            return batch[0] * 2, batch[1]
+
+        def training_step(self, batch):
+            return super().training_step(self.format_batch(batch))
+
+    trainer = fit(net(), cls=Own, task=Classifier(), **JOB)
+    same(trainer.model, by_hand(net(), [(x * 2, y) for x, y in BATCHES]))
+    assert (files(trainer), sorted(each.split()[7] for each in warnings_of())) == (
+        [6],
+        ["save_checkpoint,", "test_run,"],
+    )
+
+
+def test_a_save_best_model_may_revise_the_means(patched):
+    def worse_each_epoch(trainer, usual):
+        trainer.keep_avg_eval.avg_values["avg_loss"] = 5.0 + trainer.epochs_done
+        usual()
+
+    trainer = patched("save_best_model", worse_each_epoch, epochs=3, lr=0.001)
+    assert (trainer.best["value"], files(trainer, "best_model_*")) == (5.0, [6])
+
+
+def test_one_method_in_place_of_another():
+    trainer = make(model(), **JOB, epochs=2)
+    trainer.save_best_model = trainer.save_checkpoint
+    trainer.fit()
+    assert (files(trainer), files(trainer, "best_model_*")) == ([6, 12], [])
+
+
+def test_a_callback_skips_an_epoch():
+    skip = LambdaHook(before_epoch=lambda trainer: setattr(trainer, "skip_train_epoch", trainer.epochs_done == 1))
+    trainer = fit(model(), **JOB, epochs=3, hooks=[skip])
+    same(trainer.model, by_hand(net(), BATCHES, epochs=2))
+    assert len(trainer.history) == 3
+
+
 # What scripts assign
+
+
+def test_new_means_cover_the_steps_from_then_on():
+    losses, shown = [], []
+
+    def after_step(trainer):
+        losses.append(trainer.result["loss"].item())
+        shown.append(trainer.keep_avg_train["avg_loss"])
+        if len(losses) == 2:
+            trainer.keep_avg_train = KeepAverage()
+
+    trainer = fit(model(), train_loader=BATCHES[:4], callbacks={"on_train_step_end": after_step}, epochs=2)
+    assert shown[3:5] == pytest.approx([sum(losses[2:4]) / 2, losses[4]])
+    assert trainer.history[0]["train"]["loss"] == pytest.approx(sum(losses[:4]) / 4)
+
+
+def test_a_script_counts_the_epochs_itself():
+    trainer = make(model(), **JOB)
+    while trainer.epochs_done < 4:
+        trainer.keep_avg_train = KeepAverage()
+        loss = trainer.train_epoch()["loss"]
+        assert trainer.keep_avg_train["avg_loss"] == loss
+        trainer.epochs_done += 1
+    same(trainer.model, by_hand(net(), BATCHES, epochs=4))
 
 
 def test_skip_train_epoch():

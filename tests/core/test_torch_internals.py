@@ -1,6 +1,7 @@
 """Each private name of torch does what the trainer takes it to do."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import math
@@ -116,3 +117,16 @@ def test_allocations_are_recorded():
     recorded = internals.recorded_allocations()
     internals.stop_recording_allocations()
     assert any(recorded["device_traces"])
+
+
+def test_a_modules_call_is_replaced_and_a_copy_has_the_plain_one():
+    module = nn.Identity()
+    internals.compile_call(module, lambda call: lambda x: call(x) + 1)
+    assert (module(1), copy.deepcopy(module)(1)) == (2, 1)
+
+
+def test_the_limit_of_compilations_is_raised_and_never_lowered():
+    with torch._dynamo.config.patch(cache_size_limit=8):
+        for count in (70, 9):
+            internals.allow_compilations(count)
+        assert torch._dynamo.config.cache_size_limit == 70

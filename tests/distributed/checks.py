@@ -578,6 +578,45 @@ def check_coqui_scripts():
     assert everyones(trainer.best["value"]) == [trainer.keep_avg_eval["avg_loss"]] * COUNT
 
 
+def check_a_usual_update_has_one_message_besides_its_gradients():
+    real, messages = dist.all_reduce, []
+
+    def count(*arguments, **keywords):
+        messages.append(1)
+        return real(*arguments, **keywords)
+
+    def total(size):
+        messages.clear()
+        trainer = fit(net(), **TASK, train_dataset=data(4 * COUNT * size))
+        assert trainer._parts.updater._reducer._ddp.reducer._get_local_used_map().all()  # or DDP waits for the device
+        return len(messages)
+
+    dist.all_reduce = count
+    try:
+        assert total(12) - total(2) == 10
+    finally:
+        dist.all_reduce = real
+
+
+def check_a_bad_loss_with_good_gradients_on_one_process():
+    def step(batch, trainer):
+        is_bad = RANK == 1 and trainer.total_steps_done == 1
+        return {"loss": loss_of(trainer.model, batch) + (math.inf if is_bad else 0)}
+
+    trainer = fit(net(), train_step=step, train_dataset=data(12 * COUNT), shuffle=False)
+    assert trainer.history[0]["train"]["skipped_updates"] == 1
+    check(trainer.model, by_hand(net(), chunks(data(12 * COUNT), 4 * COUNT)[::2]))
+
+
+def check_a_request_from_one_processs_step_rides_with_the_gradients():
+    def step(batch, trainer):
+        if RANK == 1 and trainer.total_steps_done == 1:
+            trainer.request_stop()
+        return {"loss": loss_of(trainer.model, batch)}
+
+    assert everyones(fit(net(), train_step=step, train_dataset=data(80)).total_steps_done) == [2] * COUNT
+
+
 def check_accelerate():
     from accelerate import Accelerator
 

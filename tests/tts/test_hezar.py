@@ -73,7 +73,7 @@ def test_it_trains_continues_is_exported_and_loads_in_hezar(hezar, tokenizer, da
     trainer.save("export")
     loaded = hezar.models.Model.load("export")
     same(loaded, trainer.model)
-    predicted = [dataset.label2id[each[0]["label"]] for each in loaded.predict(TEXTS)]
+    predicted = [dataset.label2id[loaded.predict(text)[0][0]["label"]] for text in TEXTS]
     scores = precision_recall_fscore_support(list(dataset.data["label"]), predicted, average="macro")[:3]
     assert [trainer.history[-1]["eval"][name] for name in ("precision", "recall", "f1")] == pytest.approx(scores)
     assert (min(scores), warnings_of()) == (1, [])

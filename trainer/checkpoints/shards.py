@@ -74,7 +74,7 @@ def load(encoded: dict[str, Any], folder: str, mesh: Any) -> dict[str, Any]:
     resolved: dict[str, Any] = resolve(encoded)
     try:
         with warnings.catch_warnings(action="ignore"):  # that it runs in one process, as intended
-            dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+            torch_internals.load_shards_alone(tensors, folder)
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise CheckpointError(f"The shards in {encoded['shards']} could not be read: {error}") from None
     return {**resolved, "shards": None}

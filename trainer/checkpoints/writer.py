@@ -11,7 +11,10 @@ from trainer.core import serialization
 
 
 class Writer:
-    """Runs one job at a time. The snapshot's tensors are kept between saves: new memory is several times slower."""
+    """Runs one job at a time. The snapshot's tensors are kept between saves: new memory is several times slower.
+
+    They are not pinned: a driver may refuse that much, and torch rounds each pinned block up to a power of two.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
@@ -21,7 +24,6 @@ class Writer:
         self.wait()
         earlier, self._buffers = self._buffers, {}
         copies: dict[Any, torch.Tensor] = {}
-        devices = set()
 
         def copy(tensor: torch.Tensor, where: str) -> torch.Tensor:
             plain_kind = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -31,15 +33,11 @@ class Writer:
             if identity not in copies:  # tied weights stay one tensor
                 buffer = earlier.pop(where, None)
                 if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-                copies[identity] = self._buffers[where] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-                devices.add(tensor.device)
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                copies[identity] = self._buffers[where] = buffer.copy_(tensor.detach())
             return copies[identity]
 
         snapshot: dict[str, Any] = serialization.encode(state, "checkpoint", copy)
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
         return snapshot
 
     def start(self, job: Callable[[], None]) -> None:

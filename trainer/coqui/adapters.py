@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from trainer.config import TrainerConfig
-from trainer.core import batches
+from trainer.core import transfer
 from trainer.core.methods import own_method, parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.engine.protocols import Result
@@ -64,7 +64,7 @@ class Coqui04Adapter:
 
     def prepare_batch(self, batch: Any, device: torch.device) -> Any:
         on_cpu, on_device = self._format
-        batch = batches.to_device(on_cpu(batch) if on_cpu else batch, device)
+        batch = transfer.to_device(on_cpu(batch) if on_cpu else batch, device)
         return on_device(batch) if on_device else batch
 
     def before_backward(self, losses: Result, optimizers: OneOrMany) -> None:

@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from trainer.coqui.means import KeepAverage, Means
 from trainer.coqui.overrides import NEVER_CALLED, ScriptOverrides
 from trainer.core.notices import Notices
 from trainer.core.weights import unwrap
 from trainer.engine.protocols import Overrides
 from trainer.model import TrainerModel
 from trainer.run.datasets import Datasets
+from trainer.run.session import EpochOutcome, Session
 
 _DATA = {f"{kind}_{form}": (kind, form) for kind in ("train", "eval") for form in ("dataset", "samples")}
 # A checkpoint is loaded into these as the trainer is built, so a later one could not be continued.
@@ -41,6 +43,8 @@ class Assignments:
         overrides: Overrides,
         datasets: Datasets,
         use_criterion: Callable[[Any], None],
+        means: Means,
+        session: Session,
     ) -> None:
         self._trainer = trainer
         self._model: nn.Module = trainer.model
@@ -48,6 +52,8 @@ class Assignments:
         self._overrides = overrides
         self._datasets = datasets
         self._use_criterion = use_criterion
+        self._means = means
+        self._session = session
         self._notices = Notices()
         self.has_trained = False  # a `fit` has come to its end
 
@@ -60,6 +66,8 @@ class Assignments:
             )
         if name == "model":
             self._check_model(value)
+        if name == "epochs_done" and self._session.outcome is EpochOutcome.AWAITS_END:
+            self._trainer.end_epoch()  # the script counts the epochs, and the trainer must not count this one again
 
     def apply(self, name: str, value: Any) -> None:
         """After it."""
@@ -68,6 +76,9 @@ class Assignments:
             self._use_criterion(value)
         elif name == "get_criterion":
             self._trainer.criterion = value()
+        elif name in ("keep_avg_train", "keep_avg_eval") and self._resets_means(name, value):
+            del vars(self._trainer)[name]
+            self._means.start_over(name, value)
         elif name in _DATA:
             self._datasets.assign(*_DATA[name], value)
         elif name in NEVER_CALLED and callable(value):
@@ -76,6 +87,11 @@ class Assignments:
             self._notices.warn(f"Assigning to the trainer's {name} does not change how it trains. {remedies[name]}")
         elif name in (*vars(self._overrides), "log") and name not in ("replaced", "backward"):
             self._notices.warn(f"The trainer took its {name} as it was built. Override it in a subclass.")
+
+    def _resets_means(self, name: str, value: Any) -> bool:
+        """An `eval_epoch` that the loop has called is filling in its own."""
+        is_coquis = isinstance(self._model, TrainerModel) or not self._script.is_subclass_own(name)
+        return is_coquis and isinstance(value, KeepAverage | None) and not self._script.due("eval_epoch")
 
     def _check_model(self, value: Any) -> None:
         """A wrapper may serve the script's own overrides."""

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.core.state import RunState
 from trainer.run.reporter import Reporter
 from trainer.run.validation import Validation
-from trainer.scoring.averages import Term
+from trainer.scoring.averages import Averages, Term
 
 _COUNTS = ("skipped_updates", "split_updates")
 
@@ -62,6 +62,9 @@ class _Shown:
         self._averages = KeepAverage()
         self._ours: Mapping[str, Any] = {}
 
+    def adopt(self, averages: KeepAverage) -> None:
+        self._averages = averages
+
     def of(self, this_pass: object, means: Mapping[str, Any], steps: int) -> KeepAverage:
         if this_pass != self._pass:
             self._pass, self._averages, self._ours = this_pass, KeepAverage(), {}
@@ -87,7 +90,8 @@ class Means:
         state = self._state
         if not state.has_training_left:
             return self._train.of(state.epoch, state.train_means, state.batch_idx)
-        running = {} if state.before_closing else self._reporter.own_means(self._reporter.averages, pending)
+        averages = self._reporter.averages
+        running = {} if state.before_closing else self._reporter.own_means(averages.since_mark or averages, pending)
         if state.is_recorded and state.history and not running:
             return self._train.of(state.history[-1]["epoch"], state.history[-1]["train"], state.batch_idx or 1)
         if running or state.has_begun:
@@ -103,6 +107,14 @@ class Means:
             return self._eval.of(latest, latest.means, latest.steps)
         earlier = state.eval_means or (state.history[-1]["eval"] if state.history else {})  # of another launch
         return self._eval.of(latest, earlier, 1) if earlier or (state.has_begun and self._validation.is_on) else None
+
+    def start_over(self, name: str, averages: KeepAverage | None) -> None:
+        """The script has assigned `keep_avg_train` or `keep_avg_eval`. The run's own means stay whole."""
+        is_train = name == "keep_avg_train"
+        if is_train:
+            self._reporter.averages.since_mark = Averages()
+        if (self.train([]) if is_train else self.evaluation()) is not None:  # so that it is part of the present pass
+            (self._train if is_train else self._eval).adopt(averages or KeepAverage())
 
     def best_loss(self, best: Mapping[str, Any] | None) -> dict[str, float | None]:
         """The target's best value, and beside it the training loss of that epoch."""

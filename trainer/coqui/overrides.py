@@ -9,12 +9,15 @@ from trainer.core import rng
 from trainer.core.methods import takes_positional
 from trainer.core.modes import modes_kept
 from trainer.core.notices import Notices
+from trainer.model import TrainerModel
 from trainer.run.detours import Detours
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 CALLED = {"save_checkpoint": 0, "save_best_model": 0, "eval_epoch": 0, "test_run": 0, "format_batch": 1}  # arguments
+
+_NOT_COQUIS = {"evaluate", "predict", "restore_best", "push_to_hub"}  # methods that only our trainer has
 
 _REPLACEMENTS = {
     "training_step": "train_step _model_train_step _compute_loss",
@@ -52,12 +55,14 @@ class ScriptOverrides(Detours):
         self._trainer = trainer
         self._notices = Notices()
         self._due: dict[str, Callable[[], Any]] = {}
+        self._helpers: dict[Callable[..., Any], bool] = {}
         self._fitting: dict[str, Callable[..., Any]] = {}  # whose signatures have been checked
 
     def own(self, name: str) -> Callable[..., Any] | None:
         """The script's version, if it can be called as Coqui's."""
         method = getattr(self._trainer, name)
-        if getattr(method, "__func__", None) in _defaults:
+        function: Any = getattr(method, "__func__", None)
+        if (function in _defaults and function.__name__ == name) or self._is_helper(name, function):
             return None
         if name in CALLED and method != self._fitting.get(name):
             if not (callable(method) and takes_positional(method, CALLED[name])):
@@ -65,6 +70,25 @@ class ScriptOverrides(Detours):
                 return None
             self._fitting[name] = method
         return method if callable(method) else None
+
+    def _is_helper(self, name: str, function: Any) -> bool:
+        """A trainer for a plain module need not come from Coqui's, and may have the name for a purpose of its own."""
+        if not inspect.isfunction(function) or isinstance(self._trainer.model, TrainerModel):
+            return False
+        if function not in self._helpers:
+            code = function.__code__
+            is_new = name not in code.co_names  # it does not wrap the usual method
+            is_used = is_new and self.is_subclass_own(name)
+            is_unlike = code.co_argcount - 1 > CALLED.get(name, code.co_argcount) or bool(
+                _NOT_COQUIS.intersection(code.co_names)
+            )
+            self._helpers[function] = is_used or (is_new and is_unlike)
+            if self._helpers[function] and not is_used:
+                self._notices.warn(
+                    f"The loop does not call the trainer's {name}, which is unlike that of Coqui's trainer. "
+                    f"Rename it, or call super().{name} in it if it is an override."
+                )
+        return self._helpers[function]
 
     def _warn_of_signature(self, name: str, wanted: str) -> None:
         if not self.is_subclass_own(name):
@@ -144,15 +168,24 @@ class ScriptOverrides(Detours):
         else:
             write()
 
-    def save_best(self, write_if_better: Callable[[], None], wait: Callable[[], None]) -> None:
+    @property
+    def may_revise_best(self) -> bool:
+        return self.own("save_best_model") is not None
+
+    def save_best(self, write_if_better: Callable[[dict[str, float]], None], wait: Callable[[], None]) -> None:
+        def shown() -> dict[str, float]:
+            averages = self._trainer.keep_avg_eval or self._trainer.keep_avg_train
+            return means_in(getattr(averages, "avg_values", {}))
+
         def write_whole() -> None:
-            write_if_better()
+            write_if_better({name: value for name, value in shown().items() if value != before.get(name)})
             wait()
 
         if (method := self.own("save_best_model")) and not self.due("save_best_model"):
+            before = shown()
             self._around("save_best_model", write_whole, method)
         else:
-            write_if_better()
+            write_if_better({})
 
     def test(self, run_test: Callable[[], None]) -> None:
         self._around("test_run", run_test, self.own("test_run") or run_test)

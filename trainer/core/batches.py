@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import numbers
 import operator
 import os
@@ -18,9 +17,8 @@ from torch.utils.data import default_collate
 from trainer.core.torch_internals import version_of
 
 ARRAYS = (torch.Tensor, np.ndarray)
-_CPU = torch.device("cpu")
 _PLAIN_TENSOR = frozenset([torch.Tensor])
-_is_on_cpu = operator.attrgetter("is_cpu")
+is_on_cpu = operator.attrgetter("is_cpu")
 
 
 def named_parts(batch: Any) -> Mapping[str, Any] | None:
@@ -87,32 +85,9 @@ def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
     return batch if all(new is old for new, old in zip(changed, children, strict=True)) else rebuild(batch, changed)
 
 
-def _is_list_of_tensors(batch: Any) -> bool:
+def is_list_of_tensors(batch: Any) -> bool:
     """The usual batch, which has short cuts."""
     return type(batch) is list and _PLAIN_TENSOR.issuperset(map(type, batch))
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device == _CPU and _is_list_of_tensors(batch) and all(map(_is_on_cpu, batch)):
-        return batch
-    return map_tensors(batch, lambda leaf: _upload(leaf, device) if device.type == "cuda" else leaf.to(device))
-
-
-def _upload(leaf: Any, device: torch.device) -> Any:
-    """Copy a pinned tensor on a stream of its own, so that it overlaps with the work that is already queued."""
-    if not (isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.is_pinned()):
-        return leaf.to(device)
-    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
-    with torch.cuda.stream(copying):
-        uploaded = leaf.to(device, non_blocking=True)
-    computing.wait_stream(copying)
-    uploaded.record_stream(computing)  # or its memory could go to the next copy while it is still in use
-    return uploaded
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
 
 
 def own_copy(batch: Any) -> Any:
@@ -126,7 +101,7 @@ def to_cpu(batch: Any) -> Any:
 
 def versions(batch: Any) -> list[int]:
     """Counters that move when one of the batch's tensors is changed in place."""
-    parts = batch if _is_list_of_tensors(batch) else leaves(batch)
+    parts = batch if is_list_of_tensors(batch) else leaves(batch)
     return [version_of(each) for each in parts if isinstance(each, torch.Tensor) and not each.is_inference()]
 
 

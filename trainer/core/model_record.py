@@ -1,10 +1,13 @@
 """What a `TrainerModel` carries besides its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
+
+from trainer.core import placement
 
 
 @dataclass
@@ -17,6 +20,11 @@ class ModelRecord:
     history: list[dict[str, Any]] = field(default_factory=list)
     inference_state: dict[str, Any] = field(default_factory=dict)
     training_state: Callable[[], dict[str, Any] | None] | None = None
+    on_device: Sequence[str] = ()  # the paths of loaded tensors in `inference_state` that belong with the weights
+
+    def move_to(self, model: Any, device: torch.device) -> None:
+        if self.on_device:
+            model.inference_state.update(placement.placed(model.inference_state, self.on_device, device))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "training_state": None}  # a copy of the model does not drag the trainer along

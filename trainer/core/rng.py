@@ -128,6 +128,29 @@ class RngSnapshot:
     def restore(self) -> None:
         restore(self._state, self._device)
 
+    def moved_since(self, earlier: "RngSnapshot") -> set[str]:
+        """The names of the generators that stand elsewhere."""
+        return {name for name, state in self._state.items() if not _is_same(state, earlier._state[name])}
+
+    def restore_only(self, names: set[str]) -> None:
+        if names:
+            restore(RngSnapshot(self._device)._state | {name: self._state[name] for name in names}, self._device)
+
+
+def _is_same(state: Any, other: Any) -> bool:
+    if state is other:
+        return True
+    if isinstance(state, dict):
+        return state.keys() == other.keys() and all(_is_same(state[key], other[key]) for key in state)
+    return state == other if isinstance(state, tuple) else np.array_equal(state, other)
+
+
+def has_dropout_of_cudnn(modules: Sequence[torch.nn.Module], device: torch.device) -> bool:
+    """cuDNN keeps the state of a recurrent layer's dropout to itself, and derives it anew when the generator is set."""
+    layers = (each for module in modules for each in module.modules() if isinstance(each, torch.nn.RNNBase))
+    is_cudnn = device.type == "cuda" and torch.backends.cudnn.enabled
+    return is_cudnn and any(each.dropout and each.num_layers > 1 for each in layers)
+
 
 class GlobalGenerators(Stateful):
     """The run's place in the global generators. The script has its own, and gets it back whenever a call returns.

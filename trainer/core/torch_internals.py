@@ -75,6 +75,23 @@ def with_versions_of(own_state: Mapping[str, Any], state: Mapping[str, Any]) -> 
     return versioned  # type: ignore[no-any-return]
 
 
+def compile_call(module: Any, compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """What `Module.compile` does, with another compiler, and also for torch's own modules, which that passes over."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return module._call_impl(*arguments, **keywords)
+
+    call.__code__ = call.__code__.replace()  # compilations are counted per code object
+    module._compiled_call_impl = compiler(call)
+
+
+def allow_compilations(count: int) -> None:
+    from torch._dynamo import config
+
+    name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"  # before torch 2.7
+    setattr(config, name, max(count, getattr(config, name)))
+
+
 # Optimizers
 
 _LABELLED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
@@ -121,7 +138,19 @@ def set_last_rates(scheduler: LRScheduler, rates: Sequence[Any]) -> None:
     scheduler._last_lr = list(rates)
 
 
-# What the index of a sharded checkpoint names, besides public classes
+# Sharded checkpoints
+
+
+def load_shards_alone(tensors: dict[str, Tensor], folder: str) -> None:
+    """`dcp.load(..., no_dist=True)`, which torch 2.6 lacks."""
+    from torch.distributed.checkpoint._storage_utils import _storage_setup
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
+
+    reader: Any = _storage_setup(None, folder, reader=True)
+    _load_state_dict(tensors, reader, no_dist=True)
+
+
+# What their index names, besides public classes
 
 SHARD_INDEX_CLASSES = ("_MEM_FORMAT_ENCODING", "_StorageInfo")
 LAYOUT_READER = ("torch.serialization", "_get_layout")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
-from trainer.core import batches, rng
+from trainer.core import batches, rng, transfer
 from trainer.core.signals import shield_worker
 
 Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
@@ -80,7 +80,7 @@ def _whole_tensors(loader: DataLoader[Any]) -> Callable[[Sequence[Any]], Any] | 
         try:
             return [tensor.index_select(0, index) for tensor in dataset.tensors]
         except (IndexError, RuntimeError):  # a negative index, or a tensor on another device
-            return [tensor[index] for tensor in dataset.tensors]
+            return [tensor[transfer.to_device(index, tensor.device)] for tensor in dataset.tensors]
 
     return load
 
@@ -91,8 +91,7 @@ class Fetcher:
     def __init__(self, loader: DataLoader[Any], seed: int, pin: bool) -> None:
         self._loader = loader
         self._seed = seed
-        # Only torch's own collation is sure to give tensors that can be pinned.
-        self._pin = pin and (loader.pin_memory or loader.collate_fn in (default_collate, batches.collate))
+        self._pin = pin
         self._orders = _Orders()
         self._workers: DataLoader[Any] | None = None
         whole = _whole_tensors(loader)
@@ -105,11 +104,13 @@ class Fetcher:
             return iter(self._worker_loader())
         load = _whole_tensors(self._loader) or _Load(self._loader)  # anew, as a hook may have changed the dataset
         loaded = (load(indices) for _, indices in orders)
-        return (batches.map_tensors(batch, _pinned) for batch in loaded) if self._pin else loaded
+        return map(transfer.pinned, loaded) if self._pin else loaded
 
     def _worker_loader(self) -> DataLoader[Any]:
         if self._workers is None:
             loader = self._loader
+            # torch's pinning thread may change a container's type. A collator's batch is pinned as it is uploaded.
+            is_plain = loader.collate_fn in (default_collate, batches.collate)
             self._workers = DataLoader(
                 _Load(loader),  # type: ignore[arg-type]
                 batch_size=None,
@@ -122,7 +123,7 @@ class Fetcher:
                 prefetch_factor=loader.prefetch_factor,
                 multiprocessing_context=loader.multiprocessing_context,
                 timeout=loader.timeout,
-                pin_memory=self._pin,
+                pin_memory=self._pin and (loader.pin_memory or is_plain),
                 generator=torch.Generator(),  # or making an iterator would draw from the training RNG
             )
         self._workers.generator.manual_seed(self._seed)
@@ -131,10 +132,6 @@ class Fetcher:
     def close(self) -> None:
         """Let the workers end."""
         self._workers = None
-
-
-def _pinned(leaf: Any) -> Any:
-    return leaf.pin_memory() if isinstance(leaf, torch.Tensor) and leaf.is_cpu else leaf
 
 
 def with_fresh_workers(loader: Any) -> Any:

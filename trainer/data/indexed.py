@@ -20,9 +20,10 @@ from torch.utils.data import (
 
 from trainer.core import rng, samples
 from trainer.core.attributes import AttributeSnapshot
+from trainer.data.content import content_of, length_of
 from trainer.data.fetch import Fetcher, Order
 from trainer.data.order import compact, known_order
-from trainer.data.source import Item, Source, content_of, has_state, length_of
+from trainer.data.source import Item, Source, has_state
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
@@ -51,10 +52,12 @@ def _is_torchs(sampler: object) -> bool:
 class IndexedSource(Source):
     """`purpose` is "train", "eval" (no sample is repeated as padding) or "predict" (also in dataset order)."""
 
-    def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, pin: bool):
-        super().__init__(loader, seed, processes, limit, purpose)
+    def __init__(
+        self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, device: torch.device
+    ) -> None:
+        super().__init__(loader, seed, processes, limit, purpose, device)
         self._items_are_batches = loader.batch_sampler is None
-        self._fetcher = Fetcher(loader, rng.derive_seed(seed, "workers", processes.rank), pin)
+        self._fetcher = Fetcher(loader, rng.derive_seed(seed, "workers", processes.rank), self._pin)
         self._generators = rng.own_generators([loader, *self._samplers])
         self._stateful_samplers = [each for each in self._samplers if has_state(each)]
         self._stateful_data = [loader.dataset] if has_state(loader.dataset) and loader.num_workers == 0 else []
@@ -70,6 +73,7 @@ class IndexedSource(Source):
         self._all_edges: Sequence[int] = (0,)
         self._batches_used = 0
         self._taken = (0, 0)  # the batches and samples that will be used once the caller commits
+        self._own_taken = 0
         self._batches: Iterator[Any] | None = None
         self._opaque_samplers = [each for each in self._samplers if not (_is_torchs(each) or has_state(each))]
         self._stateful = [*self._stateful_samplers, *self._stateful_data] if purpose == "train" else []
@@ -90,6 +94,10 @@ class IndexedSource(Source):
         later = self._all_edges[bisect.bisect_right(self._all_edges, self._samples_used) :]
         self._edges = compact(itertools.chain([self._samples_used], later))
         self._batches_used = 0
+        self._forget_loaded()
+        self._ahead.start_over()
+
+    def _forget_loaded(self) -> None:
         self._loaded.clear()
         self._batches = None
 
@@ -202,6 +210,20 @@ class IndexedSource(Source):
             yield seed, indices[edges[batch] : edges[batch + 1]]
 
     def take(self, count: int) -> list[Item]:
+        if self._ahead.is_on:
+            if count != self._count:
+                self._ahead.drop()
+            if not self._ahead.settle() or count != self._count:
+                self._forget_loaded()
+        end = self._load(count)
+        self._count, self._taken, self._own_taken = count, (end, self._edges[end]), len(self._loaded)
+        return list(self._loaded)
+
+    def load_ahead(self) -> None:
+        self._ahead.run(lambda: self._load(2 * self._count), [self.loader.dataset, self.loader.collate_fn])
+
+    def _load(self, count: int) -> int:
+        """Have this process's batches of the next `count` steps loaded. Returns where those steps end."""
         first, stride = self._turns()
         edges, loaded = self._edges, self._loaded
         end = min(self._batches_used + count * stride, len(edges) - 1)
@@ -216,8 +238,7 @@ class IndexedSource(Source):
             else:
                 loaded.append((content, size, size))
         self._batches = source
-        self._taken = (end, edges[end])
-        return list(loaded)
+        return end
 
     def peek(self, count: int) -> list[Item]:
         before = self._capture([], self._stateful_data)
@@ -229,7 +250,8 @@ class IndexedSource(Source):
 
     def commit(self) -> None:
         self._batches_used, self._samples_used = self._taken
-        self._loaded.clear()
+        for _ in range(min(self._own_taken, len(self._loaded))):  # a hook may have closed the source
+            self._loaded.popleft()
 
     def exhausted(self) -> bool:
         return self._batches_used >= len(self._edges) - 1
@@ -251,8 +273,8 @@ class IndexedSource(Source):
         )
 
     def close(self) -> None:
-        self._batches = None
-        self._loaded.clear()
+        self._forget_loaded()
+        self._ahead.drop()
         self._fetcher.close()
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainer.core import batches, rng
 from trainer.core.parts import Stateful
 from trainer.core.signals import NO_SIGNALS, Signals
-from trainer.data.source import Source, has_state, length_of
+from trainer.data.content import length_of
+from trainer.data.source import Source, has_state
 
 log = logging.getLogger("trainer")
 

@@ -4,15 +4,15 @@ import abc
 import copy
 import logging
 from collections import deque
-from collections.abc import Sized
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import Dataset, DistributedSampler, Sampler, TensorDataset
+from torch.utils.data import DistributedSampler, Sampler, SubsetRandomSampler
 
-from trainer.core import batches, rng
+from trainer.core import batches, rng, transfer
 from trainer.core.signals import NO_SIGNALS
+from trainer.data.content import content_of
+from trainer.data.lookahead import Lookahead
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
@@ -34,28 +34,8 @@ def samplers_of(loader: Any) -> list[Any]:
     return chain
 
 
-def length_of(data: Any) -> int | None:
-    try:
-        return len(data) if isinstance(data, Sized) else None
-    except (TypeError, NotImplementedError):  # a DataLoader over a stream has a `__len__` that fails
-        return None
-
-
 def has_state(thing: Any) -> bool:
     return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
-
-
-def content_of(dataset: Any, depth: int = 0) -> int:
-    """A checksum of what a dataset holds, from the attributes that have an entry per sample. It loads no sample."""
-    size = length_of(dataset) or 0
-    parts: list[Any] = [size, getattr(dataset, "_fingerprint", None)]  # a Hugging Face dataset keeps one
-    attributes = [dataset] if isinstance(dataset, list | tuple) else list(getattr(dataset, "__dict__", {}).values())
-    for value in [*attributes, *(dataset.tensors if isinstance(dataset, TensorDataset) else ())]:
-        if isinstance(value, list | tuple | range | torch.Tensor | np.ndarray) and length_of(value) == size > 0:
-            parts.append([value[place] for place in range(size - 1, -1, -max(1, size // 16))])
-        elif depth < 4 and (isinstance(value, Dataset) or hasattr(value, "_fingerprint")):
-            parts.append(content_of(value, depth + 1))
-    return batches.fingerprint(parts)
 
 
 class Feed(abc.ABC):
@@ -73,6 +53,13 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def exhausted(self) -> bool: ...
 
+    @property
+    def loads_ahead(self) -> bool:
+        return False
+
+    def load_ahead(self) -> None:  # noqa: B027 - only a feed that `loads_ahead` is asked
+        """Load the window after the one that is taken. Any error waits until that window is taken."""
+
 
 class Source(Feed):
     """One pass over the data at a time, at a position that can be saved."""
@@ -80,8 +67,19 @@ class Source(Feed):
     uses_training_rng = False
     can_retake = True  # whether a checkpoint is right while batches are taken but not committed
 
-    def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str) -> None:
+    def __init__(
+        self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, device: torch.device
+    ) -> None:
         self.loader = loader
+        self._pin = transfer.can_pin(device)
+        self._stateful_data: list[Any] = []  # whose state loading ahead must leave where it was
+        loads_here = not getattr(loader, "num_workers", 0) and not isinstance(loader, list | tuple)
+        self._ahead = Lookahead(
+            purpose == "train" and device.type != "cpu" and loads_here,
+            lambda: self._capture([], self._stateful_data),
+            lambda state: self._restore([], self._stateful_data, state),
+        )
+        self._count = 0  # that the last window asked for
         self.shared = True  # the processes take turns at one sequence, rather than each having its own
         self.signals = NO_SIGNALS  # whoever can save the run during a wait for data gives it the real ones
         self._seed = seed
@@ -90,16 +88,23 @@ class Source(Feed):
         self._purpose = purpose
         data = getattr(loader, "dataset", loader)
         is_fixed = purpose == "train" and not has_state(data)  # one with state may get its content from that
-        self._first_content = content_of(data) if is_fixed else None  # before any sample is loaded
+        self._first_content: int | None = None  # before any sample is loaded
         self._epoch: int | None = None
         self._samples_used = 0
         self._loaded: deque[Item] = deque()
         self._samplers = samplers_of(loader)
+        if is_fixed:
+            chosen = [list(each.indices) for each in self._samplers if isinstance(each, SubsetRandomSampler)]
+            self._first_content = batches.fingerprint([content_of(each) for each in (data, *chosen)])
         self._saved: dict[str, Any] | None = None
 
     @abc.abstractmethod
     def start(self, epoch: int) -> None:
         """Begin a pass, or go on with it."""
+
+    @property
+    def loads_ahead(self) -> bool:
+        return self._ahead.is_on
 
     def peek(self, count: int) -> list[Item]:
         """The same, for a trial that the run must not notice."""

@@ -4,26 +4,29 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from trainer.core import rng
+from trainer.data.content import length_of
 from trainer.data.indexed import IndexedSource, is_indexed
-from trainer.data.source import Source, length_of
+from trainer.data.source import Source
 from trainer.data.stream import StreamSource
 from trainer.parallel.processes import Processes
 
 _OVERFIT_STEPS_FOR_A_STREAM = 100
 
 
-def make_source(loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, pin: bool) -> Source:
-    if is_indexed(loader):
-        return IndexedSource(loader, seed, processes, limit, purpose, pin)
-    return StreamSource(loader, seed, processes, limit, purpose)
+def make_source(
+    loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, device: torch.device = rng.CPU
+) -> Source:
+    return (IndexedSource if is_indexed(loader) else StreamSource)(loader, seed, processes, limit, purpose, device)
 
 
 class Repeated:
     """A loader's first batch, once for each batch that the loader has."""
 
     def __init__(self, loader: Any, seed: int, limit: int | None) -> None:
-        source = make_source(loader, seed, Processes(), limit, "train", pin=False)
+        source = make_source(loader, seed, Processes(), limit, "train")
         with rng.isolated(seed):
             source.start(0)
             self._first = [batch for batch, _, _ in source.take(1)]

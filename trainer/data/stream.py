@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
-from trainer.core import batches, rng, samples
+from trainer.core import batches, rng, samples, transfer
 from trainer.core.signals import Interrupted
+from trainer.data.content import length_of
 from trainer.data.fetch import with_fresh_workers
-from trainer.data.source import Item, Source, has_state, length_of
+from trainer.data.source import Item, Source, has_state
 from trainer.data.stream_units import stream_units
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
@@ -23,8 +25,10 @@ log = logging.getLogger("trainer")
 class StreamSource(Source):
     """A pass over batches that can only be read in order. It draws from generators of its own."""
 
-    def __init__(self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str) -> None:
-        super().__init__(loader, seed, processes, limit, purpose)
+    def __init__(
+        self, loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, device: torch.device
+    ) -> None:
+        super().__init__(loader, seed, processes, limit, purpose, device)
         self._restarts = purpose != "train"
         self._has_workers = getattr(loader, "num_workers", 0) > 0
         dataset = None if self._has_workers else getattr(loader, "dataset", None)
@@ -40,11 +44,12 @@ class StreamSource(Source):
         self._workers = loader.num_workers if isinstance(loader, DataLoader) else 0
         self._first_prints: list[int] = []
         self._first_batch: tuple[int, int] | None = None  # of this pass: its samples and its checksum
-        self._broken_off: Interrupted | None = None  # by a signal, in this pass
+        self._broken_off: BaseException | None = None  # in this pass, by a signal or an error in reading ahead
         # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
         self._rng: dict[str, Any] = {}
         self._at_start: dict[str, Any] = {}
         self._at_position: dict[str, Any] | None = None
+        self._after_taken: dict[str, Any] | None = None  # what `_at_position` will be after the commit
         self._as_given: dict[str, Any] | None = None  # known once a pass has started from no saved state
 
     def rewind(self) -> None:
@@ -66,7 +71,8 @@ class StreamSource(Source):
 
     def _open(self, epoch: int, saved: dict[str, Any] | None) -> None:
         midway = saved is not None and saved["epoch"] == epoch
-        self._broken_off = self._first_batch = None
+        self._broken_off = self._first_batch = self._after_taken = None
+        self._ahead.start_over()
         self._loaded.clear()
         self._units.clear()
         self._epoch, self._ended, self._at_position = epoch, False, None
@@ -176,7 +182,7 @@ class StreamSource(Source):
                 size = samples.count(batch, self._hint).samples
                 if not self._samples_read and not self._restarts:
                     self._first_batch = (size, batches.fingerprint(batch))
-                self._loaded.append((batch, size, self._hint))
+                self._loaded.append((transfer.pinned(batch) if self._pin else batch, size, self._hint))
                 self._units.append(stream_units(batch))
                 self._samples_read += size
                 if self._workers > 1 and len(self._first_prints) <= self._workers:
@@ -206,22 +212,44 @@ class StreamSource(Source):
 
     def take(self, count: int) -> list[Item]:
         first, stride = (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
-        self._read(count * stride)
-        window = list(itertools.islice(self._loaded, count * stride))
+        was_early = self._ahead.has_loaded
+        if self._ahead.is_on and not self._ahead.settle() and was_early:
+            log.warning(
+                "The stream was changed between two updates, after the next one's batches had been read. The change "
+                "comes one update late. Make it at the start of an epoch, or inside the stream."
+            )
+        self._count = count * stride
+        self._read(self._count)
+        window = list(itertools.islice(self._loaded, self._count))
         self._taken = len(window)
         return window[first::stride]
+
+    def load_ahead(self) -> None:
+        reads = [getattr(self.loader, name) for name in ("dataset", "collate_fn") if hasattr(self.loader, name)]
+        self._ahead.run(self._read_ahead, reads or [self.loader])
+
+    def _read_ahead(self) -> None:
+        if self._stateful and len(self._loaded) == self._taken:
+            self._after_taken = self._snapshot()
+        try:
+            self._read(self._taken + self._count)
+        except (Exception, Interrupted) as error:
+            self._broken_off = error
 
     def commit(self) -> None:
         for _ in range(self._taken):
             self._use_one()
-        self._at_position = None
+        self._at_position, self._after_taken = self._after_taken, None
 
     def exhausted(self) -> bool:
         """A wait that a signal breaks off counts as more data. The next safe point or `take` answers the signal."""
-        if not self._loaded and self._stateful and self._broken_off is None:
+        if self._broken_off is not None:
+            return False
+        if not self._loaded and self._stateful:
             self._at_position = self._snapshot()  # looking ahead moves the stream past the position
         try:
-            self._read(1)
+            with self._ahead.not_counting():
+                self._read(1)
         except Interrupted:
             return False
         return not self._loaded

@@ -146,12 +146,13 @@ class AutomaticUpdate(UpdateStyle):
             if optimization.scaler is not None:
                 loss = optimization.scaler.scale(loss)
             if self._has_one_loss:
-                self._reducer.backward(loss, None, piece.is_last and self._backward_is_last)
+                is_final = piece.is_last and self._backward_is_last and self._reducer.carries_news
+                self._reducer.backward(loss, None, self._optimizer_step.news(self._attempt) if is_final else None)
             # Only this optimizer's parameters: a generator's loss must not reach the discriminator's update.
             elif inputs := [each for each in optimization.parameters(index) if each.requires_grad]:
                 optimization.reached.look_at(loss, index)
                 optimization.shared_gradients.swap(index)
-                self._reducer.backward(loss, inputs, False)
+                self._reducer.backward(loss, inputs)
                 optimization.shared_gradients.swap(index)
 
     def _step_optimizer(self, index: int) -> None:

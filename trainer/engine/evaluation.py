@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainer.config import TrainerConfig
-from trainer.core import batches, rng, samples
+from trainer.core import batches, rng, samples, transfer
 from trainer.core.buffers import BufferSnapshot
 from trainer.core.modes import modes_kept
 from trainer.core.state import StepContext
@@ -133,7 +133,7 @@ class Evaluator:
             if metrics.has_objects:
                 for part in processes.gather_on_main(batches.to_cpu(inputs) if processes.is_distributed else inputs):
                     for each in part:
-                        metrics.update_objects(batches.to_device(each, self._device))
+                        metrics.update_objects(transfer.to_device(each, self._device))
             after_batch(step)
         if step < 0:
             raise ValueError(

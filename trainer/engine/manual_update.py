@@ -87,7 +87,8 @@ class ManualUpdate(UpdateStyle):
 
     def _saw_bad_loss(self) -> bool:
         losses = self._attempt.losses.pop(0, [])
-        if losses and self._guard.is_on:
+        if losses and self._guard.is_on:  # no optimizer has stepped since
+            self._attempt.before_waiting()
             self._bad_loss |= self._processes.any(not math.isfinite(sum(read_numbers(losses))))
         return self._bad_loss
 
@@ -163,10 +164,14 @@ class ManualUpdate(UpdateStyle):
             return
         self._context.optimizer_idx = index
         self._optimizer_step.announce(index)
-        # A bad loss shows in the gradients. It is looked at only to tell it from the scaler's overflow.
-        is_bad = optimization.scaler is not None and self._saw_bad_loss()
-        losses = [torch.full((), math.nan, device=optimization.device)] if is_bad else []
-        verdict = self._guard.judge(index, losses, self._state.steps_done)
+        # A bad loss shows in the gradients. It is blamed only to tell it from the scaler's overflow.
+        losses = self._attempt.losses.pop(0, [])
+        if self._bad_loss:
+            losses = [torch.full((), math.nan, device=optimization.device)]
+        if self._guard.reads_device:
+            self._attempt.before_waiting()
+        verdict = self._guard.judge(index, losses, self._state.steps_done, blames_loss=optimization.scaler is not None)
+        self._bad_loss |= self._guard.saw_bad_loss
         self._attempt.verdicts.append(verdict)
         if verdict is Verdict.APPLIED:
             optimization.clip(index, norm_is_fresh=self._guard.is_on)

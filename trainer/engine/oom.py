@@ -22,6 +22,9 @@ _PHRASES = (
     "not enough memory",  # the same, on Windows
     "bad_alloc",
     "_status_alloc_failed",  # cuBLAS, cuDNN, cuSOLVER
+    "cufft_alloc_failed",
+    "_allocation_failed",  # cuDNN 9
+    "invalid buffer size",  # MPS, for one tensor that is too large
 )
 _STEPS_THAT_COUNT_AS_AGAIN = 50
 

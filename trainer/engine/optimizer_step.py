@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import torch
+
 from trainer.core.state import RunState, StepContext
 from trainer.engine.attempt import Attempt
 from trainer.engine.oom import is_out_of_memory
@@ -44,9 +46,10 @@ class OptimizerStep:
         if optimization.scaler is not None:
             optimization.unscale(optimization.optimizers[index])
         self.announce(index)
-        no_loss = attempt.is_weightless or index in attempt.without_loss
-        votes = Votes(no_loss, attempt.is_dropped, attempt.was_split, self._may_have_requests())
-        verdict = self._guard.judge(index, attempt.losses.pop(index, []), self._state.steps_done, votes)
+        losses, step = attempt.losses.pop(index, []), self._state.steps_done
+        if attempt.load_ahead and self._guard.reads_device:
+            attempt.before_waiting()
+        verdict = self._guard.judge(index, losses, step, self._votes(index, attempt), self._reducer.news)
         attempt.was_split = self._guard.anyone_split
         if verdict is Verdict.APPLIED:
             optimization.note_request_to_step(index)
@@ -54,6 +57,15 @@ class OptimizerStep:
             apply()
             optimization.advance(index, positions)
         return verdict
+
+    def _votes(self, index: int, attempt: Attempt) -> Votes:
+        no_loss = attempt.is_weightless or index in attempt.without_loss
+        return Votes(no_loss, attempt.is_dropped, attempt.was_split, self._may_have_requests())
+
+    def news(self, attempt: Attempt) -> torch.Tensor:
+        """What this process adds to the gradients' own message, before its last backward pass."""
+        may_be_edited = self._adapter.edits_gradients or self._hooks.listens("after_backward", "before_update")
+        return self._guard.news_of(attempt.losses[0], self._votes(0, attempt), may_be_edited)
 
     def announce(self, index: int) -> None:
         """Let hooks and the model see the complete, unscaled gradients."""

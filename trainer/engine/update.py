@@ -1,6 +1,7 @@
 """One update: the steps on a window of batches with their events, tried again if memory runs out."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ class Updater:
         self._context = context
         self._current: tuple[Attempt, rng.RngSnapshot | None] | None = None  # with where the generators stood
         has_synced_norms = any(isinstance(each, nn.SyncBatchNorm) for each in modules[0].modules())
+        self._has_dropout_of_cudnn = rng.has_dropout_of_cudnn(modules, optimization.device)
         self._steps_communicate = style.is_manual or has_synced_norms
 
     @property
@@ -69,13 +71,15 @@ class Updater:
         """Of the steps that have run in an update that is not over."""
         return self._current[0].terms if self._current else []
 
-    def run(self, window: Window) -> UpdateResult:
+    def run(self, window: Window, load_ahead: Callable[[], None] | None = None) -> UpdateResult:
         """Train on the window. The caller counts its last step, and announces that step's end.
 
         For a window that `is_open`, the next call goes on with the same update.
+        `load_ahead` is called before the update's first wait for the device.
         """
         start = self._state.progress
         attempt, generators = self._current = self._current or self._begin()
+        attempt.load_ahead = load_ahead
         self.style.begin(attempt)
         try:
             self._try_until_it_fits(window, attempt, start, generators)
@@ -96,6 +100,8 @@ class Updater:
     def _begin(self) -> tuple[Attempt, rng.RngSnapshot | None]:
         self._reducer.prepare()
         self.buffers.take()
+        if self._has_dropout_of_cudnn:  # so that its masks follow from the generator, which a checkpoint holds
+            rng.RngSnapshot(self._optimization.device).restore()
         may_redo = self.style.can_redo and self._oom.splits
         return Attempt(), rng.RngSnapshot(self._optimization.device) if may_redo else None
 

@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 
+from trainer.core import placement
 from trainer.core.parts import Stateful
+from trainer.core.rng import CPU
 from trainer.errors import SettingError, unknown
 from trainer.hooks.base import CALLBACKS, EVENTS, BaseHook, MainProcessHook, check_callback
 from trainer.hooks.progress import ProgressBarHook
 
 log = logging.getLogger("trainer")
+
+_ON_DEVICE = "on device"  # beside the states, and no name of a class
 
 
 @dataclass
@@ -37,7 +41,8 @@ def _own(hook: BaseHook, name: str) -> Any:
 class Dispatcher(Stateful):
     """The listeners of each event, in the order of `ord`, and the state of the hooks among them."""
 
-    def __init__(self, trainer: object, is_main: bool = True) -> None:
+    def __init__(self, trainer: object, is_main: bool = True, device: torch.device = CPU) -> None:
+        self._device = device
         self._trainer = trainer
         self._is_main = is_main
         self.hooks: list[BaseHook] = []
@@ -166,20 +171,30 @@ class Dispatcher(Stateful):
         return "\n".join(lines) or "No hooks."
 
     def state_dict(self, per_rank_only: bool = False) -> dict[str, Any]:
-        return {
+        states = {
             name: self._waiting_states[name] if name in self._waiting_states else hook.state_dict()
             for name, hook in self._active.items()
             if _own(hook, "state_dict") and not (per_rank_only and hook.same_on_all_processes)
         }
+        paths = [] if self._device == CPU else placement.on_device(states)
+        return {**states, _ON_DEVICE: paths} if paths else states
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         """A hook that sets itself up in `before_fit` gets its state after that."""
+        states = placement.placed(states, states.get(_ON_DEVICE, ()), self._device)
         for name, hook in self._active.items():
             if name in states and self._awaits_fit and _own(hook, "before_fit"):
                 self._waiting_states[name] = states[name]
             elif name in states:
                 self._waiting_states.pop(name, None)
-                hook.load_state_dict(states[name])
+                hook.load_state_dict(placement.placed(states[name], self._now_on_device(hook), self._device))
+
+    def _now_on_device(self, hook: BaseHook) -> list[str]:
+        """A checkpoint from a run on the CPU cannot tell."""
+        try:
+            return [] if self._device == CPU else placement.on_device(hook.state_dict())
+        except Exception:  # it has no state before its first step
+            return []
 
     def load_waiting_states(self) -> None:
         self._awaits_fit = False
@@ -187,7 +202,7 @@ class Dispatcher(Stateful):
 
     def report_changes(self, saved: Iterable[str]) -> None:
         now = {name for name, hook in self._active.items() if _own(hook, "state_dict")}
-        for name in sorted(now.symmetric_difference(saved)):
+        for name in sorted(now.symmetric_difference(saved) - {_ON_DEVICE}):
             log.info("Changed on continuing: the hook %s %s.", name, "is new" if name in now else "is gone")
 
 

@@ -2,6 +2,8 @@
 
 import enum
 import logging
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,7 +49,8 @@ class Guard(Stateful):
         self._config = quick_view(config)
         self._processes = processes
         self._in_a_row = [0] * optimization.count
-        # These two ride on the same message as the verdict.
+        # These ride on the same message as the verdict.
+        self.saw_bad_loss = False
         self.anyone_split = False
         self.anyone_may_have_requests = True  # to stop or to save at the coming boundary
 
@@ -59,16 +62,43 @@ class Guard(Stateful):
     def has_failing_streak(self) -> bool:
         return any(self._in_a_row)
 
-    def judge(self, index: int, losses: list[torch.Tensor], step: int, votes: Votes = _NO_VOTES) -> Verdict:
-        """All processes come to the same verdict."""
+    @property
+    def reads_device(self) -> bool:
+        return self.is_on or self._optimization.scaler is not None
+
+    @staticmethod
+    def news_of(losses: list[torch.Tensor], votes: Votes, may_be_edited: bool) -> torch.Tensor:
+        """One number, whose mean over the processes spares a usual update the verdict's own message.
+
+        It is NaN if that message is needed, else positive if there may be requests, else 0.
+        """
+        is_unusual = may_be_edited or votes.no_loss or votes.dropped or votes.split
+        total = losses[0] if len(losses) == 1 else torch.stack(losses).sum()
+        return total * 0 + (math.nan if is_unusual else float(votes.may_have_requests))
+
+    def judge(
+        self,
+        index: int,
+        losses: list[torch.Tensor],
+        step: int,
+        votes: Votes = _NO_VOTES,
+        news: torch.Tensor | None = None,
+        blames_loss: bool = True,
+    ) -> Verdict:
+        """All processes come to the same verdict. Unless it `blames_loss`, the losses are only looked at."""
         optimization, is_on = self._optimization, self.is_on
-        loss_ok = gradient_ok = True
+        loss_ok, gradient_ok, heard = True, True, math.nan
         if is_on or optimization.scaler is not None:
-            loss_ok, gradient_ok = optimization.check(index, losses if is_on else [])
+            loss_ok, gradient_ok, heard = optimization.check(index, losses if is_on else [], news)
         elif optimization.wants_norms and not optimization.clip_limit(index):
             optimization.measure(index)
-        flags = self._processes.sum((not loss_ok, not gradient_ok, *votes))
+        if loss_ok and gradient_ok and heard >= 0:  # reduced gradients are the same everywhere
+            flags: Sequence[float] = (0, 0, 0, 0, 0, heard)
+        else:
+            flags = self._processes.sum((not loss_ok, not gradient_ok, *votes))
         bad_loss, bad_gradient, no_loss, dropped, self.anyone_split, self.anyone_may_have_requests = map(bool, flags)
+        self.saw_bad_loss = bad_loss
+        bad_loss = bad_loss and blames_loss
         if dropped:
             return Verdict.OUT_OF_MEMORY
         if not (bad_loss or bad_gradient):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from trainer.core.serialization import is_storable
+from trainer.core.serialization import is_plain_data, is_storable
 from trainer.settings.values import merge
 
 
@@ -14,7 +14,8 @@ def _left_out(owner: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, An
     """What the owner's `state_dict` holds and a checkpoint cannot, by its path, at any depth."""
     seen.add(id(owner))
     for key, value in getattr(owner, "state_dict", dict)().items():
-        items = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
+        items: Any = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
+        items = value.items() if isinstance(value, dict) else items
         for place, item in items if not is_storable(value) else ():
             if id(item) in seen or isinstance(item, Optimizer) or is_storable(item):
                 continue
@@ -28,7 +29,10 @@ def _has_state(item: object) -> bool:
 
 
 def storable_state(owner: Any) -> dict[str, Any]:
-    return {key: value for key, value in getattr(owner, "state_dict", dict)().items() if is_storable(value)}
+    """Without a `state_dict`, the attributes that are plain data."""
+    if not hasattr(owner, "state_dict"):
+        return {key: value for key, value in getattr(owner, "__dict__", {}).items() if is_plain_data(value)}
+    return {key: value for key, value in owner.state_dict().items() if is_storable(value)}
 
 
 class NestedState:

@@ -39,6 +39,8 @@ class Optimization:
         scaled = config.use_grad_scaler or self.dtype is torch.float16
         self.scaler = torch.amp.GradScaler(device.type) if scaled else None
         self._scaler_has_news = False
+        if scaled:
+            _refuse_half_weights(self.all_parameters(), device)
         if isinstance(config.grad_clip, list) and len(config.grad_clip) not in (0, 1, self.count):
             raise SettingError(f"grad_clip has {len(config.grad_clip)} values, for {self.count} optimizer(s).")
         self.norms: dict[int, torch.Tensor | float] = {}  # of each optimizer's last measured gradient, unclipped
@@ -122,15 +124,15 @@ class Optimization:
         self.norms[index] = norm = norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[attr-defined]
         return norm
 
-    def check(self, index: int, losses: list[torch.Tensor]) -> tuple[bool, bool]:
-        """Whether the losses, and the gradients, are finite. It takes one read from the device."""
+    def check(self, index: int, losses: list[torch.Tensor], news: torch.Tensor | None) -> tuple[bool, bool, float]:
+        """Whether the losses and the gradients are finite, and the value of `news`, in one read from the device."""
         gradients = self.gradients(index)
         if (
             self._quick_check
             and not (self.wants_norms or self.clip_limit(index))
             and self._all_finite(gradients + [each.data for each in losses], *self._quick_check)
         ):
-            return True, True
+            return True, True, math.nan if news is None else news.item()
         if not gradients:
             parts = []
         elif self.clip_limit(index) or type(gradients[0]) is not torch.Tensor:
@@ -140,18 +142,19 @@ class Optimization:
                 parts = torch_internals.norm_of_each(gradients)
             except NotImplementedError:  # sparse
                 parts = [self.measure(index)]
-        if not (tensors := parts + losses):
-            return True, True
+        if not (tensors := parts + losses + ([] if news is None else [news])):
+            return True, True, math.nan
         try:
             numbers = torch.stack(tensors).tolist()
         except RuntimeError:  # a model that is spread over devices
             numbers = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist()
+        heard = math.nan if news is None else numbers.pop()
         norm = math.hypot(*numbers[: len(parts)])
         if not self.clip_limit(index):
             self.norms[index] = norm
         # The norm can overflow although every element is finite.
         finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, gradients)))
-        return math.isfinite(sum(numbers[len(parts) :])), finite
+        return math.isfinite(sum(numbers[len(parts) :])), finite, heard
 
     def _all_finite(self, tensors: list[torch.Tensor], found: torch.Tensor, one: torch.Tensor) -> bool:
         """The scaler's kernel, at scale 1: one call for all tensors, where norms take one for each on the CPU."""
@@ -212,6 +215,16 @@ class Optimization:
         for schedule in self.schedules:
             if schedule.unit == "evaluation" and value is not None:
                 schedule.scheduler.step(value)
+
+
+def _refuse_half_weights(parameters: list[torch.Tensor], device: torch.device) -> None:
+    """The scaler unscales no fp16 gradient, and bf16 ones only on a CPU."""
+    refused = (torch.float16,) if device.type == "cpu" else (torch.float16, torch.bfloat16)
+    if found := [each.dtype for each in parameters if each.requires_grad and each.dtype in refused]:
+        raise SettingError(
+            f"The trained weights are {found[0]}, whose gradients the loss scaler of fp16 cannot unscale. Load the "
+            "model in float32, or set precision='bf16' and leave use_grad_scaler off."
+        )
 
 
 def _is_finite(gradient: torch.Tensor) -> bool:

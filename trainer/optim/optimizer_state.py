@@ -168,13 +168,15 @@ class OptimizerState(Stateful):
 
     def _load_scheduler(self, place: int, state: dict[str, Any], earlier: dict[str, Any] | None) -> None:
         schedule, now = self._optimization.schedules[place], self._as_built["scheduler_states"][place]
-        changed = earlier is not None and repr(earlier) != repr(now)
+        changed = bool(earlier) and repr(earlier) != repr(now)
         if earlier is not None and changed:
             state = merge(earlier, now, state)
             for key in (key for key in now if not key.startswith("_") and repr(earlier.get(key)) != repr(now[key])):
                 log.info("Changed: the schedule's %s, from %s to %s.", key, earlier.get(key), now[key])
         if hasattr(schedule.scheduler, "load_state_dict"):
             schedule.scheduler.load_state_dict(copy.deepcopy(state))
+        elif state:
+            vars(schedule.scheduler).update(copy.deepcopy(state))
         if changed:
             groups = self._optimization.optimizers[schedule.optimizer_idx].param_groups
             torch_internals.set_last_rates(schedule.scheduler, [group["lr"] for group in groups])

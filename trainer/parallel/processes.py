@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainer.parallel import rendezvous
+
 T = TypeVar("T")
 
 _EXIT_PAUSE_SECONDS = 0.05
@@ -42,11 +44,12 @@ class Processes:
             return cls()
         if not dist.is_initialized():
             store, rank, count = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
-            # The launcher's store outlives a restart, and still holds the addresses of the dead workers.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(f"trainer/{attempt}", store)  # type: ignore[attr-defined]
+            store = rendezvous.fresh_store(store, rank, count)
             backend = gpu_backend if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+            if backend != "gloo":
+                rendezvous.refuse_shared_gpu(store, rank, count, device)
+            with rendezvous.connecting_gloo() if backend == "gloo" else contextlib.nullcontext():
+                dist.init_process_group(backend, store=store, rank=rank, world_size=count)
             atexit.register(_leave, backend)
         atexit.unregister(_wait_for_gloo)  # once for any number of trainers, and whoever made the group
         atexit.register(_wait_for_gloo)
@@ -61,6 +64,10 @@ class Processes:
             yield
         finally:
             self.world_size, self.is_distributed = before
+
+    def group_for(self, tensor: torch.Tensor) -> Any:
+        """NCCL takes no tensor from the CPU."""
+        return self._group if tensor.is_cpu else None
 
     def sum(self, values: Sequence[float]) -> Sequence[float]:
         if not self.is_distributed:
@@ -120,7 +127,8 @@ class Processes:
             if len(set(everyones)) > 1:
                 continue
             values = tensor.detach().contiguous()
-            dist.broadcast(values.flatten().view(torch.uint8), src=source)  # as bytes: a backend may lack the dtype
+            as_bytes = values.flatten().view(torch.uint8)  # a backend may lack the dtype
+            dist.broadcast(as_bytes, src=source, group=self.group_for(values))
             if values.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(values)
 
@@ -128,7 +136,8 @@ class Processes:
 @functools.cache
 def _message_group(world: object) -> Any:
     """Messages go over gloo, so that reading one never waits for a GPU."""
-    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    with rendezvous.connecting_gloo():
+        return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
 
 def _wait_for_gloo() -> None:

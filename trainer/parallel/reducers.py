@@ -1,5 +1,6 @@
 """How the gradients of several processes become one."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +19,14 @@ class Reducer:
     """For one process, where there is nothing to share."""
 
     in_flight = False  # a collective has begun, so this process can no longer redo the update alone
+    carries_news = False  # one more number can travel with the gradients
+    news: torch.Tensor | None = None  # its mean over the processes, after `finish`
 
     def prepare(self) -> None:
         """Before each update."""
 
-    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, final: bool) -> None:
-        """`final` says that this process will add nothing more before `finish`."""
+    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, news: torch.Tensor | None = None) -> None:
+        """`news` comes with this process's last pass before `finish`."""
         loss.backward(inputs=inputs)
 
     def finish(self, parameters: list[torch.Tensor]) -> None:
@@ -51,11 +54,13 @@ class AfterBackward(Reducer):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if sparse:
                 gradient = gradient if gradient.is_sparse else gradient.to_sparse(1)
-                dist.all_reduce(gradient)
+                dist.all_reduce(gradient, group=self._processes.group_for(gradient))
                 parameter.grad = gradient / self._processes.world_size
                 continue
             parameter.grad = gradient
-            if bucket and (size > _BUCKET_BYTES or bucket[0].dtype != gradient.dtype):
+            if bucket and (
+                size > _BUCKET_BYTES or (bucket[0].dtype, bucket[0].device) != (gradient.dtype, gradient.device)
+            ):
                 self._reduce(bucket)
                 bucket, size = [], 0
             bucket.append(gradient)
@@ -66,7 +71,7 @@ class AfterBackward(Reducer):
 
     def _reduce(self, gradients: list[torch.Tensor]) -> None:
         flat = torch.cat([each.flatten() for each in gradients]).div_(self._processes.world_size)
-        dist.all_reduce(flat)
+        dist.all_reduce(flat, group=self._processes.group_for(flat))
         for gradient, values in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
             gradient.copy_(values.view(gradient.shape))
 
@@ -82,12 +87,13 @@ class _Holder(nn.Module):
         super().__init__()
         self.held = nn.ParameterList(parameters)
         # DDP starts only when some parameter gets a gradient, and a process without a batch has none.
+        # This one's gradient is the news.
         self.anchor = nn.Parameter(parameters[0].new_zeros(()))
-        # With no unused parameter, DDP would advise the user to turn off a flag that is not theirs.
-        self.unused = nn.Parameter(parameters[0].new_zeros(()))
+        # With no parameter outside the loss, DDP would advise the user to turn off a flag that is not theirs.
+        self.spare = nn.Parameter(parameters[0].new_zeros(()))
 
-    def forward(self, loss: torch.Tensor | None) -> torch.Tensor:
-        return self.anchor * 0 if loss is None else loss + self.anchor * 0
+    def forward(self, loss: torch.Tensor | None, news: torch.Tensor | float) -> torch.Tensor:
+        return self.anchor * news if loss is None else loss + self.anchor * news
 
 
 def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
@@ -98,6 +104,8 @@ def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
 class DuringBackward(Reducer):
     """DDP, overlapping with the last backward pass. A step need not call `forward`, so DDP wraps only its loss."""
 
+    carries_news = True
+
     def __init__(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
         self._parameters = parameters
         self._held: list[int] = []
@@ -105,22 +113,30 @@ class DuringBackward(Reducer):
         self._overlaps: bool | None = None
 
     def prepare(self) -> None:
-        self.in_flight = False
+        self.in_flight, self.news = False, None
         trainable = [each for each in self._parameters() if each.requires_grad]
         if (held := [id(each) for each in trainable]) != self._held:  # frozen or thawed since the last update
             self._held, self._ddp, self._overlaps = held, None, None
             if trainable:
                 self._ddp = nn.parallel.DistributedDataParallel(_Holder(trainable), find_unused_parameters=True)
 
-    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, final: bool) -> None:
+    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, news: torch.Tensor | None = None) -> None:
         if self._overlaps is None:
             self._overlaps = not _has_reentrant_checkpoint(loss)
-        if final and self._overlaps and self._ddp is not None:
-            self.in_flight = True
-            loss = self._ddp(loss)
-        loss.backward()
+        if news is not None and self._overlaps and self._ddp is not None:
+            self._reduce_during_backward(loss, news)
+        else:
+            loss.backward()
 
     def finish(self, parameters: list[torch.Tensor]) -> None:
         if not self.in_flight and self._ddp is not None:
-            self.in_flight = True
-            self._ddp(None).backward()
+            self._reduce_during_backward(None, math.nan)
+
+    def _reduce_during_backward(self, loss: torch.Tensor | None, news: torch.Tensor | float) -> None:
+        holder = self._ddp.module
+        holder.anchor.grad = holder.spare.grad = None
+        # It counts as used, as after accumulation. For an unused parameter, DDP makes the host wait for the device.
+        holder.spare.backward()
+        self.in_flight = True
+        self._ddp(loss, news).backward()
+        self.news = holder.anchor.grad

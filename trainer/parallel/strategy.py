@@ -69,6 +69,7 @@ class Replicated(Strategy):
 
     def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
         all_parameters = all(isinstance(each, nn.Parameter) for each in parameters())
-        if single_backward and all_parameters and not has_sparse_gradients(model):
+        on_one_device = len({each.device for each in parameters()}) == 1
+        if single_backward and all_parameters and on_one_device and not has_sparse_gradients(model):
             return DuringBackward(parameters)
         return AfterBackward(self.processes)

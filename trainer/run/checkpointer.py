@@ -183,27 +183,29 @@ class Checkpointer:
 
     def save_if_best(self, value: float | None, for_good: bool = True, direct: bool = False) -> None:
         """Unless `for_good`, the earlier best file stays, for a run that trains on and drops this result."""
-        state, store = self._state, self.store
-        written: list[bool] = []
+        state, store, detours = self._state, self.store, _DIRECT if direct else self._detours
+        written: list[float | None] = []
 
-        def improved() -> bool:
+        def improves(value: float | None) -> bool:
             store.writer.wait()  # a best model that could not be written does not count
             return self._target.improves(value, store.best["value"] if store.best else None)
 
-        def write_if_better() -> None:
-            if is_better and not written:
-                written.append(True)
-                self._write_best(value, for_good)
+        def write_if_better(revised: dict[str, float]) -> None:
+            score = revised.get(self._target.name, value)
+            if may_write and not written and (is_better if score is value else improves(score)):
+                written.append(score)
+                self._write_best(score, for_good)
 
         with self._clock.doing(Activity.SAVING):
-            is_better = state.steps_done >= self._config.save_best_after and self._processes.on_main(improved)
-            if is_better:
+            is_in_time = state.steps_done >= self._config.save_best_after
+            is_better = is_in_time and self._processes.on_main(lambda: improves(value))
+            if may_write := is_better or (is_in_time and detours.may_revise_best):
                 self._gather_to_save()
             if self._writes:
                 with self._around_detour():
-                    (_DIRECT if direct else self._detours).save_best(write_if_better, store.writer.wait)
-            if is_better and self._processes.broadcast(bool(written)):
-                write_if_better()  # the other processes only take note
+                    detours.save_best(write_if_better, store.writer.wait)
+            if may_write and (scores := self._processes.broadcast(written)) and not written:
+                self._write_best(scores[0], for_good)  # the other processes only take note
 
     def _write_best(self, value: float | None, for_good: bool) -> None:
         state, contents = self._state, self._contents()

@@ -112,7 +112,7 @@ class Datasets:
         limit = None if whole else self._args.small_run
         if purpose == "train" and self._args.overfit_batch:
             loader, limit = Repeated(loader, seed, limit), None
-        return make_source(loader, seed, self._launch.processes, limit, purpose, pin=self._launch.device.type == "cuda")
+        return make_source(loader, seed, self._launch.processes, limit, purpose, self._launch.device)
 
     def source_for(self, data: Any, purpose: str) -> Source:
         """For data that is passed to `evaluate` or `predict`."""

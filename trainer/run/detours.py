@@ -19,9 +19,13 @@ class Detours:
         """On the main process. With sharding, on all."""
         write()
 
-    def save_best(self, write_if_better: Callable[[], None], wait: Callable[[], None]) -> None:
-        """Likewise, after each scored evaluation."""
-        write_if_better()
+    @property
+    def may_revise_best(self) -> bool:
+        return False
+
+    def save_best(self, write_if_better: Callable[[dict[str, float]], None], wait: Callable[[], None]) -> None:
+        """Likewise, after each scored evaluation. `write_if_better` takes the means that the script has revised."""
+        write_if_better({})
 
     def evaluate(self, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
         """The means, which are empty if there was no evaluation."""

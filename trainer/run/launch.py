@@ -197,12 +197,18 @@ class Launch:
         if self.config.run_name == TrainerConfig.run_name:
             raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
         named = search.runs_named(self._output_path, self.config.run_name, (run_folder.OUR_STAMP, self.foreign.stamp))
-        runs = [each for each in named if each.launch.get("small_run", args.small_run) == args.small_run]
+        trial = self._trial_settings().items()
+        runs = [each for each in named if all(each.launch.get(name, value) == value for name, value in trial)]
         if args.continue_path:  # the same command has made its branch before
             made = [each for each in runs if each.step >= 0 and each.launch.get("branched_from") == self._branch_point]
             return (made[0].path, False) if made else (storage.normalise(args.continue_path), True)
+        # A branch has the name of its original, whose command this is.
+        runs = [each for each in runs if not each.launch.get("branched_from")] or runs
         # Failing one that has trained, one that was killed before it saved.
         return next((each.path for each in runs if each.step > 0), runs[0].path if runs else ""), False
+
+    def _trial_settings(self) -> dict[str, Any]:
+        return {"small_run": self.args.small_run, "overfit_batch": self.args.overfit_batch}
 
     def branch_off(self, checkpoint: str, saved: Mapping[str, Any], logs: list[str]) -> str:
         """Fill the new folder, in which the run then goes on as in its own. Returns the checkpoint's path there."""
@@ -261,7 +267,7 @@ class Launch:
 
     def record(self) -> dict[str, Any]:
         record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
-        return {**record, **self._origin, "small_run": self.args.small_run, "model_settings": self._model_settings}
+        return {**record, **self._origin, **self._trial_settings(), "model_settings": self._model_settings}
 
     def report_changes(self, saved: Mapping[str, Any]) -> None:
         before, now = dict(saved.get("config") or {}), as_data(self.config)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
@@ -119,11 +120,12 @@ class OutsideParameters(Stateful):
 class AboutModel(Stateful):
     """The model's class and size and, of a `TrainerModel`, its arguments, `inference_state` and earlier history."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model = model
+        self._device = device
 
     def state_dict(self) -> dict[str, Any]:
         return checkpoint_format.about_model(self._model)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        checkpoint_format.load_about_model(self._model, state)
+        checkpoint_format.load_about_model(self._model, state, self._device)

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 import torch
 
 from trainer.config import TrainerConfig
+from trainer.data.content import length_of
 from trainer.data.loaders import LoaderSlot
-from trainer.data.source import length_of
 from trainer.engine.oom import is_out_of_memory, release_memory
 from trainer.errors import SettingError
 from trainer.parallel.processes import Processes

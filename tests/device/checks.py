@@ -1,0 +1,375 @@
+"""Where state lands, and when the host waits. `test_second_device.py` runs these; `make test-gpu` runs them on CUDA."""
+
+import copy
+import math
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from tests.kit import (
+    WAYS,
+    Crash,
+    Gan,
+    Noisy,
+    Stepping,
+    at_step,
+    by_hand,
+    chunks,
+    data,
+    files,
+    fit,
+    make,
+    net,
+    outcome,
+    same,
+    written_as,
+)
+from trainer import Classifier, SettingError
+from trainer.hooks import BaseHook, EMAHook, LambdaHook
+
+if os.environ.get("TEST_DEVICE") == "cuda":
+    DEVICE, events = torch.device("cuda", 0), []
+else:
+    from tests.device.second_device import DEVICE, events
+
+on_second_device = pytest.mark.skipif(DEVICE.type == "cuda", reason="only the second device counts, and equals the CPU")
+JOB = {"device": str(DEVICE), "task": Classifier(), "shuffle": False}
+ON_CPU = {**JOB, "device": "cpu"}
+
+
+def on_host(model):
+    return [each.cpu() for each in model.state_dict().values()]
+
+
+class Loud(Dataset):
+    def __init__(self):
+        self.plain, self.scale = data(32), 1.0
+
+    def __len__(self):
+        return len(self.plain)
+
+    def __getitem__(self, index):
+        events.extend(["load"] * (index % 4 == 0))
+        x, y = self.plain[index]
+        return x * self.scale, y
+
+
+class Counted(Loud):
+    """Its samples depend on how many were loaded before."""
+
+    count = 0
+
+    def __getitem__(self, index):
+        self.count += 1
+        x, y = super().__getitem__(index)
+        return x + self.count / 100, y
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples=None):
+        self.samples = samples or Loud()
+
+    def __iter__(self):
+        return (self.samples[index] for index in range(len(self.samples)))
+
+
+class Placed(Stream):
+    place = 0
+
+    def __iter__(self):
+        while self.place < len(self.samples):
+            self.place += 1
+            yield self.samples[self.place - 1]
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+class ManualGan(Gan):
+    def optimize(self, batch, trainer):
+        losses = {}
+        for index, optimizer in enumerate(trainer.optimizer):
+            optimizer.zero_grad()
+            losses[f"loss_{index}"] = self.train_step(batch, None, index)[1]["loss"]
+            self.scaled_backward(losses[f"loss_{index}"], trainer)
+            optimizer.step()
+        return {}, losses
+
+
+def test_the_device_is_a_device():
+    with pytest.raises(RuntimeError):
+        torch.ones(2, device=DEVICE) + torch.ones(2)
+
+
+def test_plain():
+    batches = [[each.to(DEVICE) for each in batch] for batch in chunks(data(), 4)]
+    same(fit(net(), **JOB, train_dataset=list(data())).model, by_hand(net().to(DEVICE), batches))
+
+
+# Waiting
+
+
+def usual_update(build):
+    """The events from one update's start to the next one's."""
+    events.clear()
+    build(hooks=[LambdaHook(before_step=lambda trainer: events.append("|"), after_step=lambda trainer: None)]).fit()
+    return re.sub("copy ", "", " ".join(events)).split("|")[4].split()
+
+
+@on_second_device
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("guard", "expected"), [("skip", ["load", "wait"]), ("off", ["load"])])
+def test_every_way_loads_before_its_one_wait(way, guard, expected):
+    job = {"device": str(DEVICE), "shuffle": False, "on_nonfinite": guard, "grad_clip": 1.0, "train_dataset": Loud()}
+    its_own = ["wait"] * (way == "subclass")  # it returns `loss.item()`
+    assert usual_update(lambda **more: written_as(way, net(norm=True), **job, **more)) == its_own + expected
+
+
+@on_second_device
+@pytest.mark.parametrize("kind", [Gan, ManualGan])
+def test_two_optimizers_wait_once_each(kind):
+    job = {"device": str(DEVICE), "shuffle": False, "train_dataset": Loud()}
+    assert usual_update(lambda **more: make(kind(), **job, **more)) == ["load", "wait", "wait"]
+
+
+@on_second_device
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda: {"train_dataset": Loud(), "data_collator": lambda samples: tuple(default_collate(samples))},
+        lambda: {"train_dataset": Counted()},
+        lambda: {"train_dataset": Stream()},
+        lambda: {"train_dataset": Placed()},
+        lambda: {"train_loader": iter(DataLoader(Loud(), 4))},
+    ],
+)
+def test_all_kinds_of_data_load_before_the_one_wait(given):
+    assert usual_update(lambda **more: make(net(), **JOB, **given(), **more)) == ["load", "wait"]
+
+
+# Loading ahead changes nothing
+
+
+@pytest.mark.parametrize("kind", [Noisy, Counted, Placed, lambda: Stream(Noisy())])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_resume_from_every_step(kind, accumulation):
+    def job(**more):
+        settings = {"epochs": 2, "save_step": 1, "save_n_checkpoints": 0, "grad_accum_steps": accumulation}
+        return fit(net(0.2), **JOB, **settings, train_dataset=kind(), hooks=[EMAHook(0.5)], **more)
+
+    unbroken = job()
+    for step in files(unbroken)[1:9:2]:
+        continued = job(continue_path=unbroken.output_path / f"checkpoint_{step}.pth", branch=True)
+        same(continued.model, unbroken.model)
+        assert continued.history == unbroken.history
+
+
+def rescale(trainer):
+    getattr(trainer.train_dataset, "samples", trainer.train_dataset).scale += 0.5
+
+
+def draw(trainer):
+    trainer.model[0].bias.data += torch.randn(8).to(trainer.device) / 10
+
+
+@on_second_device
+@pytest.mark.parametrize(
+    ("kind", "hook"),
+    [
+        (Noisy, LambdaHook()),
+        (Noisy, LambdaHook(after_update=draw)),
+        (Noisy, at_step(3, draw)),
+        (Loud, LambdaHook(after_update=draw)),
+        (Loud, at_step(3, rescale)),
+        (Loud, at_step(3, lambda trainer: setattr(trainer, "grad_accum_steps", 2))),
+        (Counted, at_step(3, rescale)),
+        (Counted, at_step(3, lambda trainer: trainer.train_dataset.load_state_dict({"count": 0}))),
+        (Stream, LambdaHook(after_step=rescale)),
+    ],
+)
+def test_what_hooks_change_and_draw_comes_out_as_on_the_cpu(kind, hook, warnings_of):
+    on_cpu, on_device = (fit(net(), **job, train_dataset=kind(), hooks=[hook], epochs=2) for job in (ON_CPU, JOB))
+    same(on_host(on_device.model), on_cpu.model, exact=False)
+    assert warnings_of() == []
+
+
+@on_second_device
+def test_a_stream_that_uses_the_model_sees_its_latest_weights():
+    def job(device):
+        model = net()
+
+        def batches():
+            for x, _ in chunks(data(), 4):
+                yield x, (model[-1].bias.detach().cpu() * 1e4).long().remainder(3)[[0, 1, 2, 0]][: len(x)]
+
+        return fit(model, **{**JOB, "device": device}, train_loader=batches()).model
+
+    same(on_host(job(str(DEVICE))), job("cpu"), exact=False)
+
+
+def test_a_late_change_of_a_stream_is_told(warnings_of):
+    fit(net(), **JOB, train_dataset=Stream(), hooks=[at_step(3, rescale)])
+    assert ["one update late" in each for each in warnings_of()] == [True]
+
+
+@pytest.mark.parametrize("kind", [lambda samples: samples, Stream, Placed])
+def test_an_error_in_loading_ahead_comes_after_the_update(kind):
+    class Failing(Loud):
+        def __getitem__(self, index):
+            if index == 17:
+                raise Crash
+            return super().__getitem__(index)
+
+    trainer = make(net(), **JOB, train_dataset=kind(Failing()))
+    with pytest.raises(Crash):
+        trainer.fit()
+    assert files(trainer) == [4]
+    continued = fit(net(), **JOB, train_dataset=kind(Loud()), continue_path=trainer.output_path)
+    same(continued.model, fit(net(), **JOB, train_dataset=kind(Loud())).model)
+
+
+def test_a_skipped_update_loses_no_batch():
+    batches = chunks(data(24), 4)
+    spoilt = copy.deepcopy(batches)
+    spoilt[3][0][0, 0] = math.nan
+    trainer = fit(net(), **JOB, train_loader=iter(spoilt))
+    assert trainer.history[0]["train"]["skipped_updates"] == 1
+    same(on_host(trainer.model), by_hand(net(), batches[:3] + batches[4:]), exact=False)
+
+
+# Where state lands
+
+
+class Totals(BaseHook):
+    """It has tensors on both sides, and some that only training makes."""
+
+    def __init__(self):
+        self.state = {"seen": [], "host": torch.zeros(2)}
+
+    def after_step(self, trainer):
+        self.state["seen"].append(trainer.result["logits"].detach().sum(0))
+        self.state["total"] = torch.stack(self.state["seen"]).sum(0)
+        self.state["host"] = self.state["host"] + torch.ones(2)
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class TotalsFromFit(Totals):
+    def before_fit(self, trainer):
+        self.state = {"seen": [torch.zeros(3, device=trainer.device)], "host": torch.zeros(2)}
+
+
+@pytest.mark.parametrize("kind", [Totals, TotalsFromFit])
+@pytest.mark.parametrize("start_with_eval", [False, True])
+def test_a_hooks_tensors_come_back_where_they_were(kind, start_with_eval):
+    def job(**more):
+        given = {"train_dataset": data(), "eval_dataset": data(), "start_with_eval": start_with_eval, "epochs": 2}
+        return fit(net(), **JOB, **given, hooks=[kind()], **more)
+
+    continued = job(continue_path=job(max_updates=3).output_path)
+    same(continued.get_hook(kind).state, job().get_hook(kind).state)
+
+
+def test_a_hook_goes_from_the_cpu_to_the_device_and_through_a_range_test():
+    class Summing(BaseHook):
+        def __init__(self, device):
+            self.total = torch.zeros(3, device=device)
+
+        def after_step(self, trainer):
+            self.total = self.total + trainer.result["logits"].detach().sum(0)
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    first = fit(net(), **ON_CPU, train_dataset=data(), hooks=[Summing("cpu")], max_updates=2)
+    trainer = make(net(), **JOB, train_dataset=data(), hooks=[Summing(DEVICE)], continue_path=first.output_path)
+    trainer.find_lr(num_updates=10)
+    trainer.fit()
+    unbroken = fit(net(), **ON_CPU, train_dataset=data(), hooks=[Summing("cpu")], max_updates=2 + 4)
+    assert trainer.total_steps_done == 6
+    same(trainer.get_hook(Summing).total.cpu(), unbroken.get_hook(Summing).total, exact=False)
+
+
+class Centred(Stepping):
+    def __init__(self):
+        super().__init__(net())
+
+    def train_step(self, batch, criterion):
+        mean = self.inference_state.setdefault("mean", batch[0].mean(0))
+        self.inference_state.setdefault("table", torch.arange(3))
+        return super().train_step([batch[0] - mean, batch[1]], criterion)
+
+
+def test_inference_state_comes_back_where_it_was():
+    job = {"device": str(DEVICE), "train_dataset": data()}
+    first, unbroken = fit(Centred(), **job, max_updates=2), fit(Centred(), **job)
+    first.model.save("model.pth")
+    continued = fit(Centred(), **job, continue_path=first.output_path)
+    same(continued.model, unbroken.model)
+    for model in (continued.model, Centred.resume("model.pth", DEVICE), fit(Centred.resume("model.pth"), **job).model):
+        same(model.inference_state, unbroken.model.inference_state)
+    assert Centred.resume("model.pth").inference_state["mean"].is_cpu
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.Adam, torch.optim.RMSprop])
+def test_an_optimizer_that_has_state_follows_the_model(kind):
+    def start():
+        model = net()
+        optimizer = kind(model.parameters(), lr=0.01)
+        return by_hand(model, chunks(data(), 8), optimizer=optimizer), optimizer
+
+    (model, optimizer), (expected, its_optimizer) = start(), start()
+    fit(model, **JOB, train_dataset=data(), optimizer=optimizer)
+    same(on_host(model), by_hand(expected, chunks(data(), 4), optimizer=its_optimizer), exact=False)
+
+
+def test_a_run_needs_no_pinned_memory(monkeypatch):
+    refusals = []
+
+    def refuse(tensor):
+        refusals.append(tensor)
+        raise RuntimeError("CUDA error: out of memory")
+
+    expected = outcome_on_host(fit(net(), **JOB, train_dataset=data()))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
+    trainer = fit(net(), **JOB, train_dataset=data())
+    assert refusals and outcome_on_host(trainer) == expected
+    assert Path(trainer.last_checkpoint).exists()
+
+
+def outcome_on_host(trainer):
+    trainer.model.cpu()
+    return outcome(trainer)
+
+
+def test_bf16_weights_with_fp16_precision_are_refused():
+    with pytest.raises(SettingError, match="precision='bf16'"):
+        make(net(dtype=torch.bfloat16), **JOB, train_dataset=data(), mixed_precision=True)
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_host():
+    packed = nn.utils.rnn.pack_sequence([torch.ones(1, 2), torch.ones(3, 2)], enforce_sorted=False)
+    moved = make(net(), **JOB).prepare_input_batch({"text": packed})["text"]
+    assert [each.device.type for each in moved] == [DEVICE.type, "cpu", DEVICE.type, DEVICE.type]
