@@ -84,6 +84,8 @@ def main(argv: list[str] | None = None) -> int:
         arguments.append("--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
     if "--shutdown-timeout" in offered and "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" not in os.environ:
         arguments.append("--shutdown-timeout=300")  # time to finish the update and save
+    elif "--shutdown-timeout" not in offered:
+        print(f"The launcher of torch {torch.__version__} gives a job 30 s to save after a signal.", file=sys.stderr)
     parsed = run.parse_args([*arguments, options.script])
     parsed.training_script_args = for_script  # not parsed: the launcher would take a flag like --r for its own
     try:

@@ -46,6 +46,8 @@ class AutomaticUpdate(UpdateStyle):
 
     def begin(self, attempt: Attempt) -> None:
         super().begin(attempt)
+        if not self._has_one_loss:
+            self._optimization.shared_gradients.find()
         if self._watch is not None:
             self._watch.begin(attempt)
 

@@ -1,5 +1,8 @@
 """Noticing that a step written by the user does the trainer's part: `loss.backward()`, `step()` or `zero_grad()`."""
 
+import operator
+
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -11,6 +14,7 @@ FOREIGN_GRADIENTS = (
     "Gradients arrived through a backward pass that the trainer did not see, so it cannot weight, unscale or share "
     "them. Call {} instead of loss.backward()."
 )
+_gradient_of = operator.attrgetter("grad")
 
 
 class GradientWatch:
@@ -18,6 +22,7 @@ class GradientWatch:
 
     def __init__(self, optimization: Optimization) -> None:
         self._optimization = optimization
+        self._parameters: list[Tensor] = []
         self._noted: list[tuple[int, int] | None] = []
         self._handles: list[RemovableHandle] = []
 
@@ -29,6 +34,7 @@ class GradientWatch:
                     "optimization_step, or run the whole cycle in TrainerModel.optimize."
                 )
 
+        self._parameters = self._optimization.all_parameters()
         self._optimization.foreign_step_hook = refuse_early_step
         optimizers = [each for each in self._optimization.optimizers if isinstance(each, Optimizer)]
         self._handles = [each.register_step_pre_hook(refuse_early_step) for each in optimizers]
@@ -50,5 +56,4 @@ class GradientWatch:
             raise RuntimeError(FOREIGN_GRADIENTS.format("trainer.backward(loss), or just return the loss,"))
 
     def _stamps(self) -> list[tuple[int, int] | None]:
-        parameters = self._optimization.all_parameters()
-        return [None if (each := p.grad) is None else (id(each), version_of(each)) for p in parameters]
+        return [None if each is None else (id(each), version_of(each)) for each in map(_gradient_of, self._parameters)]

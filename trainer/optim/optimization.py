@@ -1,6 +1,7 @@
 """The optimizers with their schedules, clipping and precision."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -66,7 +67,8 @@ class Optimization:
     def all_parameters(self) -> list[torch.Tensor]:
         if self.count == 1:
             return self.parameters(0)
-        return list({id(each): each for index in range(self.count) for each in self.parameters(index)}.values())
+        joined = list(itertools.chain.from_iterable(map(self.parameters, range(self.count))))
+        return list(dict(zip(map(id, joined), joined, strict=True)).values())
 
     def gradients(self, index: int) -> list[torch.Tensor]:
         return [gradient for each in self.parameters(index) if (gradient := each.grad) is not None]

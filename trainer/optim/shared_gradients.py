@@ -13,12 +13,13 @@ class SharedGradients:
         self._parameters_of = parameters_of
         self._optimizers = optimizers
         self._sizes: list[int] = []
-        self._shared: list[list[Tensor]] = []
+        self._shared: list[list[Tensor]] = [[]] * optimizers
         self._held: dict[int, list[Tensor | None]] = {}
 
     def swap(self, index: int) -> None:
         """Exchange `.grad` with this optimizer's own gradients."""
-        shared = self._shared_by(index)
+        if not (shared := self._shared[index]):
+            return
         held = self._held.get(index) or [None] * len(shared)
         self._held[index] = [each.grad for each in shared]
         for parameter, gradient in zip(shared, held, strict=True):
@@ -30,10 +31,10 @@ class SharedGradients:
     def clear(self) -> None:
         self._held.clear()
 
-    def _shared_by(self, index: int) -> list[Tensor]:
+    def find(self) -> None:
+        """Before an update, since an optimizer may have got more parameters."""
         everyones = [self._parameters_of(each) for each in range(self._optimizers)]
         if (sizes := [len(own) for own in everyones]) != self._sizes:
             owners = Counter(id(each) for own in everyones for each in own)
             self._shared = [[each for each in own if owners[id(each)] > 1] for own in everyones]
             self._sizes = sizes
-        return self._shared[index]
