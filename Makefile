@@ -29,7 +29,7 @@ lint: .venv/dev.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/examples.ready
+bench: .venv/dev.ready
 	PYTHON=$(PYTHON) bash benchmarks/setup.sh
 	$(BIN)/python benchmarks/run.py
 

@@ -155,6 +155,28 @@ def transformers(job, folder):
     Own(job.model, args, train_dataset=job.data, data_collator=collate).train()
 
 
+def as_tokens(samples):
+    tokens = torch.stack([sample[0] for sample in samples])
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def steady_lora(job, folder):
+    from trainer import LanguageModel, Trainer, TrainerConfig
+
+    settings = {"optimizer": "AdamW", "grad_clip": 1.0, "lr_scheduler": "WarmupLinear", "save_frozen": False}
+    config = TrainerConfig(epochs=1, batch_size=job.batch_size, device=job.device, save_step=10, **settings)
+    given = {"task": LanguageModel(), "train_dataset": job.data, "data_collator": as_tokens}
+    Trainer(None, config, folder, model=job.model, parse_command_line_args=False, **given).fit()
+
+
+def transformers_lora(job, folder):
+    from transformers import Trainer, TrainingArguments
+
+    settings = {"per_device_train_batch_size": job.batch_size, "save_steps": 10, "remove_unused_columns": False}
+    args = TrainingArguments(folder, num_train_epochs=1, use_cpu=job.device == "cpu", report_to="none", **settings)
+    Trainer(job.model, args, train_dataset=job.data, data_collator=as_tokens).train()
+
+
 def serve(contestant, device, folder):
     torch.set_num_threads(1)
     answers = os.fdopen(os.dup(1), "w", buffering=1)

@@ -22,8 +22,13 @@ RACES = {  # the workload, the number of processes, and the contestants
     "transformer": ("transformer", 1, ["plain", "steady", *PEERS]),
     "gan": ("gan", 1, ["plain", "steady", "ignite", "coqui", "lightning"]),  # Transformers' trainer has one optimizer
     "processes": ("transformer", 2, ["plain_ddp", "steady"]),
+    "lora": ("lora", 1, ["transformers_lora", "steady_lora"]),
     "growth": ("mlp", 1, ["steady", "steady_ten_times_the_epochs", "steady_ten_times_the_data"]),
 }
+
+
+def is_peer(name):
+    return name.partition("_")[0] in PEERS
 
 
 class Contestant:
@@ -31,7 +36,7 @@ class Contestant:
 
     def __init__(self, name, count, device, folder):
         self.name, self.seconds, self.log = name, 1.0, Path(folder, f"{name}.log")
-        python = HERE.parent / ".venv-peers/bin/python" if name in PEERS else sys.executable
+        python = HERE.parent / ".venv-peers/bin/python" if is_peer(name) else sys.executable
         command = [python, HERE / "contestants.py", name, device, folder]
         with self.log.open("a") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True, "bufsize": 1}
@@ -100,7 +105,7 @@ def run_round(contestants, workload, scale, device):
 
 def race(title, options):
     workload, count, names = RACES[title]
-    names = [name for name in names if not (options.no_peers and name in PEERS)]
+    names = [name for name in names if not (options.no_peers and is_peer(name))]
     scale = options.scale * count**2
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         started = (Contestant(name, count, options.device, folder) for name in names)

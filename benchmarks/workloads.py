@@ -58,9 +58,20 @@ class Job:
         return self.model.loss(batch[0], index) if self.is_gan else F.cross_entropy(self.model(batch[0]), batch[1])
 
 
+def gpt2_with_adapter():
+    """It has the size of distilgpt2."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    adapter = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    return get_peft_model(GPT2LMHeadModel(GPT2Config(n_layer=6)), adapter)
+
+
 def make_job(name, device="cpu", scale=1.0):
     torch.manual_seed(0)
-    if name == "convnet":  # the layers of examples/train_mnist.py
+    if name == "lora":
+        model, inputs, batch_size, epochs = gpt2_with_adapter(), torch.randint(50257, (int(2 * 30 * scale), 32)), 2, 1
+    elif name == "convnet":  # the layers of examples/train_mnist.py
         model = nn.Sequential(
             *(nn.Conv2d(1, 32, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU()),
             *(nn.Conv2d(32, 64, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(64), nn.ReLU()),

@@ -17,6 +17,7 @@ COUNTERS = {
     "steps_before_epoch",
     "updates_done",
     "samples_seen",
+    "tokens_seen",
     "evaluations_done",
 }
 

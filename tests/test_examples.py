@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from tests.kit import ROOT, run, same, script
+from tests.language.parts import t5, tokenizer
 from trainer import Trainer
 
 pytestmark = pytest.mark.slow
@@ -69,7 +70,14 @@ def test_the_custom_trainer(example):
     assert max(each.abs().max() for each in names["student"].parameters()) <= 2
 
 
-def test_the_language_model_equals_a_hand_written_loop_and_exports(example, monkeypatch):
+def write_text(name="text.txt", count=45):
+    choose = random.Random(0)
+    Path(name).write_text("\n".join(" ".join(choose.choices("abcdefg", k=choose.randint(1, 9))) for _ in range(count)))
+    return name
+
+
+def tiny_gpt2():
+    """Saved as the folder "tiny"."""
     import tokenizers
     import transformers
 
@@ -80,10 +88,38 @@ def test_the_language_model_equals_a_hand_written_loop_and_exports(example, monk
     sizes = {"vocab_size": 8, "n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
     expected = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
     copy.deepcopy(expected).save_pretrained("tiny")
-    choose = random.Random(0)
-    lines = [" ".join(choose.choices(words[1:], k=choose.randint(1, 9))) for _ in range(45)]
-    Path("text.txt").write_text("\n".join(lines))
-    flags = ["text.txt", "--model", "tiny", "--export", "export", "--config.epochs=1", "--config.shuffle=false"]
+    return expected
+
+
+def test_the_adapter_learns_and_is_all_that_is_saved(example):
+    tiny_gpt2()
+    trainer = example("finetune_lora", write_text(), write_text("code.txt", 5), "--model", "tiny")["trainer"]
+    assert trainer.best["value"] == min(each["eval"]["prose/perplexity"] for each in trainer.history)
+    assert all("lora" in name for name in torch.load(trainer.last_checkpoint)["model"])
+
+
+def test_the_encoder_decoder_is_judged_by_what_it_generates(example):
+    t5().save_pretrained("tiny")
+    tokenizer().save_pretrained("tiny")
+    trainer = example("finetune_seq2seq", write_text(), "--model", "tiny")["trainer"]
+    assert trainer.best["value"] == min(each["eval"]["wer"] for each in trainer.history)
+
+
+def test_pre_training_on_a_stream_is_the_same_after_a_signal(example, monkeypatch):
+    flags = [write_text("held_out.txt"), write_text(count=2000), "--config.train_for=6ktokens", "--config.plot_step=2"]
+    unbroken = example("pretrain_on_a_stream", *flags, "--config.run_name=unbroken")["trainer"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Trainer, "log", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        example("pretrain_on_a_stream", *flags)
+    same(example("pretrain_on_a_stream", *flags)["trainer"].model, unbroken.model)
+    assert unbroken.state.tokens_seen == 6 * 1024
+
+
+def test_the_language_model_equals_a_hand_written_loop_and_exports(example, monkeypatch):
+    import transformers
+
+    expected = tiny_gpt2()
+    flags = [write_text(), "--model", "tiny", "--export", "export", "--config.epochs=1", "--config.shuffle=false"]
     flags += [
         "--config.optimizer=sgd",
         "--config.lr=0.5",

@@ -3,7 +3,7 @@
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.errors import CheckpointError, NonFiniteError, SettingError
 from trainer.model import TrainerModel
-from trainer.tasks import Classifier, LanguageModel, Regressor, Task
+from trainer.tasks import Classifier, LanguageModel, Regressor, Seq2Seq, Task
 from trainer.trainer import Trainer
 from trainer.version import __version__
 
@@ -13,6 +13,7 @@ __all__ = [
     "LanguageModel",
     "NonFiniteError",
     "Regressor",
+    "Seq2Seq",
     "SettingError",
     "Task",
     "Trainer",

@@ -34,6 +34,7 @@ from trainer.engine.automatic_update import AutomaticUpdate
 from trainer.engine.compiled import Compiler
 from trainer.engine.defaults import Defaults
 from trainer.engine.evaluation import Evaluator
+from trainer.engine.generation import TEXT_KEYS, Generation, check_task
 from trainer.engine.gradient_watch import GradientWatch
 from trainer.engine.labels import Labels
 from trainer.engine.manual_update import ManualUpdate
@@ -64,10 +65,12 @@ from trainer.parallel.fsdp import Fsdp, FsdpAlone
 from trainer.parallel.processes import Processes
 from trainer.parallel.strategy import Feature, Replicated, Strategy
 from trainer.run import restore
+from trainer.run.activity import ActivityClock
 from trainer.run.audit import Audit
 from trainer.run.checkpointer import Checkpointer, will_save
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
+from trainer.run.durations import Durations
 from trainer.run.launch import Launch
 from trainer.run.length import RunLength
 from trainer.run.model_state import AboutModel, CriterionWeights, OutsideParameters, TrainableFlags, Weights
@@ -79,7 +82,7 @@ from trainer.run.session import Session
 from trainer.run.validation import Validation
 from trainer.scoring.metric_set import MetricSet
 from trainer.scoring.target import Target
-from trainer.tasks import Task
+from trainer.tasks import Seq2Seq, Task
 from trainer.tuning.trial import Trial, attributes_kept, refuse_lazy_layers
 from trainer.tuning.tuner import Tuner
 
@@ -125,7 +128,7 @@ class Parts:
         """All that a checkpoint holds. A new piece of state is a `Stateful` class and a line here."""
         model = self._model
         parts = [
-            Part("model", Weights(model), Scope.LEARNED),
+            Part(Weights.KEYS, self._model_weights, Scope.LEARNED),
             Part("criteria", self._criterion_weights, Scope.LEARNED),
             Part(TrainableFlags.KEYS, self._flags, Scope.LEARNED),
             Part(OptimizerState.KEYS, self.optimizer_state, Scope.LEARNED),
@@ -142,6 +145,7 @@ class Parts:
             Part("fields", self._counter, Scope.POSITION, per_rank=True),
             Part("shapes", self._compiler, Scope.POSITION, per_rank=True),
             Part("about_model", AboutModel(model, self._launch.device), Scope.RECORD),
+            Part("training_seconds", self.durations, Scope.RECORD),
             Part("provenance", self.provenance, Scope.RECORD),
             Part("last_record", self.reporter.metric_files, Scope.RECORD),
             Part("keeper", self.store, Scope.RECORD),
@@ -156,7 +160,9 @@ class Parts:
         self.adapter = adapter_for(self._model, self._trainer, assets, self._processes)
         self.datasets = Datasets(self._trainer, self._launch, train, evaluation, self.adapter.has_loaders())
         self._counter = SampleCounter()
-        self.length = RunLength(self._launch.args, self._config, self._state, self.datasets.train)
+        self._clock = ActivityClock()
+        self.durations = Durations(self._config, self._state, self._processes, self._clock)
+        self.length = RunLength(self._launch.args, self._config, self._state, self.datasets.train, self.durations)
 
     def make_criteria(self, given: Any) -> OneOrMany:
         """Seeds the generators first: from here on, the model's own code may draw numbers."""
@@ -220,7 +226,7 @@ class Parts:
             self.strategy = (Fsdp if processes.is_distributed else FsdpAlone)(processes, config, self._launch.device)
         else:
             self.strategy = (Replicated if processes.is_distributed else Strategy)(processes)
-        if not isinstance(optimizer, str | None):
+        if not (isinstance(optimizer, str | None) or factories.is_function(optimizer)):
             self.strategy.require(Feature.BUILT_OPTIMIZER)
         if self.adapter.has("optimize"):
             self.strategy.require(Feature.MANUAL_UPDATE)
@@ -235,10 +241,13 @@ class Parts:
             raise SettingError(f"task must be a Task object, such as Classifier(), not {given!r:.80}.")
         own = getattr(self._model, "task", None)
         self._task = given or (own if isinstance(own, Task) else None)
+        check_task(self._model, self._task)
         return self._task
 
     def make_optimizers(self, given: Any, default: str) -> None:
         """From the argument, else the model, else the config."""
+        if factories.is_function(given):
+            given = factories.from_function(given, self._model)
         if not isinstance(given, str | None):
             groups = [group for each in factories.checked_optimizers(given) for group in each.param_groups]
             has_rate = self._config.lr in [group.get("initial_lr", group.get("lr")) for group in groups]
@@ -246,9 +255,12 @@ class Parts:
                 "optimizer", ("lr", "optimizer", "optimizer_params"), () if has_rate else ["lr"]
             )
         self._default_optimizer = default
+        self._has_named_optimizer = False
         given = self.script.ask("get_optimizer", self.default_optimizers) if given is None else given
         self.optimizers = self._optimizers_from(given)
         self.optimizers.remedy = "Pass optimizer= to the constructor, or override get_optimizer."
+        if self._config.weight_decay_on != "all" and not self._has_named_optimizer:
+            log.warning("weight_decay_on has no effect on an optimizer that the script or the model has built.")
         for each in self.optimizers:
             move_state_to_parameters(each)
         if len(self.optimizers) > 1:
@@ -271,12 +283,16 @@ class Parts:
         cls = optimizer_class(name)
         if self.strategy.allows_fused_kernels:
             arguments = factories.fused_if_possible(cls, arguments, self._model)
+        self._has_named_optimizer = True
+        if self._config.weight_decay_on == "matrices":
+            return factories.decaying_matrices_only(cls, arguments, rate, parameters)
         return factories.make_optimizer(cls, arguments, rate, parameters)
 
     def make_target(self, metrics: object) -> Target:
         from_task = self._task and self._task.metrics()
         self._labels = Labels(self._model, self._task)
-        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self.optimizers), self._labels.of)
+        keys = TEXT_KEYS if isinstance(self._task, Seq2Seq) else ()
+        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self.optimizers), self._labels.of, keys)
         name = self._config.target_loss or "loss"
         self._target = Target(name, self._config.target_mode or self._metrics.mode_of(name))
         return self._target
@@ -324,7 +340,7 @@ class Parts:
         self.defaults = Defaults(
             self._model, call, self._task, self._criteria, self._labels, self._counter, self._context
         )
-        self.weigher = Weigher(self._counter, overrides.batch_weight, overrides.split_batch)
+        self.weigher = Weigher(self._counter, overrides.batch_weight, overrides.split_batch, overrides.count_tokens)
         passes_batch = "compute_loss" in overrides.replaced or bool(self.defaults.loss_keywords)
         plain = steps.forward_step(overrides.forward, overrides.compute_loss, self._labels.of, passes_batch)
         self.step = step = self._choose_step(plain, train_step)
@@ -338,17 +354,23 @@ class Parts:
         steps_it = not (self._is_manual or "optimization_step" in overrides.replaced)
         for each in self.optimizers:
             factories.refuse_other_protocols(each, steps_it, will_save(self._config))
-        is_evaluated = self._config.run_eval and self.datasets.eval.exists
+        is_evaluated = (self._config.run_eval or self._config.evaluate_every) and self.datasets.eval.exists
+        self._reported: list[str] = []  # all that an evaluation gives, where that is known beforehand
         if is_evaluated and not (
             overrides.replaced & {"training_step", "evaluation_step"} or self.script.has_evaluation
         ):
             if step.evaluate is None:
                 raise SettingError("There is evaluation data, but the model defines optimize and no eval_step.")
             if step.evaluate is plain and not self._metrics.has_objects:
-                self._target.check(["loss", *self._metrics.names])
+                prefixes = ["", *(f"{name}/" for name in self.datasets.eval.set_names)]
+                self._reported = [prefix + name for prefix in prefixes for name in ("loss", *self._metrics.names)]
         if not step.calls_forward:
             step.train = self.strategy.around_step(self._model, step.train)
             step.evaluate = step.evaluate and self.strategy.around_step(self._model, step.evaluate)
+        self._generation = None
+        if isinstance(self._task, Seq2Seq) and step.evaluate is not None:
+            self._generation = Generation(self._model, self._task, self.strategy, self._context)
+            step.evaluate = self._generation.after(step.evaluate)
         if self._config.compile:
             self._compile()
 
@@ -396,6 +418,9 @@ class Parts:
             self.hooks.add_hook(hook)
         if self._config.progress and not any(isinstance(each, ProgressBarHook) for each in self.hooks.hooks):
             self.hooks.add_hook(ProgressBarHook())
+        may_add_numbers = self._processes.any(self.hooks.listens("after_valid"))
+        if self._reported and not may_add_numbers:
+            self._target.check(self._reported)
 
     # The run
 
@@ -417,6 +442,8 @@ class Parts:
             metric_files=MetricFiles(local if is_main else None, csv_name),
             dashboards=open_dashboards(self._config, local, given_dashboards) if is_main else AsyncDashboards(),
             log_record=self._trainer.log,
+            clock=self._clock,
+            length=self.length,
         )
 
     def make_checkpointer(self) -> None:
@@ -427,6 +454,7 @@ class Parts:
         self.unshared = UnsharedTensors(self._modules, self.optimization, self.strategy)
         self.optimizer_modes = OptimizerModes(list(self.optimizers), self._model)
         self._weights = EvaluationWeights(self._model, self.hooks, self.optimizer_modes)
+        self._model_weights = Weights(self._model, config)
         self._flags = TrainableFlags(self._model)
         self._piece_size = PieceSize()
         self.provenance = Provenance()
@@ -447,10 +475,12 @@ class Parts:
             optimization=self.optimization,
             optimizer_state=self.optimizer_state,
             guard=self.guard,
-            clock=self.reporter.clock,
+            clock=self._clock,
             detours=self.script,
+            durations=self.durations,
+            model_weights=self._model_weights,
         )
-        self.control = Control(self._processes, self.hooks, self._context, self.checkpointer)
+        self.control = Control(self._processes, self.hooks, self._context, self.checkpointer, state)
         if record := record_of(self._model):
             record.earlier_history = record.earlier_history + record.history
             record.history = state.history
@@ -487,6 +517,8 @@ class Parts:
             state,
             context,
             self.script,
+            self.durations,
+            self._generation,
         )
         self.partial_epoch = PartialEpoch(state, self._target, self.validation, checkpointer, reporter, self._processes)
         self.audit = Audit(self._modules, self.optimization, state, self._is_manual)
@@ -543,6 +575,7 @@ class Parts:
             self._processes,
             self._state,
             self._context,
+            self.durations,
         )
         self.assignments = Assignments(
             self._trainer, self.script, self.overrides, self.datasets, self.use_criterion, self.means, self.session
@@ -601,10 +634,9 @@ class Parts:
         if launch.checkpoint_path is not None:
             self._continue_from(launch.checkpoint_path)
         elif args.restore_path:
-            weights = restore.read_weights(args.restore_path)
-            restore.restore_weights(
-                self._model, args.restore_path, weights, self.adapter.layers_to_reinit(self._config)
-            )
+            self._restore_weights(args.restore_path)
+        if launch.checkpoint_path is None:
+            self._model_weights.note_base(args.restore_path)
         if args.best_path and self.store.best is None:
             self.store.best = restore.best_to_beat(args.best_path, self._target, launch.foreign.best_in)
         self.opening.end_construction(continued=launch.checkpoint_path is not None)
@@ -615,12 +647,18 @@ class Parts:
             if not self._processes.is_main:  # its own dropout and augmentation
                 rng.seed_all(rng.derive_seed(self._config.training_seed, self._processes.rank), launch.device)
 
+    def _restore_weights(self, path: str) -> None:
+        restore.restore_weights(self._model, path, self.adapter.layers_to_reinit(self._config))
+
     def _continue_from(self, path: str) -> None:
         launch = self._launch
         saved = launch.read_checkpoint(path, self.strategy.mesh, self.optimization.count, self._target)
         log.info("Continuing from %s.", storage.without_credentials(path))
         if launch.is_branching:
             path = launch.branch_off(path, saved, [JSONL_FILE, self._trainer.trainer_csv_log_file])
+        if base := self._model_weights.base_to_restore(saved, launch.args.restore_path):
+            self._restore_weights(base)
+        self._model_weights.note_base(base)
         self.checkpointer.load(saved, path, launch.continues_in_place)
         launch.report_changes(saved)
         launch.write_settings()

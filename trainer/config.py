@@ -21,7 +21,7 @@ Settings = TypeVar("Settings", bound="_Settings")
 def _setting(default: T, text: str, **limits: Any) -> T:
     """A field with its help text.
 
-    `limits` are `least` (a lower bound), `most`, `choices`, their `synonyms` and `may_be_none`.
+    `limits` are `least` (a lower bound), `most`, `choices`, their `synonyms`, `may_be_none` and `is_duration`.
     A field with a `common_name` leaves a flag whose value does not fit to the script.
     """
     metadata = {"help": text, **limits}
@@ -130,6 +130,15 @@ class TrainerConfig(_Settings):
     compile: bool = _setting(False, "Run the forward pass and loss through torch.compile.")
     channels_last: bool = _setting(False, "Keep convolution weights in channels-last memory format.")
     sharding: str = _setting("none", "Shard the model over the processes with FSDP2.", choices=("none", "fsdp"))
+    train_for: str | None = _setting(None, "Stop after this duration, such as '2B tokens' or '11 h'.", is_duration=True)
+    evaluate_every: str | None = _setting(None, "Duration between further evaluations.", is_duration=True)
+    checkpoint_every: str | None = _setting(None, "Duration between further checkpoints.", is_duration=True)
+    max_eval_batches: int | None = _setting(None, "Evaluate only this many batches of each set.", least=1)
+    save_n_best: int = _setting(1, "Best models to keep.", least=1)
+    save_frozen: bool = _setting(True, "If false, parameters that the run has not trained are stored as checksums.")
+    weight_decay_on: str = _setting(
+        "all", "Which parameters decay. Matrices have two or more dimensions.", choices=("all", "matrices")
+    )
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-__all__ = ["NoamLR", "StepwiseGradualLR", "WarmupCosine", "WarmupLinear"]
+__all__ = ["NoamLR", "StepwiseGradualLR", "WarmupConstant", "WarmupCosine", "WarmupLinear", "WarmupStableDecay"]
 
 
 class NoamLR(LRScheduler):
@@ -76,3 +76,40 @@ class WarmupCosine(WarmupLinear):
 
     def decay(self, progress: float) -> float:
         return 0.5 * (1 + math.cos(math.pi * progress))
+
+
+class WarmupConstant(WarmupLinear):
+    """The same warm-up, after which the rate stays. `total_steps` matters only for a warm-up that is a share."""
+
+    def __init__(
+        self, optimizer: Optimizer, warmup_steps: float = 0, total_steps: int = 0, last_epoch: int = -1
+    ) -> None:
+        if 0 < warmup_steps < 1 and not total_steps:
+            raise ValueError("A warm-up that is a share of the run needs total_steps.")
+        super().__init__(optimizer, total_steps, warmup_steps, last_epoch=last_epoch)
+
+    def decay(self, progress: float) -> float:
+        return 1.0
+
+
+class WarmupStableDecay(WarmupLinear):
+    """The same warm-up, a constant rate, and a straight fall over the last `decay_steps` (a share, if below 1)."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: int,
+        warmup_steps: float = 0,
+        decay_steps: float = 0.1,
+        min_lr_ratio: float = 0.0,
+        last_epoch: int = -1,
+    ) -> None:
+        if decay_steps < 0:
+            raise ValueError(f"decay_steps must not be negative, not {decay_steps}.")
+        self.decay_steps = decay_steps
+        super().__init__(optimizer, total_steps, warmup_steps, min_lr_ratio, last_epoch)
+
+    def decay(self, progress: float) -> float:
+        steps = round(self.decay_steps * self.total_steps if self.decay_steps < 1 else self.decay_steps)
+        steps = min(steps, self.total_steps - self.warmup_steps)
+        return min(1.0, max(0, self.total_steps - self.last_epoch) / steps) if steps > 0 else 1.0

@@ -1,6 +1,7 @@
 """Tasks: a loss, its metrics, and the number of items that the loss covers."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,15 +11,19 @@ import torch
 from torch.nn import functional
 
 from trainer.core import batches
+from trainer.errors import SettingError
 from trainer.metrics import IGNORED_LABEL, accuracy, class_axis, is_binary, perplexity, rmse
 
-__all__ = ["Classifier", "LanguageModel", "Regressor", "Task"]
+__all__ = ["Classifier", "LanguageModel", "Regressor", "Seq2Seq", "Task"]
 
 _FEW_BYTES = 4096
 
 
 class Task:
-    """Subclass it and define `compute_loss`. `batch_weight(batch)` and `split_batch(batch, parts)` are optional."""
+    """Subclass it and define `compute_loss`.
+
+    `batch_weight(batch)`, `split_batch(batch, parts)` and `count_tokens(batch)` are optional.
+    """
 
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
         """The mean loss of a batch, from what the model returned."""
@@ -67,6 +72,22 @@ def count_labels(labels: torch.Tensor, ignored: int = IGNORED_LABEL) -> int:
     if labels.ndim == 1 and not labels.is_cpu and ignored == IGNORED_LABEL:
         return labels.numel()  # counting would wait for the device at each step, and a sample's label is seldom ignored
     return int((labels.to(torch.promote_types(labels.dtype, torch.int32)) != ignored).sum())
+
+
+def count_input_ids(batch: Any) -> int | None:
+    """The items of `input_ids` that `attention_mask` does not hide. None if the batch has no `input_ids`."""
+    named = batches.named_parts(batch) or {}
+    if (tokens := named.get("input_ids")) is None:
+        return None
+    total, mask = _size(tokens), named.get("attention_mask")
+    if mask is None or _size(mask) != total:  # a mask of pairs, as for packed documents, hides no padding
+        return total
+    parts = batches.leaves(mask)
+    return sum(int(each.count_nonzero() if torch.is_tensor(each) else np.count_nonzero(each)) for each in parts)
+
+
+def _size(values: Any) -> int:
+    return sum(math.prod(getattr(each, "shape", ())) for each in batches.leaves(values))
 
 
 class CountingTask(Task):
@@ -147,3 +168,36 @@ class LanguageModel(CountingTask):
 
     def count_items(self, labels: Any) -> float | None:
         return None if labels is None else count_labels(torch.as_tensor(labels)[..., 1:])
+
+    def count_tokens(self, batch: Any) -> int | None:
+        """For a batch without names, whose first part is the tokens."""
+        tokens = batch[0] if isinstance(batch, list | tuple) and batch else batch
+        return tokens.numel() if isinstance(tokens, torch.Tensor) else None
+
+
+class Seq2Seq(CountingTask):
+    """An encoder-decoder's own loss, as a mean over the target tokens. An evaluation also generates.
+
+    Metric objects are fed the decoded `predictions` and `references`, as lists of strings.
+
+    Args:
+        tokenizer: Anything with `batch_decode`, such as a tokenizer or a processor. It is exported with the model.
+        **generate_arguments: For the model's `generate`. Unless they or the model set a length, it is 256 new tokens.
+    """
+
+    def __init__(self, tokenizer: Any, **generate_arguments: Any) -> None:
+        if not callable(getattr(tokenizer, "batch_decode", None)):
+            raise SettingError(f"Seq2Seq needs a tokenizer with batch_decode, not {tokenizer!r:.80}.")
+        self.tokenizer = tokenizer
+        self.generate_arguments = generate_arguments
+
+    def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
+        logits = _required(self, outputs, labels)
+        return functional.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), ignore_index=IGNORED_LABEL)
+
+    def count_items(self, labels: Any) -> float | None:
+        return count_labels(labels) if isinstance(labels, torch.Tensor) else None
+
+    def decode(self, tokens: torch.Tensor) -> list[str]:
+        rows = [[token for token in row if token != IGNORED_LABEL] for row in tokens.tolist()]
+        return list(self.tokenizer.batch_decode(rows, skip_special_tokens=True))

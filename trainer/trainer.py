@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -27,7 +26,8 @@ from trainer.engine import results
 from trainer.engine.protocols import Overrides
 from trainer.errors import NonFiniteError
 from trainer.export.exporter import ExportRequest
-from trainer.export.folder import Names
+from trainer.export.folder import Names, preprocessor_of
+from trainer.export.pretrained import can_save_pretrained
 from trainer.hooks import BaseHook
 from trainer.installation import check_installation
 from trainer.logging import BaseDashboardLogger, ConsoleLogger
@@ -37,6 +37,7 @@ from trainer.logging.messages import LOG_FILE, log
 from trainer.run.activity import Activity
 from trainer.run.datasets import GivenData
 from trainer.run.launch import Launch
+from trainer.run.length import Limit
 from trainer.run.session import EpochOutcome
 from trainer.tasks import Task
 from trainer.tuning.learning_rate import RangeTest
@@ -83,10 +84,11 @@ class Trainer:
     optimizer = Forwarded[OneOrMany]("_parts.optimizers", remedy="Pass optimizer= to the constructor.")
     scheduler = Forwarded[OneOrMany]("_parts.schedulers", remedy="Pass lr_scheduler= to the constructor.")
     scaler = Forwarded[torch.amp.GradScaler | None]("_parts.optimization.scaler", remedy="Set use_grad_scaler.")
+    planned_epochs = Forwarded[int]("_parts.length.epochs")
     is_main = Forwarded[bool]("_launch.processes.is_main")
     is_distributed = Forwarded[bool]("_launch.processes.is_distributed")
     last_checkpoint = Forwarded[str | None]("_parts.checkpointer.last_checkpoint")
-    steps_per_epoch = Forwarded[int | None]("_parts.reporter.steps_per_epoch")
+    steps_per_epoch = Forwarded[int | None]("_parts.durations.steps_per_epoch")
     c_logger = Forwarded[ConsoleLogger]("_parts.reporter.console", writable=True)
     dashboard_logger = Forwarded[Any]("_parts.reporter.dashboards.public")
     model_logger = Forwarded[BaseDashboardLogger]("_parts.reporter.dashboards.for_models")
@@ -175,6 +177,8 @@ class Trainer:
             self._checkpointer = parts.checkpointer
             self._reporter = parts.reporter
             self._evaluations = parts.validation
+            self._durations = parts.durations
+            self._run_length = parts.length
             self._assigned = parts.assignments
             parts.restore()
 
@@ -221,6 +225,7 @@ class Trainer:
                         break
                     self.end_epoch()
                 self._finish()
+                self._run_length.warn_if_cut_short()
             was_over = was_over and self.state.has_begun and not self._run_control.is_stopping
             self._reporter.summarise(self._checkpointer.store, self.last_checkpoint, was_over)
             self._assigned.has_trained = True
@@ -255,7 +260,7 @@ class Trainer:
         source = self._train_data.source
         source.signals = self._run_control.signals
         source.start(epoch_num)
-        self._reporter.steps_per_epoch = source.length()
+        self._durations.steps_per_epoch = source.length()
         stop = self._between_updates(source, self.state.steps_done)  # a continued run may owe an evaluation
         while not stop and (window := self._next_window(source)):
             steps_before = self.state.steps_done
@@ -297,6 +302,8 @@ class Trainer:
     def _train_update(self, source: Feed, window: Window) -> None:
         state, reporter = self.state, self._reporter
         steps_before = state.steps_done
+        self._durations.before_update(window)
+        self._run_length.estimate(window)
         reporter.before_update(window.steps)
         self._run_control.mark(consistent=False)  # saves wait, and an error in here saves nothing
         with reporter.clock.doing(Activity.COMPUTING):
@@ -304,8 +311,11 @@ class Trainer:
             result = self._parts.updater.run(window, load_ahead)
         source.commit()
         state.count_step()
-        state.count_update(window.samples, applied=result.applied, skipped=result.skipped, split=result.split)
-        state.evaluation_due = self._evaluations.is_due(steps_before)
+        state.count_update(
+            window.samples, window.total_tokens, applied=result.applied, skipped=result.skipped, split=result.split
+        )
+        self._durations.after_update()
+        state.evaluation_due |= self._evaluations.is_due(steps_before)
         reporter.after_update(result.terms)
         if result.applied:
             self._hooks.fire("after_update")
@@ -332,10 +342,10 @@ class Trainer:
             save = control.agree() or save
         if guard.has_failing_streak:
             self._raise_if_diverged()
-        if save or self._checkpointer.is_due_by_steps(steps_before):
+        if self._checkpointer.is_due(steps_before) or save:
             self._checkpointer.save()
         is_leaving = control.is_stopping or self._checkpointer.to_load is not None
-        return has_ended or is_leaving or self._has_reached_max_updates()
+        return has_ended or is_leaving or self._run_length.is_reached_by_updates
 
     def end_epoch(self) -> dict[str, Any]:
         """Advance the schedules, evaluate, extend the history and save the best model. Returns the history's entry."""
@@ -367,8 +377,9 @@ class Trainer:
             save = self._run_control.agree()
             # A loop of the user's own has no end for a stop to lead to, so the stop is carried out here.
             is_stopped = self._run_control.is_stopping and not self._run_session.is_whole_run
-            is_last = is_stopped or state.epoch == self.config.epochs
-            if save or (is_last and self.config.save_checkpoints):
+            is_last = is_stopped or state.epoch == self._run_length.epochs
+            is_due = is_last or self._durations.is_due_after("checkpoint_every", state.epoch)
+            if save or (is_due and self.config.save_checkpoints):
                 self._checkpointer.save(wait=is_last)
             if is_stopped:
                 self._run_control.forget_stop()
@@ -406,6 +417,9 @@ class Trainer:
         self._parts.opening.open_fit()
         self._checkpointer.watch_weights()
         self._checkpointer.check_state()
+        self._checkpointer.keep_tokenizer(self._preprocessor())
+        self._durations.warn_of_idle_ones(self._evaluations.has_data)
+        self._durations.start_timing()
 
     def _train_whole_epoch(self) -> None:
         before = self.state.epoch, self.state.phase, self.state.steps_done
@@ -435,6 +449,7 @@ class Trainer:
         parts.updater.buffers.find()
         parts.length.stretch(parts.optimization.schedules)
         parts.audit.start_epoch()
+        self._durations.start_timing()
         self.state.enter_epoch()
 
     def _look_at_first_update(self) -> None:
@@ -445,10 +460,11 @@ class Trainer:
             self._checkpointer.check_state(self._train_data)
 
     def _evaluate_within_epoch(self, source: Feed) -> bool:
-        """Returns whether it did. At the end of the data it does not, since the epoch brings its own evaluation."""
-        means = self._evaluations.run() if self._has_more(source) else None
+        """Returns whether it did. At the end of the data it does not, if the epoch brings its own evaluation."""
+        validation = self._evaluations
+        means = validation.run() if self._has_more(source) or not validation.ends_epoch else None
         self.state.evaluation_due = False
-        if means is not None:
+        if means is not None and validation.is_on:
             self.state.eval_means = means
             self.state.evaluated_at = self.state.steps_done
             self._record_score(self.target.value(means))
@@ -457,12 +473,14 @@ class Trainer:
     def _evaluate_epoch(self) -> None:
         state, validation = self.state, self._evaluations
         self._checkpointer.gather()
-        means = validation.run() if validation.is_on else {}
+        is_scored = validation.ends_epoch or not validation.is_on
+        means = validation.run() if validation.ends_epoch else state.eval_means
         validation.test()
         value = self.target.value(means if validation.is_on else state.train_means)
         state.history.append({"epoch": state.epoch, "train": state.train_means, "eval": means})
         state.phase = Phase.RECORDED
-        self._record_score(value)
+        if is_scored:
+            self._record_score(value)
 
     def _record_score(self, value: float | None) -> None:
         """Give the target's value to all who go by it."""
@@ -480,11 +498,8 @@ class Trainer:
     def _has_more(self, source: Feed) -> bool:
         return self._launch.processes.any(not source.exhausted())
 
-    def _has_reached_max_updates(self) -> bool:
-        return self.state.updates_done >= (self.config.max_updates or math.inf)
-
     def _has_reached_limit(self) -> bool:
-        return self._has_reached_max_updates() or self._run_control.has_ended()
+        return self._run_length.is_reached_by_updates or self._run_control.has_ended()
 
     def _is_over(self) -> bool:
         state = self.state
@@ -493,7 +508,7 @@ class Trainer:
         self._parts.rewinder.load_if_agreed()
         if not state.has_training_left:  # the epoch's end is still to come
             return False
-        if self._run_control.is_stopping or state.epoch >= self.config.epochs:
+        if self._run_control.is_stopping or state.epoch >= self._run_length.epochs:
             return True
         return state.is_recorded and self._has_reached_limit()
 
@@ -557,6 +572,10 @@ class Trainer:
         """Cut a raw batch into pieces, after memory has run out."""
         return self._parts.defaults.split(batch, parts)
 
+    def count_tokens(self, batch: Any) -> int | None:
+        """The tokens in a raw batch: the items of `input_ids` that `attention_mask` does not hide."""
+        return self._parts.defaults.count_tokens(batch)
+
     def create_train_dataloader(self, dataset: Any) -> Any:
         config = self.config
         sizes = {"batch_size": config.batch_size, "workers": config.num_loader_workers}
@@ -604,6 +623,12 @@ class Trainer:
         """Stop after the current update, with a checkpoint. The run can be continued."""
         self._run_control.request_stop()
 
+    def request_evaluation(self) -> None:
+        """Evaluate after the current update, as part of the run: it is recorded, and may give the best model."""
+        if not self._evaluations.has_data:
+            raise ValueError("There is no data to evaluate on. Pass eval_dataset, eval_loader or eval_samples.")
+        self._run_control.request_evaluation()
+
     @replaceable
     def save_checkpoint(self) -> str | None:
         """Write a checkpoint, and return its path once it is complete. Every process must call it.
@@ -637,8 +662,7 @@ class Trainer:
         datasets = self._parts.datasets
         with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
             datasets.eval.refresh()
-            source = datasets.eval.source if eval_dataset is None else datasets.source_for(eval_dataset, "eval")
-            means = self._evaluations.measure(source)
+            means = self._evaluations.measure(None if eval_dataset is None else datasets.sources_for(eval_dataset))
             if not (self._run_control.is_running or self._hooks.is_firing):
                 self._run_control.save_if_requested()
             return means
@@ -741,7 +765,7 @@ class Trainer:
             lr_scheduler=lr_scheduler_file,
         )
         with self._launch.messages.attached():
-            self._parts.exporter().save(path, ExportRequest(names, self.preprocessor, self._dataset_to_export()))
+            self._parts.exporter().save(path, ExportRequest(names, self._preprocessor(), self._dataset_to_export()))
 
     def push_to_hub(
         self,
@@ -773,7 +797,7 @@ class Trainer:
             optimizer=optimizer_filename,
         )
         dataset = self._dataset_to_export()
-        request = ExportRequest(names, self.preprocessor, dataset, push_model, push_optimizer, push_logs)
+        request = ExportRequest(names, self._preprocessor(), dataset, push_model, push_optimizer, push_logs)
         with self._launch.messages.attached():
             return self._parts.exporter().push(repo_id, request, commit_message, private, token)
 
@@ -788,6 +812,12 @@ class Trainer:
             "logs": self.trainer_csv_log_file,
         }
         return Names(**own | {part: name for part, name in given.items() if name is not None})
+
+    def _preprocessor(self) -> Any:
+        """The one that was given, else the model's, else the tokenizer of the task or the collator."""
+        tokenizers = (getattr(each, "tokenizer", None) for each in (self.task, self.data_collator))
+        found = [self.preprocessor, preprocessor_of(self.model), *filter(can_save_pretrained, tokenizers)]
+        return next((each for each in found if each is not None), None)
 
     def _dataset_to_export(self) -> Any:
         return self.train_dataset if self.train_dataset is not None else getattr(self.train_loader, "dataset", None)
@@ -807,6 +837,11 @@ class Trainer:
     def latest_values(self) -> dict[str, float]:
         """This process's scalars from the last update. With `on_nonfinite="off"`, from the last printed one."""
         return self._reporter.latest_values(read_device=self._parts.guard.is_on)
+
+    @property
+    def run_limit(self) -> Limit | None:
+        """What will end the run, as `done`, `total` and `unit`. None if its epochs will."""
+        return self._run_length.limit()
 
     @property
     def best(self) -> dict[str, Any] | None:

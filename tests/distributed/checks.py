@@ -5,9 +5,6 @@ import copy
 import logging
 import math
 import os
-import sys
-import traceback
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
+from tests.distributed.harness import main
 from tests.kit import (
     WAYS,
     Gan,
@@ -637,11 +635,4 @@ def check_going_on_with_another_number_of_processes():
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for name in sys.argv[1:]:
-        try:
-            globals()[name]()
-        except BaseException:
-            Path(f"{name}.failed{RANK}").write_text(traceback.format_exc())
-            raise
-        Path(f"{name}.passed{RANK}").touch()
+    main(globals())

@@ -1,6 +1,5 @@
 """Real processes over gloo. A launch takes long, so `checks.py` puts many checks into one."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,13 +8,14 @@ import psutil
 import pytest
 import torch
 
+from tests.distributed.harness import Launch, checks_in
 from tests.kit import by_hand, chunks, data, fit, free_port, make, net, run, same, script, torchrun
 from trainer import Classifier, distribute
 
 pytestmark = pytest.mark.slow
 
 CHECKS_FILE = Path(__file__).with_name("checks.py")
-CHECKS = re.findall(r"^def (check_\w+)", CHECKS_FILE.read_text(), re.MULTILINE)
+CHECKS = checks_in(CHECKS_FILE)
 ON_THREE = ["check_every_way_equals_the_large_batch", "check_streams", "check_two_optimizers", "check_token_weights"]
 LAUNCH = [sys.executable, "-m", "trainer.distribute", "--script", "train.py"]
 RESIZED = {"task": Classifier(), "train_dataset": data(61), "optimizer_params": {"momentum": 0.9}, "batch_size": 6}
@@ -28,19 +28,17 @@ def launched(tmp_path_factory):
         fit(
             net(), **RESIZED, run_name=name, max_updates=2, output_path=folder / "output", parse_command_line_args=False
         )
-    return folder, run([*torchrun(2), CHECKS_FILE, *CHECKS], status=None, cwd=folder)
+    return Launch(CHECKS_FILE, 2, folder)
 
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_two_processes(launched, name):
-    folder, done = launched
-    errors = "".join(path.read_text() for path in folder.glob(f"{name}.failed*"))
-    assert len(list(folder.glob(f"{name}.passed*"))) == 2, errors or f"not reached: {done.stderr[-300:]}"
+    launched.assert_passed(name)
 
 
 @pytest.mark.parametrize("name", ["none", "fsdp"])
 def test_one_process_then_two_then_one_repeats_and_drops_nothing(launched, name):
-    trainer = make(net(), **RESIZED, run_name=name, auto_resume=True, output_path=launched[0] / "output")
+    trainer = make(net(), **RESIZED, run_name=name, auto_resume=True, output_path=launched.folder / "output")
     assert trainer.state.updates_done == 5
     trainer.fit()
     unbroken = fit(net(), **RESIZED)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trainer.checkpoints import ranking
 from trainer.checkpoints.format import BEST_FILE
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.core import storage
@@ -35,5 +36,8 @@ def copy_run(checkpoint: str, saved: Mapping[str, Any], target: RunFolder, logs:
                 "best_model.pth until it improves on it.",
                 best["step"],
             )
+    for file in ranking.files(best)[1:]:
+        if file != new_name and storage.is_file(storage.join(source, file)):
+            copy(file, file)
     copy(name, new_name)  # last, since it makes the folder a run that can be continued
     return target.file(new_name)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints import history, shards
+from trainer.checkpoints import history, ranking, shards
 from trainer.checkpoints.format import BEST_FILE, FORMAT_VERSION, numbered_files
 from trainer.checkpoints.health import HealthCheck
 from trainer.checkpoints.outbox import Outbox
@@ -74,12 +74,14 @@ class CheckpointStore(Stateful):
         return bool(minutes and monotonic() - self._last_save >= 60 * minutes)
 
     def save(self, name: str, state: dict[str, Any], prune: bool, best: dict[str, Any] | None = None) -> None:
-        """Start writing. With `best`, the file becomes the best model."""
+        """Start writing. `best` is the new record of the best models, which this file is among."""
         self.writer.wait()
         step = state["step"]
         shard_folder = self._processes.broadcast(shards.folder_name(step)) if self._sharded else None
         earlier_best, replaced_shards = self.best, self._own.get(name)
-        self.best = {**best, "file": name} if best else self.best
+        self.best = best or self.best
+        best_files = ranking.files(self.best)
+        is_best = bool(best and best["file"] == name)
         self._own[name] = shard_folder
         self._last_save = self._last_save if best else monotonic()
         date = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
@@ -107,21 +109,21 @@ class CheckpointStore(Stateful):
                 if not self._sharded:
                     self.check_health(snapshot, name)
                 self._flush_logs()  # first, so that the logs of a killed run reach as far as its checkpoint
-                self._write(name, lambda path: checkpoint_format.write_encoded(path, snapshot, **options))
+                self._write(name, is_best, lambda path: checkpoint_format.write_encoded(path, snapshot, **options))
             except BaseException as error:
                 fail(error)
                 return
-            self._tidy(name, step, prune, replaced_shards)
+            self._tidy(name, step, prune, replaced_shards, best_files)
             self._finished.append((name, None))
 
         self.writer.start(job)
 
-    def _write(self, name: str, write: Callable[[str], None]) -> None:
+    def _write(self, name: str, is_best: bool, write: Callable[[str], None]) -> None:
         """To the run folder, or to the outbox if that is at a URL which does not answer."""
 
         def write_in(folder: RunFolder | Outbox) -> None:
             write(folder.file(name))
-            if name.startswith("best_model"):
+            if is_best:
                 storage.copy(folder.file(name), folder.file(BEST_FILE))
 
         if (outbox := self._folder.outbox) is None or self._sharded:
@@ -188,9 +190,8 @@ class CheckpointStore(Stateful):
             self._own = {other: folder for other, folder in self._own.items() if other == name}
         self._has_overflowed = bool(bad)
 
-    def _tidy(self, written: str, step: int, prune: bool, replaced_shards: str | None) -> None:
+    def _tidy(self, written: str, step: int, prune: bool, replaced_shards: str | None, best_files: list[str]) -> None:
         kind = written.rpartition("_")[0]
-        keep = self._config.save_n_checkpoints if kind == "checkpoint" else None if self._config.save_all_best else 1
         folder = self._folder if self._outage is None or self._folder.outbox is None else self._folder.outbox
         try:
             if replaced_shards:
@@ -198,7 +199,11 @@ class CheckpointStore(Stateful):
             present = numbered_files(folder.path, kind)
             own = [name for number, name in present if name in self._own and number <= step]
             gone = {name for name in self._own if name.startswith(kind)} - {name for _, name in present}
-            surplus = [name for name in own[keep:] if self._folder.file(name) != self.pinned] if prune and keep else []
+            if kind == "checkpoint":
+                kept = own[: self._config.save_n_checkpoints or None]
+            else:
+                kept = own if self._config.save_all_best else best_files
+            surplus = [name for name in own if prune and name not in kept and self._folder.file(name) != self.pinned]
             if folder is not self._folder:  # the store may have files of these names too, which stay ours
                 for name in surplus:
                     storage.remove(folder.file(name))

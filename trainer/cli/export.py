@@ -34,6 +34,12 @@ def run(options: argparse.Namespace) -> str:
         state = {"epoch": best["epoch"], "steps_done": best["step"], "history": history}
     has_logs = source.folder is not None and storage.is_file(storage.join(source.folder, CSV_FILE))
     with_optimizer = not (options.no_optimizer or best_weights)  # a saved model's optimizer goes with its last weights
+    described = about.get("pretrained", {})
+    if left_out := [name for name in source.part("frozen").get("checksums", ()) if "adapter" not in described]:
+        raise CheckpointError(
+            f"{source.file} leaves out {len(left_out)} frozen tensor(s), such as {left_out[0]} (save_frozen=False). "
+            "Build the trainer with continue_path, and call its save."
+        )
     contents = export_folder.Contents(
         weights=best_weights or _evaluation_weights(source),
         model_config=about.get("arguments") or None,
@@ -43,6 +49,8 @@ def run(options: argparse.Namespace) -> str:
         schedulers=_as_list(saved.get("scheduler")) if with_optimizer else [],
         state=export_folder.summary_of(state, best) if "step" in saved else {},
         log_file=storage.join(source.folder, CSV_FILE) if source.folder and has_logs and "step" in saved else None,
+        described=described,
+        run_folder=source.folder,
     )
     export_folder.save(options.output, contents, export_folder.Names())
     return printable(storage.without_credentials(f"Exported {source.file} to {options.output}"))

@@ -8,6 +8,7 @@ import torch
 
 from trainer.cli.runs import Run
 from trainer.core import storage
+from trainer.core.duration import Unit, parse_duration
 from trainer.core.state import Phase
 from trainer.export import weights as export_weights
 from trainer.export.curves import is_result
@@ -135,4 +136,11 @@ def _resume(run: Run) -> dict[str, Any] | None:
         limit = "epochs"
     elif config.get("max_updates") and state.get("updates_done", 0) >= config["max_updates"]:
         limit = "max_updates"
+    elif config.get("train_for"):
+        duration = parse_duration(config["train_for"])
+        counts = {Unit.TOKENS: "tokens_seen", Unit.SAMPLES: "samples_seen", Unit.UPDATES: "updates_done"}
+        done = {Unit.EPOCHS: epoch, Unit.SECONDS: run.saved.get("training_seconds", 0)}.get(duration.unit)
+        limit = (
+            "train_for" if (state.get(counts[duration.unit], 0) if done is None else done) >= duration.amount else None
+        )
     return {"epoch": epoch, "batch": batch, "step": run.saved.get("step"), "phase": str(phase), "limit_reached": limit}

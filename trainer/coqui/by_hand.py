@@ -15,6 +15,7 @@ from trainer.engine.update import Updater
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
 from trainer.run.control import Control
+from trainer.run.durations import Durations
 from trainer.run.reporter import Reporter
 from trainer.run.session import Session
 
@@ -65,7 +66,9 @@ class HandFed:
         processes: Processes,
         state: RunState,
         context: StepContext,
+        durations: Durations,
     ) -> None:
+        self._durations = durations
         self._loop = loop
         self._session = session
         self._control = control
@@ -95,7 +98,7 @@ class HandFed:
                 self._open_epoch()
             if step == 0:
                 self._reporter.averages.start_over("whole")
-            self._reporter.steps_per_epoch = steps_in_epoch
+            self._durations.steps_per_epoch = steps_in_epoch
             rates = self._optimization.rates()
             feed = _OneBatch(batch, is_last=step + 1 == steps_in_epoch)
             if not self._train(feed, step, steps_per_update):

@@ -13,7 +13,7 @@ from trainer.core.parts import Stateful
 STORED_KEYS = (
     *("epoch", "batch_idx", "steps_done", "steps_before_epoch", "updates_done", "samples_seen"),
     *("evaluations_done", "target_value", "phase", "evaluation_due", "skipped_in_epoch", "split_in_epoch"),
-    *("train_means", "eval_means", "evaluated_at", "history", "before_closing", "fired"),
+    *("train_means", "eval_means", "evaluated_at", "history", "before_closing", "fired", "tokens_seen"),
 )
 
 
@@ -45,6 +45,7 @@ class RunState(Stateful):
     steps_before_epoch: int = 0
     updates_done: int = 0
     samples_seen: int = 0
+    tokens_seen: int = 0
     evaluations_done: int = 0
     target_value: float | None = None  # at the last evaluation
     phase: str = Phase.NEW
@@ -97,8 +98,11 @@ class RunState(Stateful):
     def leave_step(self) -> None:
         self.batch_idx += 1
 
-    def count_update(self, samples: int, *, applied: bool, skipped: bool = False, split: bool = False) -> None:
+    def count_update(
+        self, samples: int, tokens: int = 0, *, applied: bool, skipped: bool = False, split: bool = False
+    ) -> None:
         self.samples_seen += samples
+        self.tokens_seen += tokens
         self.updates_done += applied
         self.skipped_in_epoch += skipped
         self.split_in_epoch += split

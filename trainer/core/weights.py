@@ -45,6 +45,11 @@ def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {plain_name(model, name): parameter for name, parameter in model.named_parameters()}
 
 
+def plain_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and the buffers."""
+    return {plain_name(model, name): each for name, each in (*model.named_parameters(), *model.named_buffers())}
+
+
 def load_plain_state(model: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
     own = model.state_dict()
     keys = {plain_name(model, key): key for key in own}
@@ -98,10 +103,10 @@ def has_sparse_gradients(model: nn.Module) -> bool:
 def with_averages(
     model: nn.Module, state: dict[str, Any], averages: Mapping[str, torch.Tensor] | None
 ) -> dict[str, Any]:
-    """A state of the model, with these values in place of its parameters, under each name of a tied one."""
+    """A state of the model, with these values in place of its own, under each name of a tied one."""
     averages = averages or {}
-    by_id = {id(p): averages[name].to(p.dtype) for name, p in plain_parameters(model).items() if name in averages}
-    tied = model.named_parameters(remove_duplicate=False)
+    by_id = {id(p): averages[name].to(p.dtype) for name, p in plain_tensors(model).items() if name in averages}
+    tied = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     return state | {plain_name(model, name): by_id[id(p)] for name, p in tied if id(p) in by_id}
 
 
@@ -123,7 +128,7 @@ def values_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def swapped_in(model: nn.Module, weights: Mapping[str, torch.Tensor] | None) -> Iterator[None]:
     """Give the model other values for some parameters. It goes through tensors: not every model can be copied."""
-    parameters = plain_parameters(model) if weights else {}
+    parameters = plain_tensors(model) if weights else {}
     pairs = [(parameters[name], value) for name, value in (weights or {}).items() if name in parameters]
     with values_kept([parameter for parameter, _ in pairs]):
         for parameter, value in pairs:

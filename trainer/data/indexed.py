@@ -266,6 +266,15 @@ class IndexedSource(Source):
             self._compare_with_others()
         return self._steps_for(count)
 
+    def sizes(self) -> tuple[int, int] | None:
+        batcher, processes = self.loader.batch_sampler, self._processes.world_size
+        self.length()  # which settles whether the processes share the data
+        if type(batcher) is not BatchSampler or not self.shared:
+            return None
+        count = min(length_of(batcher.sampler) or 0, self._limit or _MOST_BATCHES * batcher.batch_size)
+        count -= count % batcher.batch_size if batcher.drop_last else 0
+        return (count, batcher.batch_size * processes) if count else None
+
     def _steps_for(self, own_batches: int) -> int:
         """The same on every process, since a schedule may be sized by it."""
         return (

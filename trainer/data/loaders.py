@@ -17,6 +17,8 @@ from trainer.data.source import Source, has_state
 
 log = logging.getLogger("trainer")
 
+_COLUMN_NAMES = {"input_ids", "labels", "label"}
+
 
 class _AsStream(IterableDataset[Any]):
     """Any iterable of samples as a dataset. Its epoch and its state stay its own."""
@@ -73,13 +75,33 @@ def _is_unformatted_hugging_face(dataset: Any) -> bool:
     )
 
 
+def has_named_sets(data: Any) -> bool:
+    """A dict with the key 0 is one dataset."""
+    return isinstance(data, dict) and 0 not in data
+
+
 def check_data(name: str, data: Any) -> None:
+    if name in ("eval_dataset", "eval_loader") and has_named_sets(data):
+        _check_named_sets(name, data)
+        return
+    if isinstance(data, list | tuple) and data and isinstance(data[0], DataLoader):
+        raise TypeError(f"{name} is a list of loaders. Pass one, or several evaluation sets as a dict by name.")
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise TypeError(f"{name} must be a dataset or an iterable, not {type(data).__name__}.")
-    if isinstance(data, dict) and 0 not in data:
+    if has_named_sets(data):
         raise TypeError(f"{name} is a dict with the keys {list(data)[:5]}. Pass one dataset, such as data['train'].")
     if length_of(data) == 0:
         raise ValueError(f"{name} is empty. With drop_last, a loader needs at least one full batch.")
+
+
+def _check_named_sets(name: str, sets: dict[Any, Any]) -> None:
+    if not sets or sets.keys() & _COLUMN_NAMES or not all(isinstance(key, str) and key for key in sets):
+        raise TypeError(
+            f"{name} is a dict with the keys {list(sets)[:5]}. Pass one dataset, or several by name, such as "
+            "{'news': news, 'code': code}."
+        )
+    for key, each in sets.items():
+        check_data(f"{name}[{key!r}]", each)
 
 
 class LoaderSlot(Stateful):
@@ -105,6 +127,7 @@ class LoaderSlot(Stateful):
         self._make_source = make_source
         self._seed = seed
         self._source: Source | None = None
+        self._named_sources: dict[str, Source] = {}
         self._saved: dict[str, Any] = {}
 
     @property
@@ -116,6 +139,11 @@ class LoaderSlot(Stateful):
         """Whether the loader is the script's own object."""
         return self._loader is not None and self._built_from is None
 
+    @property
+    def set_names(self) -> list[str]:
+        """Empty unless it holds several evaluation sets."""
+        return next((list(each) for each in (self._loader, self.samples) if has_named_sets(each)), [])
+
     def take_over(self, other: "LoaderSlot") -> None:
         """Go on with its data, from the present position."""
         self.loader = other._loader
@@ -123,6 +151,8 @@ class LoaderSlot(Stateful):
 
     def describe(self) -> str:
         """For the start-up summary. It builds nothing: a model's loader has to wait for `on_epoch_start`."""
+        if self.set_names:
+            return f"eval: {', '.join(self.set_names)}"
         samples = length_of(getattr(self._loader, "dataset", self.samples))
         batches = length_of(self._loader)
         parts = [f"{count:,} {unit}" for count, unit in ((samples, "samples"), (batches, "batches")) if count]
@@ -141,6 +171,7 @@ class LoaderSlot(Stateful):
             self._saved.pop(key, None)
         self.close()
         self._loader, self._built_from, self._source = loader, None, None
+        self._named_sources = {}
 
     def _build_if_missing(self, signals: Signals) -> None:
         if self._loader is None and self.build is not None:
@@ -167,9 +198,18 @@ class LoaderSlot(Stateful):
                 self._source.load_state_dict(self._saved)
         return self._source
 
+    @property
+    def sources(self) -> dict[str, Source]:
+        """By the name of their set. A single one has the name ""."""
+        if not has_named_sets(self.loader):
+            return {"": self.source}
+        if not self._named_sources:
+            self._named_sources = {name: self._make_source(each) for name, each in self.loader.items()}
+        return self._named_sources
+
     def close(self) -> None:
-        if self._source is not None:
-            self._source.close()
+        for each in filter(None, [self._source, *self._named_sources.values()]):
+            each.close()
 
     @property
     def can_be_read_again(self) -> bool:

@@ -61,6 +61,28 @@ class Feed(abc.ABC):
         """Load the window after the one that is taken. Any error waits until that window is taken."""
 
 
+class FirstBatches(Feed):
+    """A pass that ends early. Processes that take turns at one sequence count their batches together."""
+
+    def __init__(self, source: "Source", most: int, processes: Processes) -> None:
+        self.loader = source.loader
+        self._source = source
+        self._left = most
+        self._place, self._stride = (processes.rank, processes.world_size) if source.shared else (0, 1)
+
+    def take(self, count: int) -> list[Item]:
+        items = [] if self.exhausted() else self._source.take(count)
+        items = items[: max(0, -((self._place - self._left) // self._stride))]
+        self._left -= count * self._stride
+        return items
+
+    def commit(self) -> None:
+        self._source.commit()
+
+    def exhausted(self) -> bool:
+        return self._left <= 0
+
+
 class Source(Feed):
     """One pass over the data at a time, at a position that can be saved."""
 
@@ -113,6 +135,10 @@ class Source(Feed):
     @abc.abstractmethod
     def length(self) -> int | None:
         """Steps in a pass, where that is known."""
+
+    def sizes(self) -> tuple[int, int] | None:
+        """The samples in a pass and in a whole step, over all processes, where they are known beforehand."""
+        return None
 
     @abc.abstractmethod
     def close(self) -> None: ...

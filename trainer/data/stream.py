@@ -14,7 +14,9 @@ from trainer.core import batches, rng, samples, transfer
 from trainer.core.signals import Interrupted
 from trainer.data.content import length_of
 from trainer.data.fetch import with_fresh_workers
+from trainer.data.replay_progress import ReplayProgress
 from trainer.data.source import Item, Source, has_state
+from trainer.data.stream_state import WorkerStream, has_shuffle_buffer, has_state_in_workers
 from trainer.data.stream_units import stream_units
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
@@ -32,7 +34,10 @@ class StreamSource(Source):
         self._restarts = purpose != "train"
         self._has_workers = getattr(loader, "num_workers", 0) > 0
         dataset = None if self._has_workers else getattr(loader, "dataset", None)
-        self._stateful = [each for each in (loader, dataset) if has_state(each)][:1]
+        self._has_buffer = has_shuffle_buffer(loader)
+        is_asked = has_state_in_workers(loader) and not (self._has_buffer or self._restarts)
+        self._in_workers = WorkerStream(loader) if is_asked else None
+        self._stateful = [each for each in (self._in_workers, loader, dataset) if has_state(each)][:1]
         self._generators = rng.own_generators([loader, *self._samplers, dataset])
         self._iterator: Iterator[Any] | None = None
         self._ended = False
@@ -57,6 +62,8 @@ class StreamSource(Source):
             self._restore(self._generators, self._stateful, self._as_given)
 
     def start(self, epoch: int) -> None:
+        if self._restarts and not self._ended:  # the last pass was cut short
+            self.rewind()
         if self._epoch == epoch and not self._restarts:
             if self._iterator is not None or self._ended:
                 return
@@ -85,10 +92,11 @@ class StreamSource(Source):
             if saved and midway:
                 self._resume(saved)
             else:
+                self._let_workers_go()
                 self._at_start = self._capture(self._generators, self._stateful)
                 if not saved and self._as_given is None:
                     self._as_given = self._at_start
-                self._iterator = iter(with_fresh_workers(self.loader))
+                self._iterator = self._iterate()
             self._rng = rng.capture()
         if saved and midway and saved["processes"] is None and saved["compared"]:
             self.shared = True
@@ -99,6 +107,13 @@ class StreamSource(Source):
         if saved and midway:
             self._together(self._skip_to, self._position_in(saved, epoch))
             self._compare_first_batch(saved.get("first_batch"))
+
+    def _iterate(self) -> Iterator[Any]:
+        return iter(self._in_workers or with_fresh_workers(self.loader))
+
+    def _let_workers_go(self) -> None:
+        if self._in_workers is not None:
+            self._in_workers.close()
 
     def _together(self, read: Callable[[int], None], amount: int) -> None:
         """If a signal breaks off one process's reading, all stop."""
@@ -123,15 +138,21 @@ class StreamSource(Source):
     def _resume(self, saved: dict[str, Any]) -> None:
         self._at_start = saved["at_start"]
         at_position = saved["at_position"]
-        if at_position and (self._stateful or saved["ended"]):
+        if at_position and (self._can_jump_to(at_position) or saved["ended"]):
             self._restore(self._generators, self._stateful, at_position)
             self._samples_used = self._samples_read = saved["samples"]
             self._ended = saved["ended"]
-            self._iterator = None if self._ended else iter(with_fresh_workers(self.loader))
+            self._iterator = None if self._ended else self._iterate()
             rng.restore(at_position["rng"])
         else:
+            self._let_workers_go()
             self._restore(self._generators, self._stateful, self._at_start)
-            self._iterator = iter(with_fresh_workers(self.loader))
+            self._iterator = self._iterate()
+
+    def _can_jump_to(self, position: dict[str, Any]) -> bool:
+        if self._has_buffer or not (self._stateful and position["states"]):
+            return False
+        return self._in_workers is None or self._in_workers.fits(position["states"][0])
 
     def _is_same_everywhere(self) -> bool:
         """Whether each process was given the same stream, which they must then share out."""
@@ -143,18 +164,27 @@ class StreamSource(Source):
         return same and (length is not None or len(set(prints)) == len(prints))
 
     def _skip_to(self, position: int) -> None:
-        while self._samples_used < position:
-            self._read(16)
-            if not self._loaded:
-                break
-            while self._loaded and self._samples_used < position:
-                self._use_one()
+        if self._samples_used < position:
+            self._replay(position)
         if self._samples_used != position:
             raise CheckpointError(
                 f"The checkpoint had used {position} samples of this epoch's stream, but replaying it gives "
                 f"{self._samples_used} at the nearest batch. Continue with the earlier data and batch size."
             )
         self._at_position = None
+
+    def _replay(self, position: int) -> None:
+        reason = "the checkpoint has no state of it that fits" if self._stateful else "it has no state_dict"
+        reason = "its shuffle buffer cannot be saved" if self._has_buffer else reason
+        with contextlib.closing(ReplayProgress(position, reason, self._processes.is_main)) as progress:
+            while self._samples_used < position:
+                if self.signals.received:
+                    raise Interrupted(self.signals.received)
+                self._read(1)
+                if not self._loaded:
+                    break
+                self._use_one()
+                progress.show(self._samples_used)
 
     def _use_one(self) -> None:
         self._loaded.popleft()
@@ -270,6 +300,7 @@ class StreamSource(Source):
         if self._has_workers and self._iterator is not None:
             self._saved = self.state_dict()
             self._epoch = self._iterator = None
+            self._let_workers_go()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

@@ -1,8 +1,9 @@
 """The batches of one update, with the share that each has in it."""
 
+import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.core import batches, samples
@@ -23,6 +24,8 @@ class Window:
     steps: int  # 0 if the loader gave only None
     total_weight: float
     samples: int
+    tokens: list[int] = field(default_factory=list)  # in each of this process's batches
+    total_tokens: int = 0
     may_be_edited: bool = False  # by a hook on some process
     # No process sits a step out. This batch is borrowed for the steps in which one has nothing to add.
     padding_batch: Any = None
@@ -33,8 +36,13 @@ class Weigher:
     """Makes windows and pieces through the trainer's `batch_weight` and `split_batch`. Its weights are all valid."""
 
     def __init__(
-        self, counter: SampleCounter, weigh: Callable[[Any], float], split: Callable[[Any, int], list[Any]]
+        self,
+        counter: SampleCounter,
+        weigh: Callable[[Any], float],
+        split: Callable[[Any, int], list[Any]],
+        count_tokens: Callable[[Any], int | None],
     ) -> None:
+        self._count_tokens = count_tokens
         self._counter = counter
         self._weigh = weigh
         self._split = split
@@ -49,6 +57,21 @@ class Weigher:
         if not 0 <= value < math.inf:
             raise ValueError(f"batch_weight must return the number of items in the batch, not {weight!r:.80}.")
         return value
+
+    def tokens_in(self, batch: Any) -> int:
+        if (count := self._count_tokens(batch)) is None:
+            return 0
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            if int(count) == count >= 0:
+                return int(count)
+        raise ValueError(f"count_tokens must return the number of tokens in the batch, not {count!r:.80}.")
+
+    def tokens_gained(self, batch: Any, before: int) -> int:
+        """Through hooks. They may have given the batch a form in which its tokens cannot be found."""
+        try:
+            return (self.tokens_in(batch) or before) - before
+        except Exception:
+            return 0
 
     def weigh_again(self, batch: Any, hint: int | None, before: float) -> float:
         """After hooks have seen the batch. They may have given it a form that `batch_weight` was not written for."""
@@ -82,6 +105,8 @@ class Weigher:
                 window.steps += 1
                 window.total_weight += weight
                 window.samples += size
+                window.tokens.append(tokens := self.tokens_in(batch) if weighted else 0)
+                window.total_tokens += tokens
         return window
 
     def next_window(
@@ -106,13 +131,14 @@ def _agree(window: Window, has_data: bool, processes: Processes, signal: int = 0
     places = [0] * (2 * size)
     places[processes.rank] = window.steps
     places[size + processes.rank] = sum(weight > 0 for weight in weights)
-    own = [window.total_weight, window.samples, window.may_be_edited, has_data, signal, *places]
-    total_weight, all_samples, editors, with_data, signals, *counts = processes.sum(own)
+    own = [window.total_weight, window.samples, window.total_tokens, window.may_be_edited, has_data, signal, *places]
+    total_weight, all_samples, tokens, editors, with_data, signals, *counts = processes.sum(own)
     if signals:
         raise Interrupted(max(processes.gather(signal)))
     taken, useful = counts[:size], counts[size:]
     window.total_weight = total_weight
     window.samples = int(all_samples)
+    window.total_tokens = int(tokens)
     window.may_be_edited = editors > 0
     window.steps = int(max(taken))
     if min(useful) < window.steps:

@@ -37,6 +37,7 @@ class Attempt:
     steps_announced: int = 0  # `before_step` has fired for them
     steps_ended: int = 0  # and `after_step`
     weight_gained: float = 0.0  # by this process's batches, through hooks
+    tokens_gained: int = 0
     padding_batch: Any = None  # as the hooks left it
     batch_versions: list[list[int]] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)

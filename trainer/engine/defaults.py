@@ -16,7 +16,7 @@ from trainer.data.counter import SampleCounter
 from trainer.engine.criteria import TorchCriterion
 from trainer.engine.labels import Labels
 from trainer.engine.model_loss import TaskLoss
-from trainer.tasks import CountingTask, LanguageModel, Task, count_labels, logits_of
+from trainer.tasks import CountingTask, LanguageModel, Task, count_input_ids, count_labels, logits_of
 
 _BATCHES_TO_CHECK = 100
 
@@ -52,6 +52,7 @@ class Defaults:
         self._model_weigh = own_method(model, "batch_weight")
         self._task_weigh = own_method(task, "batch_weight")
         self.split = own_method(model, "split_batch") or own_method(task, "split_batch") or counter.split
+        self._own_token_counts = [each for owner in (model, task) if (each := own_method(owner, "count_tokens"))]
         self._keywords = parameter_names(model.forward)
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
         self._is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
@@ -120,6 +121,13 @@ class Defaults:
                 "The criterion has class weights or ignores a label, but batches are weighted by their samples, so "
                 "accumulation and means are off. Override batch_weight to return what the loss is divided by."
             )
+
+    def count_tokens(self, batch: Any) -> int | None:
+        for own in self._own_token_counts:
+            if (given := own(batch)) is not None:
+                count: int = given
+                return count
+        return None if type(batch) is list else count_input_ids(batch)
 
     # The model
 

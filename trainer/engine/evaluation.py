@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -15,8 +17,9 @@ from trainer.core.buffers import BufferSnapshot
 from trainer.core.modes import modes_kept
 from trainer.core.state import StepContext
 from trainer.core.weights import swapped_in, values_kept
+from trainer.data.content import length_of
 from trainer.data.counter import UncuttableError
-from trainer.data.source import Source
+from trainer.data.source import FirstBatches, Source
 from trainer.data.window import Weigher, Window
 from trainer.engine import results
 from trainer.engine.oom import OomPolicy, is_out_of_memory, release_memory
@@ -30,6 +33,13 @@ from trainer.scoring.averages import Averages, Term
 from trainer.scoring.metric_set import MetricSet
 
 T = TypeVar("T")
+
+
+class _Tally(NamedTuple):
+    """Where the results of some or all evaluation sets add up."""
+
+    metrics: MetricSet
+    averages: Averages
 
 
 class Evaluator:
@@ -98,11 +108,12 @@ class Evaluator:
                 for field in dataclasses.fields(context):
                     setattr(context, field.name, getattr(before, field.name))
 
-    def windows(self, source: Source, weighted: bool = True) -> Iterator[Window]:
+    def windows(self, source: Source, weighted: bool = True, most: int | None = None) -> Iterator[Window]:
         """A batch per process at a time. A process without one must run the padding batch."""
         source.start(0)
-        while window := self._weigher.next_window(source, 1, self._processes, weighted=weighted):
-            source.commit()
+        feed = source if most is None else FirstBatches(source, most, self._processes)
+        while window := self._weigher.next_window(feed, 1, self._processes, weighted=weighted):
+            feed.commit()
             if window.steps:
                 yield window
 
@@ -119,31 +130,64 @@ class Evaluator:
         context.is_padding = False
         context.batch, context.result = batch, result
 
-    def evaluate(self, source: Source, averages: Averages, after_batch: Callable[[int], None]) -> dict[str, float]:
-        """Call it inside `measuring`. It leaves this process's last batch and result in the context."""
-        metrics, processes = self._metrics, self._processes
-        metrics.reset_objects()
-        step = -1
-        for step, window in enumerate(self.windows(source)):
-            if window.batches:
-                inputs = self._evaluate_batch(window.batches[0], window.hints[0], window.weights[0], averages)
-            else:
-                with self.padding():
-                    inputs = self._evaluate_batch(window.padding_batch, None, 0.0, averages)
-            if metrics.has_objects:
-                for part in processes.gather_on_main(batches.to_cpu(inputs) if processes.is_distributed else inputs):
-                    for each in part:
-                        metrics.update_objects(transfer.to_device(each, self._device))
-            after_batch(step)
-        if step < 0:
-            raise ValueError(
-                "The evaluation data is empty. A generator can be read only once: pass a list or a loader."
-            )
-        means = {**metrics.finish(averages.means(processes)), **processes.on_main(metrics.compute_objects)}
+    def evaluate(
+        self, sources: dict[str, Source], most: int | None, averages: Averages, after_batch: Callable[[int], None]
+    ) -> dict[str, float]:
+        """Call it inside `measuring`. It leaves this process's last batch and result in the context.
+
+        Each named set has means of its own, such as `news/loss`. The plain ones cover all sets.
+        """
+        self._metrics.reset_objects()
+        steps, whole = itertools.count(), _Tally(self._metrics, averages)
+        part = None if "" in sources else self._metrics.twin()
+        of_sets: dict[str, float] = {}
+        for name, source in sources.items():
+            tallies = [whole] if part is None else [whole, _Tally(part, Averages())]
+            if name:  # so that a set's result does not depend on the others
+                rng.seed_all(self._config.training_seed + self._processes.rank, self._device)
+            is_empty = True
+            for window in self.windows(source, most=most):
+                is_empty = False
+                self._evaluate_window(window, tallies)
+                after_batch(next(steps))
+            if is_empty:
+                raise ValueError(
+                    f"The evaluation {f'set {name!r}' if name else 'data'} is empty. A generator can be read only "
+                    "once: pass a list or a loader."
+                )
+            if name:
+                of_sets |= {f"{name}/{key}": value for key, value in self._means(tallies[1]).items()}
+        return self._means(whole) | of_sets
+
+    def expected_steps(self, sources: Iterable[Source], most: int | None) -> int | None:
+        """For a bar. It sends no message, and takes it that the processes share the data."""
+        counts = [min(length_of(each.loader) or math.inf, most or math.inf) for each in sources]
+        return None if math.inf in counts else sum(math.ceil(each / self._processes.world_size) for each in counts)
+
+    def _means(self, tally: _Tally) -> dict[str, float]:
+        metrics, processes = tally.metrics, self._processes
+        means = {**metrics.finish(tally.averages.means(processes)), **processes.on_main(metrics.compute_objects)}
         metrics.reset_objects()
         return means
 
-    def _evaluate_batch(self, raw: Any, hint: int | None, weight: float, averages: Averages) -> list[dict[str, Any]]:
+    def agreed(self, means: dict[str, Any]) -> dict[str, Any]:
+        """With the main process's numbers: a hook may have added one there alone."""
+        own = {name: value for name, value in means.items() if isinstance(value, int | float)}
+        return means | self._processes.broadcast(own)
+
+    def _evaluate_window(self, window: Window, tallies: list[_Tally]) -> None:
+        processes = self._processes
+        if window.batches:
+            inputs = self._evaluate_batch(window.batches[0], window.hints[0], window.weights[0], tallies)
+        else:
+            with self.padding():
+                inputs = self._evaluate_batch(window.padding_batch, None, 0.0, tallies)
+        if self._metrics.has_objects:
+            gathered = processes.gather_on_main(batches.to_cpu(inputs) if processes.is_distributed else inputs)
+            for each, tally in itertools.product(itertools.chain.from_iterable(gathered), tallies):
+                tally.metrics.update_objects(transfer.to_device(each, self._device))
+
+    def _evaluate_batch(self, raw: Any, hint: int | None, weight: float, tallies: list[_Tally]) -> list[dict[str, Any]]:
         context = self._context
         context.batch, context.result = raw, {}
         self._hooks.fire_in_evaluation("before_step")
@@ -165,8 +209,8 @@ class Evaluator:
             return self._metrics.terms(result, batch, share, True), self._metrics.object_inputs(result, batch)
 
         measured = self.in_pieces(raw, hint, measure)
-        for terms, _ in measured:
-            averages.add(terms)
+        for (terms, _), tally in itertools.product(measured, tallies):
+            tally.averages.add(terms)
         self._hooks.fire_in_evaluation("after_step")
         return [inputs for _, inputs in measured]
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.core.notices import Notices
-from trainer.tasks import Classifier, LanguageModel, Regressor, Task, logits_of
+from trainer.tasks import Classifier, LanguageModel, Regressor, Seq2Seq, Task, logits_of
 
-_BUILT_IN_LOSSES = (Classifier.compute_loss, Regressor.compute_loss, LanguageModel.compute_loss)
+_BUILT_IN_LOSSES = (Classifier.compute_loss, Regressor.compute_loss, LanguageModel.compute_loss, Seq2Seq.compute_loss)
 
 
 class TaskLoss:

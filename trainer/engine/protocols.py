@@ -25,6 +25,7 @@ class Overrides:
     compute_loss: Callable[..., Any]
     batch_weight: Callable[[Any], float]
     split_batch: Callable[[Any, int], list[Any]]
+    count_tokens: Callable[[Any], int | None]
     replaced: set[str]
 
 

@@ -112,6 +112,8 @@ class Updater:
         window.weights += more.weights
         window.steps += more.steps
         window.samples += more.samples
+        window.tokens += more.tokens
+        window.total_tokens += more.total_tokens
         window.padding_batch = more.padding_batch if window.padding_batch is None else window.padding_batch
         self._change_total(window, more.total_weight)
 
@@ -196,13 +198,17 @@ class Updater:
                 weight = self._weigher.weigh_again(context.batch, window.hints[step], window.weights[step])
                 attempt.weight_gained += weight - window.weights[step]
                 window.weights[step] = weight
+                if window.tokens[step]:
+                    attempt.tokens_gained += self._weigher.tokens_gained(context.batch, window.tokens[step])
         if window.may_be_edited and step == window.steps - 1:
             self._settle_total(window, attempt)
 
     def _settle_total(self, window: Window, attempt: Attempt) -> None:
         """All batches are now as they will be trained on."""
-        (gained,) = self._processes.sum([attempt.weight_gained])
+        gained, tokens = self._processes.sum([attempt.weight_gained, attempt.tokens_gained])
         attempt.weight_gained = 0.0
+        attempt.tokens_gained = 0
+        window.total_tokens += int(tokens)
         if gained:
             self._change_total(window, gained)
 

@@ -11,7 +11,15 @@ Points = list[tuple[float, float]]
 Curves = dict[str, dict[str, Points]]  # by metric, then by line
 
 COLOURS = ("#1f77b4", "#e8710a", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f")
-_BOOKKEEPING = ("samples_per_second", "skipped_updates", "split_updates", "grad_norm", "lr")
+_BOOKKEEPING = (
+    "samples_per_second",
+    "skipped_updates",
+    "split_updates",
+    "grad_norm",
+    "lr",
+    "tokens_seen",
+    "tokens_per_second",
+)
 _WIDTH, _HEIGHT, _MOST_POINTS = 480, 300, 500
 
 

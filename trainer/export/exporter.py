@@ -128,7 +128,7 @@ class Exporter:
             model=model,
             model_config=model_config,
             inference_state=record and model.inference_state,
-            preprocessor=export_folder.preprocessor_of(model) if request.preprocessor is None else request.preprocessor,
+            preprocessor=request.preprocessor,
             config=self._config,
             dataset_config=getattr(dataset, "config", None),
             optimizers=gathered(learning.get("optimizer", []), keep=is_main),

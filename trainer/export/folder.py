@@ -19,6 +19,7 @@ from torch import nn
 from trainer.core import storage
 from trainer.core.weights import is_sharded, swapped_in
 from trainer.errors import SettingError
+from trainer.export import pretrained
 from trainer.export import weights as export_weights
 from trainer.export.install import files_in, staged
 from trainer.export.privacy import for_own_use
@@ -72,11 +73,14 @@ class Contents:
     schedulers: list[Any] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)
     log_file: str | None = None
+    described: Mapping[str, Any] | None = None  # in place of the model: what its checkpoint says of it
+    run_folder: str | None = None  # in place of the preprocessor
 
 
 def summary_of(state: Mapping[str, Any], best: Mapping[str, Any] | None) -> dict[str, Any]:
     """What an export tells of a run's state."""
     kept = {name: state[name] for name in ("epoch", "steps_done", "updates_done", "samples_seen") if name in state}
+    kept |= {"tokens_seen": state["tokens_seen"]} if state.get("tokens_seen") else {}
     best = best and {name: value for name, value in best.items() if name != "file"}
     return {**kept, "best": best, "history": state.get("history", [])}
 
@@ -97,7 +101,12 @@ def write(folder: Path, contents: Contents, names: Names, redact: Cleaner | None
     """Fill an empty local folder. With `redact`, it is fit to be published."""
     clean = redact or for_own_use
     if contents.weights is not None:
-        _write_model(folder, contents, contents.weights, names, clean)
+        if contents.described:
+            pretrained.write(folder, contents.described, contents.weights)
+        else:
+            _write_model(folder, contents, contents.weights, names, clean)
+        if contents.run_folder:
+            pretrained.copy_tokenizer(contents.run_folder, folder)
         _write_preprocessors(folder, contents.preprocessor, clean)
         for name in files_in(folder) if redact else ():
             # Other libraries note in their configs where they were loaded from. A vocabulary must stay as it is.

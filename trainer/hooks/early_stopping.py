@@ -4,6 +4,7 @@ import logging
 import math
 from typing import Any
 
+from trainer.core.duration import parse_duration
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
 
@@ -14,7 +15,7 @@ class EarlyStoppingHook(BaseHook):
     """Stops after `patience` evaluations in a row in which `target_loss` gained no more than `min_delta`.
 
     Without evaluation data, each epoch's training mean counts as an evaluation. A stopped run stays stopped when it
-    is continued, unless `patience`, `epochs` or `max_updates` has been raised.
+    is continued, unless `patience`, `epochs`, `max_updates` or `train_for` has been raised.
     """
 
     same_on_all_processes = True
@@ -36,6 +37,7 @@ class EarlyStoppingHook(BaseHook):
 
     def ends_run(self, trainer: Any) -> bool:
         state, limits = trainer.state, [trainer.config.epochs, trainer.config.max_updates or math.inf]
+        limits += [float(parse_duration(trainer.config.train_for).amount)] if trainer.config.train_for else []
         if state.evaluations_done != self._evaluations_seen and state.target_value is not None:
             self._evaluations_seen = state.evaluations_done
             gained = trainer.target.improves(state.target_value, self._best, self.min_delta)
@@ -45,7 +47,7 @@ class EarlyStoppingHook(BaseHook):
         elif self._limits_at_stop is None:
             self._limits_at_stop = limits
             log.info("Stopping early: no gain in %s for %d evaluations.", trainer.target.name, self._without_gain)
-        elif any(now > before for now, before in zip(limits, self._limits_at_stop, strict=True)):
+        elif any(now > before for now, before in zip(limits, self._limits_at_stop, strict=False)):
             self._without_gain, self._limits_at_stop = 0, None
         return self._limits_at_stop is not None
 

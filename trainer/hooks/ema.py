@@ -7,7 +7,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from trainer.core import torch_internals
-from trainer.core.weights import laid_out_like, local_part, plain_parameters
+from trainer.core.buffers import saved_buffers
+from trainer.core.weights import laid_out_like, local_part, plain_parameters, plain_tensors
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
 
@@ -15,17 +16,26 @@ from trainer.hooks.base import BaseHook
 class EMAHook(BaseHook):
     """After each update, `average = decay * average + (1 - decay) * weight`, starting from the first weights.
 
-    Evaluation, the best model and export use the average. Training goes on from the raw weights. Buffers, such as
-    BatchNorm's statistics, are not averaged.
+    Evaluation, the best model and export use the average. Training goes on from the raw weights.
+
+    Args:
+        decay: The share of the average that an update keeps.
+        warmup: Keep at most `(1 + n) / (10 + n)` at update number `n`, so that the first weights fade quickly.
+        buffers: Also average the saved floating-point buffers, such as BatchNorm's statistics.
     """
 
     ord = -10
     same_on_all_processes = True
+    warmup = buffers = False  # for a subclass that has a constructor of its own
 
-    def __init__(self, decay: float = 0.9999) -> None:
+    def __init__(self, decay: float = 0.9999, warmup: bool = False, buffers: bool = False) -> None:
         if not isinstance(decay, int | float) or not 0 <= decay <= 1:
             raise SettingError(f"decay must be a number from 0 to 1, not {decay!r}.")
         self.decay = decay
+        self.warmup = warmup
+        self.buffers = buffers
+        if buffers:  # an epoch's start is the last moment at which no step has changed them
+            vars(self)["before_epoch"] = self._buffers_of
         self._averages: dict[str, torch.Tensor] = {}
         self._waiting: dict[str, torch.nn.Parameter] | None = None  # frozen so far, so equal to their average
         self._tracked: dict[str, torch.nn.Parameter] = {}
@@ -37,7 +47,7 @@ class EMAHook(BaseHook):
         if self._waiting is None or moment != self._bound_at:
             self._bound_at = moment
             self._waiting, self._tracked = plain_parameters(trainer.model), {}
-            shapes = {name: each.shape for name, each in self._waiting.items() if not is_lazy(each)}
+            shapes = {name: each.shape for name, each in plain_tensors(trainer.model).items() if not is_lazy(each)}
             self._averages = {name: each for name, each in self._averages.items() if each.shape == shapes.get(name)}
         for name in [name for name, each in self._waiting.items() if each.requires_grad or name in self._averages]:
             if is_lazy(self._waiting[name]):
@@ -47,12 +57,29 @@ class EMAHook(BaseHook):
             # In half precision, steps this small would be rounded away.
             self._averages[name] = start.to(torch.promote_types(start.dtype, torch.float32), copy=True)
 
+    def _buffers_of(self, trainer: Any) -> dict[str, torch.Tensor]:
+        """Looked up each time, since a module may replace one. A new one starts its average."""
+        named = {name.partition(":")[2]: each for name, each in saved_buffers([trainer.model]).items()}
+        floating = {name: each for name, each in named.items() if each.is_floating_point()}
+        for name, each in floating.items():
+            start = self._averages.get(name)
+            if start is None or (start.shape, start.device) != (each.shape, each.device):
+                start = each if start is None or start.shape != each.shape else start
+                self._averages[name] = start.to(each.device, torch.promote_types(each.dtype, torch.float32), copy=True)
+        return floating
+
     def after_update(self, trainer: Any) -> None:
+        count = trainer.state.updates_done
+        share = 1 - (min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay)
         if self._tracked:
             averages = [local_part(self._averages[name]) for name in self._tracked]
             weights = [local_part(each.detach()) for each in self._tracked.values()]
             weights = [weight.to(average.dtype) for weight, average in zip(weights, averages, strict=True)]
-            torch_internals.lerp_each(averages, weights, 1 - self.decay)
+            torch_internals.lerp_each(averages, weights, share)
+        for name, each in self._buffers_of(trainer).items() if self.buffers else ():
+            average = self._averages[name]
+            value = each.detach().to(average.dtype)
+            average.copy_(average.lerp(value, share).where(average != value, value))  # a mask's infinity stays
 
     def averaged_weights(self) -> Mapping[str, torch.Tensor]:
         return self._averages

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.core.modes import taking_trained_state, trained_state
-from trainer.core.weights import laid_out_like, load_plain_state, plain_parameters, with_averages
+from trainer.core.weights import laid_out_like, load_plain_state, plain_tensors, with_averages
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.modes import OptimizerModes
 
@@ -31,6 +31,6 @@ class EvaluationWeights:
         self._optimizer_modes.eval()
         with taking_trained_state(self._model):
             load_plain_state(self._model, weights)
-        parameters = plain_parameters(self._model)
+        parameters = plain_tensors(self._model)
         for name, average in (self._hooks.averaged_weights() or {}).items():
             average.copy_(laid_out_like(average, weights.get(name, parameters[name].detach())))

@@ -6,13 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainer.core.bars import is_interactive
+
 log = logging.getLogger("trainer")
 
 LOG_FILE = "trainer_0_log.txt"
-
-
-def is_interactive() -> bool:
-    return "ipykernel" in type(sys.stdout).__module__ or bool(getattr(sys.stdout, "isatty", bool)())
 
 
 class _Console(logging.Handler):

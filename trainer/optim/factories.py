@@ -1,7 +1,8 @@
 """Optimizers and schedulers by name."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,10 +16,14 @@ from trainer.core.weights import has_sparse_gradients
 from trainer.errors import SettingError, unknown
 from trainer.settings.values import BOOLEANS, parse_number
 
+log = logging.getLogger("trainer")
+
 # Where a scheduler's constructor takes the length of the run.
 LENGTH_ARGUMENTS = {
     "WarmupCosine": "total_steps",
     "WarmupLinear": "total_steps",
+    "WarmupStableDecay": "total_steps",
+    "WarmupConstant": "total_steps",
     "OneCycleLR": "total_steps",
     "CosineAnnealingLR": "T_max",
     "PolynomialLR": "total_iters",
@@ -87,6 +92,30 @@ def make_optimizer(cls: type, arguments: Mapping[str, Any] | None, lr: float, pa
     return _construct(cls, list(parameters), arguments, "optimizer_params")
 
 
+def decaying_matrices_only(cls: type, arguments: Mapping[str, Any], lr: float, parameters: list[nn.Parameter]) -> Any:
+    """An optimizer with two groups: the matrices, and the rest without weight decay."""
+    if any(map(nn.parameter.is_lazy, parameters)):
+        raise SettingError('weight_decay_on="matrices" needs the shapes of lazy layers. Run the model once first.')
+    matrices, others = ([each for each in parameters if (each.ndim > 1) == wanted] for wanted in (True, False))
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+    optimizer = make_optimizer(cls, arguments, lr, [group for group in groups if group["params"]])
+    if not optimizer.defaults.get("weight_decay"):
+        log.warning("weight_decay_on has no effect, as the optimizer has no weight decay. Set it in optimizer_params.")
+    return optimizer
+
+
+def is_function(given: object) -> bool:
+    return callable(given) and not (isinstance(given, type) or hasattr(given, "param_groups"))
+
+
+def from_function(make: Callable[[nn.Module], Any], model: nn.Module) -> OneOrMany:
+    try:
+        return checked_optimizers(make(model))
+    except TypeError as error:
+        error.add_note("A function in optimizer= is called with the model: lambda model: AdamW(model.parameters())")
+        raise
+
+
 def fused_if_possible(cls: type, arguments: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """Add `fused=True` for Adam and AdamW, where it takes a third of the time, unless the user has chosen."""
     chosen = arguments.keys() & {"fused", "foreach", "differentiable", "capturable"}
@@ -112,7 +141,9 @@ def checked_optimizers(given: Any) -> OneOrMany:
     optimizers = OneOrMany.of(given)
     for each in optimizers or [given]:
         if isinstance(each, type) or not all(hasattr(each, name) for name in ("param_groups", "step", "state_dict")):
-            raise SettingError(f"optimizer must be a name, an optimizer or a list of optimizers, not {each!r:.80}.")
+            raise SettingError(
+                f"optimizer must be a name, an optimizer, a list or a function of the model, not {each!r:.80}."
+            )
     return optimizers
 
 

@@ -118,7 +118,7 @@ class OptimizerState(Stateful):
                 + _RESTART_HINT
             )
         for kind in ("optimizers", "schedulers") if earlier else ():
-            if earlier and earlier[kind] != self._as_built[kind]:
+            if earlier and _families(earlier[kind]) != _families(self._as_built[kind]):
                 raise CheckpointError(
                     f"The {kind} changed from {earlier[kind] or 'none'} to {self._as_built[kind] or 'none'}, "
                     f"and the saved state fits only the former. {_RESTART_HINT}"
@@ -181,6 +181,11 @@ class OptimizerState(Stateful):
             groups = self._optimization.optimizers[schedule.optimizer_idx].param_groups
             torch_internals.set_last_rates(schedule.scheduler, [group["lr"] for group in groups])
             schedule.recompute_rate()
+
+
+def _families(names: list[str]) -> list[str]:
+    """A run may go on from the stable phase of one of these with the other."""
+    return ["WarmupStableDecay" if name == "WarmupConstant" else name for name in names]
 
 
 @contextlib.contextmanager

@@ -13,9 +13,12 @@ from trainer.core.methods import parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.errors import SettingError
 from trainer.optim import factories
-from trainer.schedulers import WarmupLinear
+from trainer.schedulers import WarmupConstant, WarmupLinear
+from trainer.settings.values import parse_number
 
 log = logging.getLogger("trainer")
+
+NOT_YET_KNOWN = -1  # a run's length, which its batches will tell
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Schedule:
     length_argument: str | None = None  # set if the run filled in the length
     planned: int | None = None
     remake: Callable[[], "Schedule"] | None = None  # for another length, before the run has begun
+    warmup_share: float = 0.0  # of the length, where the warm-up was given so
 
     def position(self) -> Any:
         return getattr(self.scheduler, "last_epoch", None)
@@ -45,6 +49,14 @@ class Schedule:
             self.recompute_rate()
             log.info("The schedule now ends after %d %ss.", self.position() + remaining, self.unit)
         self.planned = planned
+
+    def resize(self, remaining: int) -> None:
+        """Follow an estimate of the run's length. The first one also settles the warm-up."""
+        if self.length_argument:
+            setattr(self.scheduler, self.length_argument, self.position() + max(remaining, 1))
+            if self.warmup_share and not self.position():
+                self.scheduler.warmup_steps = round(self.warmup_share * remaining)
+            self.recompute_rate()
 
     def recompute_rate(self) -> None:
         """Set the current rate anew, where the scheduler can tell it from its settings."""
@@ -105,13 +117,20 @@ def _from_name(
     if unit == "evaluation":
         arguments.setdefault("mode", target_mode)
     missing = factories.LENGTH_ARGUMENTS.get(cls.__name__)
-    if missing is None or arguments.keys() & {missing, "steps_per_epoch"}:
+    warm_up = parse_number(str(arguments.get("warmup_steps", 0)))
+    share = warm_up if isinstance(warm_up, float) and warm_up < 1 else 0.0
+    if missing is None or arguments.keys() & {missing, "steps_per_epoch"} or (cls is WarmupConstant and not share):
         return Schedule(factories.make_scheduler(name, arguments, optimizers[index]), index, unit)
     length = run_length(unit)
     if length is None:
         raise SettingError(
             f"{cls.__name__} needs the length of the run, but the data has no length. "
-            f"Set max_updates, or {missing!r} in lr_scheduler_params."
+            f"Set train_for or max_updates, or {missing!r} in lr_scheduler_params."
+        )
+    if length == NOT_YET_KNOWN and cls is lr_scheduler.OneCycleLR:
+        raise SettingError(
+            "OneCycleLR needs the number of updates beforehand, and only the batches tell how many train_for takes. "
+            "Set 'total_steps' in lr_scheduler_params, or choose WarmupCosine."
         )
     groups = [dict(group) for group in optimizers[index].param_groups]
 
@@ -122,7 +141,7 @@ def _from_name(
         return _from_name(name, arguments, optimizers, index, after_epoch, target_mode, run_length)
 
     scheduler = factories.make_scheduler(name, {**arguments, missing: max(length, 1)}, optimizers[index])
-    return Schedule(scheduler, index, unit, missing, length, remake)
+    return Schedule(scheduler, index, unit, missing, length, remake, share)
 
 
 def warn_of_misfit(schedule: Schedule, length: int) -> None:

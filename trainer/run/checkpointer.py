@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints import ranking
 from trainer.checkpoints.format import BEST_FILE
 from trainer.checkpoints.store import CheckpointStore
 from trainer.config import TrainerConfig, quick_view
@@ -16,6 +17,7 @@ from trainer.core.parts import Stateful, StateTable
 from trainer.core.state import Phase, RunState, crossed
 from trainer.core.weights import with_averages
 from trainer.errors import CheckpointError
+from trainer.export import pretrained
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.optim.guard import Guard
@@ -24,7 +26,9 @@ from trainer.optim.optimizer_state import OptimizerState
 from trainer.parallel.strategy import Feature, Strategy
 from trainer.run.activity import Activity, ActivityClock
 from trainer.run.detours import Detours
+from trainer.run.durations import Durations
 from trainer.run.launch import Launch
+from trainer.run.model_state import Weights
 from trainer.scoring.target import Target
 from trainer.settings.values import as_data
 
@@ -58,7 +62,11 @@ class Checkpointer:
         guard: Guard,
         clock: ActivityClock,
         detours: Detours,
+        durations: Durations,
+        model_weights: Weights,
     ) -> None:
+        self._durations = durations
+        self._model_weights = model_weights
         self._table = table
         self.store = store
         self._launch = launch
@@ -102,8 +110,9 @@ class Checkpointer:
     def is_due_by_the_clock(self) -> bool:
         return self._config.save_checkpoints and self.store.clock_says_save()
 
-    def is_due_by_steps(self, steps_before: int) -> bool:
-        return self._config.save_checkpoints and crossed(self._config.save_step, steps_before, self._state.steps_done)
+    def is_due(self, steps_before: int) -> bool:
+        by_steps = crossed(self._config.save_step, steps_before, self._state.steps_done)
+        return (self._durations.is_due("checkpoint_every") or by_steps) and self._config.save_checkpoints
 
     def watch_weights(self) -> None:
         """From now on, what turns non-finite is noticed."""
@@ -118,6 +127,11 @@ class Checkpointer:
             if will_save(self._config):
                 raise
             self._notices.warn("No best model can be saved: %s", error)
+
+    def keep_tokenizer(self, tokenizer: object) -> None:
+        """For `trainer export`. It is too large to be in each checkpoint."""
+        if self._processes.is_main and will_save(self._config):
+            pretrained.keep_tokenizer(tokenizer, self._folder.path)
 
     # What a checkpoint holds
 
@@ -188,7 +202,7 @@ class Checkpointer:
 
         def improves(value: float | None) -> bool:
             store.writer.wait()  # a best model that could not be written does not count
-            return self._target.improves(value, store.best["value"] if store.best else None)
+            return ranking.admits(store.best, value, self._target.improves, self._config.save_n_best)
 
         def write_if_better(revised: dict[str, float]) -> None:
             score = revised.get(self._target.name, value)
@@ -213,8 +227,10 @@ class Checkpointer:
             trained = contents["model"]
             contents |= {"model": with_averages(self._model, trained, overrides), "training_model": trained}
             contents["evaluation_weights"] = {}
-        best = {**vars(self._target), "value": value, "step": state.steps_done, "epoch": state.epoch}
-        self._write(f"best_model_{state.steps_done}.pth", contents, prune=for_good, best=best)
+        name = f"best_model_{state.steps_done}.pth"
+        entry = {**vars(self._target), "value": value, "step": state.steps_done, "epoch": state.epoch, "file": name}
+        best = ranking.joined(self.store.best, entry, self._target.improves, self._config.save_n_best)
+        self._write(name, contents, prune=for_good, best=best)
 
     def _write_checkpoint(self, direct: bool = False) -> None:
         name = f"checkpoint_{self._state.steps_done}.pth"
@@ -267,10 +283,12 @@ class Checkpointer:
         inexact = in_step or self._others() is None
         if inexact:
             log.warning("model.save was called in mid-step or mid-evaluation: that file will not continue exactly.")
+        contents, completed = self._contents(), self._model_weights.completed  # it is opened without a base model
         return {
-            **self._contents(),
+            **{key: value for key, value in contents.items() if key != "frozen"},
+            "model": completed(contents),
             "keeper": self.store.state_dict() | {"best": self.store.best if best_path else None, "files": {}},
-            "best_weights": checkpoint_format.read(best_path)["model"] if best_path else None,
+            "best_weights": completed(checkpoint_format.read(best_path)) if best_path else None,
             "inexact": inexact,
         }
 
@@ -328,7 +346,7 @@ class Checkpointer:
     def _adopt_best(self, saved: dict[str, Any]) -> None:
         """A single file goes on in a new folder, and takes its best weights along if it has them."""
         weights = saved.get("best_weights")
-        best = self.store.best and {**self.store.best, "file": BEST_FILE if weights else None}
+        best = self.store.best and {**ranking.entries(self.store.best)[0], "file": BEST_FILE if weights else None}
         self.store.load_state_dict({"best": best, "files": {}})
         if self._state.before_closing:
             self._state.before_closing["best"] = best
@@ -342,7 +360,7 @@ class Checkpointer:
             if self.store.best and self.store.best["file"]:
                 raise CheckpointError(f"The file of the best model, {self.store.best['file']}, is gone.")
             raise CheckpointError("There is no best model yet: no finite target value has been saved in this run.")
-        self._weights.load(checkpoint_format.read(path)["model"])
+        self._weights.load(self._model_weights.completed(checkpoint_format.read(path)))
 
 
 def _as_trained(saved: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""Requests to stop, save or load, which all processes must agree on, and whether the state can be saved right now."""
+"""Requests to stop, save, evaluate or load, which all processes must agree on, and whether a save is safe now."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
 from trainer.core.signals import NO_SIGNALS, Interrupted, Signals
-from trainer.core.state import StepContext
+from trainer.core.state import RunState, StepContext
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.parallel.processes import Processes
 from trainer.run.checkpointer import Checkpointer
@@ -17,8 +17,9 @@ class Control:
     """Anyone may make a request at any time. It takes effect only through `agree`, on all processes at once."""
 
     def __init__(
-        self, processes: Processes, hooks: Dispatcher, context: StepContext, checkpointer: Checkpointer
+        self, processes: Processes, hooks: Dispatcher, context: StepContext, checkpointer: Checkpointer, state: RunState
     ) -> None:
+        self._state = state
         self._processes = processes
         self._hooks = hooks
         self._context = context
@@ -34,6 +35,7 @@ class Control:
         self._unchanged_in: str | None = None  # meanwhile, the checkpoint that holds the run as it stands
         self._stop_requested = False
         self._save_requested = False
+        self._evaluation_requested = False
         self._load_requested: str | None = None
 
     # Consistency
@@ -93,6 +95,9 @@ class Control:
     def request_stop(self) -> None:
         self._stop_requested = True
 
+    def request_evaluation(self) -> None:
+        self._evaluation_requested = True
+
     def request_save(self, save_now: Callable[[], None]) -> str | None:
         """The checkpoint's path, or None if it has to wait for the next safe point.
 
@@ -131,14 +136,24 @@ class Control:
     def has_requests(self) -> bool:
         return any(self._local_requests())
 
-    def _local_requests(self) -> tuple[int, bool, bool, bool, bool]:
+    def _local_requests(self) -> tuple[int, ...]:
         save = self._save_requested or self._checkpointer.is_due_by_the_clock()
         load = self._load_requested is not None
-        return self.signals.received, self._stop_requested, save, load, self._checkpointer.has_news
+        return (
+            self.signals.received,
+            self._stop_requested,
+            save,
+            self._evaluation_requested,
+            load,
+            self._checkpointer.has_news,
+        )
 
     def agree(self) -> bool:
         """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
-        signalled, stop, save, load, news = self._processes.sum(self._local_requests())
+        signalled, stop, save, evaluate, load, news = self._processes.sum(self._local_requests())
+        if evaluate:
+            self._state.evaluation_due = True
+            self._evaluation_requested = False
         if signalled:
             self.check_signals()
         self.is_stopping = stop > 0

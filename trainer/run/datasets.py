@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from trainer.core import rng
-from trainer.data.loaders import LoaderSlot, check_data
+from trainer.data.loaders import LoaderSlot, check_data, has_named_sets
 from trainer.data.source import Source
 from trainer.data.sources import Repeated, make_source
 from trainer.errors import SettingError
@@ -92,7 +92,10 @@ class Datasets:
                 raise SettingError(f"{name} is for a model with get_data_loader. Pass a dataset or a loader.")
 
     def _from_dataset(self, kind: str) -> Any:
-        return getattr(self._trainer, f"create_{kind}_dataloader")(getattr(self._trainer, f"{kind}_dataset"))
+        create, given = getattr(self._trainer, f"create_{kind}_dataloader"), getattr(self._trainer, f"{kind}_dataset")
+        if has_named_sets(given):
+            return {name: each if isinstance(each, DataLoader) else create(each) for name, each in given.items()}
+        return create(given)
 
     def _from_samples(self, kind: str) -> Any:
         samples, limit = getattr(self._trainer, f"{kind}_samples"), self._args.small_run
@@ -113,6 +116,13 @@ class Datasets:
         if purpose == "train" and self._args.overfit_batch:
             loader, limit = Repeated(loader, seed, limit), None
         return make_source(loader, seed, self._launch.processes, limit, purpose, self._launch.device)
+
+    def sources_for(self, data: Any) -> dict[str, Source]:
+        """For the set or sets that are passed to `evaluate`."""
+        if not has_named_sets(data):
+            return {"": self.source_for(data, "eval")}
+        check_data("eval_dataset", data)
+        return {name: self.source_for(each, "eval") for name, each in data.items()}
 
     def source_for(self, data: Any, purpose: str) -> Source:
         """For data that is passed to `evaluate` or `predict`."""

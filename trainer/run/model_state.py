@@ -1,36 +1,113 @@
 """The parts of a run's state that live in the model, its criteria, or tensors beside them."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
+from trainer.config import TrainerConfig, quick_view
+from trainer.core import serialization, storage
+from trainer.core.checksums import checksum
 from trainer.core.modes import taking_trained_state, trained_state
 from trainer.core.parts import Stateful
-from trainer.core.weights import load_plain_state, plain_parameters, plain_state
+from trainer.core.weights import is_sharded, load_plain_state, plain_name, plain_parameters, plain_state
 from trainer.errors import CheckpointError
+from trainer.export import pretrained
 from trainer.optim.optimization import Optimization
 
 
 class Weights(Stateful):
-    """The model's `state_dict`, without the names of wrappers. A state must fit it exactly."""
+    """The model's `state_dict`, without the names of wrappers. A state must fit it exactly.
 
-    def __init__(self, model: nn.Module) -> None:
+    Without `save_frozen`, a frozen parameter that still has its base value is stored as a checksum. The base is what
+    the script built and `restore_path` filled in. Values decide, since a frozen teacher may be changed in place.
+    """
+
+    KEYS = ("model", "frozen")
+
+    def __init__(self, model: nn.Module, config: TrainerConfig) -> None:
         self._model = model
+        self._config = quick_view(config)
+        self._base: dict[str, int] = {}
+        self._base_path = ""
+
+    def note_base(self, path: str) -> None:
+        self._base_path = path and storage.without_credentials(_lasting(path))
+        if not self._config.save_frozen:
+            self._base = checksums_of(self._model, _plain_parameters(self._model))
+
+    def base_to_restore(self, saved: Mapping[str, Any], restore_path: str) -> str:
+        """What must be read again before this checkpoint can be loaded, if anything."""
+        frozen = saved.get("frozen")
+        if not frozen or not (path := restore_path or frozen["restored_from"]):
+            return ""
+        return path if first_difference(self._model, frozen["checksums"]) else ""
 
     def state_dict(self) -> dict[str, Any]:
-        return trained_state(self._model)
+        state = trained_state(self._model)
+        if self._config.save_frozen:
+            return {"model": state}
+        frozen = [name for name, each in _plain_parameters(self._model).items() if not each.requires_grad]
+        sums = {k: v for k, v in checksums_of(self._model, frozen).items() if v == self._base.get(k)}
+        kept = {name: value for name, value in state.items() if name not in sums}
+        return {"model": kept} | ({"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {})
+
+    def completed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A file's weights, with the model's own for those that it has left out."""
+        sums = saved.get("frozen", {}).get("checksums", {})
+        if name := first_difference(self._model, sums):
+            raise CheckpointError(
+                f"The checkpoint leaves out the frozen parameters (save_frozen=False), and this model's {name} is not "
+                "the one that it was trained with. Build the model from the same base weights, in the same dtype."
+            )
+        own = trained_state(self._model) if sums else {}
+        return {name: own[name] for name in sums} | dict(saved["model"])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        weights = self.completed(state)
+        self._base_path = self._base_path or state.get("frozen", {}).get("restored_from", "")
         try:
             with taking_trained_state(self._model):
-                load_plain_state(self._model, state)
+                load_plain_state(self._model, weights)
         except RuntimeError as error:
             raise CheckpointError(
                 f"The checkpoint does not fit this model. Use restore_path to take the weights that do. {error}"
             ) from error
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """The block may change a frozen parameter too."""
+        whole = serialization.copied(trained_state(self._model))
+        try:
+            yield
+        finally:
+            self.load_state_dict({"model": whole})
+
+
+def _lasting(path: str) -> str:
+    """The next launch may start in another folder."""
+    return os.fspath(path) if "://" in os.fspath(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def _plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that have ordinary values, under each of their names."""
+    named = model.named_parameters(remove_duplicate=False)
+    usable = ((name, p) for name, p in named if type(p) is nn.Parameter or is_sharded(p))
+    return {plain_name(model, name): p for name, p in usable if p.layout == torch.strided and not p.is_meta}
+
+
+def checksums_of(model: nn.Module, names: Iterable[str]) -> dict[str, int]:
+    state = trained_state(model)
+    return {name: checksum(state[name]) for name in names if isinstance(state.get(name), Tensor)}
+
+
+def first_difference(model: nn.Module, sums: Mapping[str, int]) -> str | None:
+    own = checksums_of(model, sums) if sums else {}
+    return next((name for name, value in sums.items() if own.get(name) != value), None)
 
 
 class CriterionWeights(Stateful):
@@ -125,7 +202,7 @@ class AboutModel(Stateful):
         self._device = device
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint_format.about_model(self._model)
+        return checkpoint_format.about_model(self._model) | pretrained.describe(self._model)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         checkpoint_format.load_about_model(self._model, state, self._device)

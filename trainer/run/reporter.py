@@ -1,14 +1,15 @@
 """What a run says about itself, and when."""
 
-import math
+import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from trainer.checkpoints.store import CheckpointStore
-from trainer.config import quick_view
+from trainer.config import TrainerConfig, quick_view
+from trainer.core.bars import is_interactive, open_bar
 from trainer.core.state import RunState, crossed
 from trainer.core.storage import without_credentials
 from trainer.core.text import printable
@@ -17,11 +18,12 @@ from trainer.hooks.dispatcher import Dispatcher
 from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.console_logger import ConsoleLogger, step_line
 from trainer.logging.files import MetricFiles
-from trainer.logging.messages import is_interactive, log
+from trainer.logging.messages import log
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
 from trainer.run.activity import Activity, ActivityClock
 from trainer.run.launch import Launch
+from trainer.run.length import RunLength
 from trainer.scoring.averages import Averages, Term, read_numbers
 from trainer.scoring.metric_set import MetricSet
 
@@ -46,7 +48,10 @@ class Reporter:
         metric_files: MetricFiles,
         dashboards: AsyncDashboards,
         log_record: Callable[[dict[str, Any], int], None],
+        clock: ActivityClock,
+        length: RunLength,
     ) -> None:
+        self._length = length
         self._launch = launch
         self._config = quick_view(launch.config)
         self._processes = launch.processes
@@ -62,14 +67,14 @@ class Reporter:
         self.metric_files = metric_files
         self.dashboards = dashboards
         self.averages = Averages()
-        self.clock = ActivityClock()
-        self.steps_per_epoch: int | None = None
+        self.clock = clock
         self.is_due = False  # the current update ends with a record or a line
         self._plot_due = False
         self._print_due = False
         self._rates: list[float] = []
-        self._speed_since = (0.0, 0)  # training seconds and samples
+        self._speed_since = (0.0, 0, 0)  # training seconds, samples and tokens
         self._epoch_began = time.perf_counter()
+        self._evaluation_bar: Any = None
         self.has_opened_logs = False
 
     # The logs
@@ -113,13 +118,16 @@ class Reporter:
             with self._hooks.on_main_only():
                 draw(self.dashboards.for_models, self._state.steps_done)
 
+    def show_text(self, title: str, text: str) -> None:
+        self.dashboards.add_text(title, text, self._state.steps_done)
+
     # Training
 
     def epoch_started(self, output_path: object) -> None:
         self._epoch_began = time.perf_counter()
-        self._speed_since = (self.clock.training_seconds, self._state.samples_seen)
+        self._speed_since = (self.clock.training_seconds, self._state.samples_seen, self._state.tokens_seen)
         if self._is_main:
-            self.console.print_epoch_start(self._state.epoch, self._config.epochs, output_path)
+            self.console.print_epoch_start(self._state.epoch, self._length.epochs, output_path)
             self.console.print_train_start()
 
     def before_update(self, steps: int) -> None:
@@ -141,7 +149,7 @@ class Reporter:
         if self._plot_due:
             self._record("train", values)
             self.averages.start_over("recent")
-            self._speed_since = (self.clock.training_seconds, self._state.samples_seen)
+            self._speed_since = (self.clock.training_seconds, self._state.samples_seen, self._state.tokens_seen)
 
     def _recent_values(self) -> dict[str, float]:
         means, norms = self._train_means("recent"), self._optimization.norms
@@ -150,10 +158,12 @@ class Reporter:
         own |= {f"grad_norm{suffixes[i]}": n for i, n in zip(norms, read_numbers([*norms.values()]), strict=True)}
         seconds = self.clock.training_seconds - self._speed_since[0]
         own["samples_per_second"] = (self._state.samples_seen - self._speed_since[1]) / max(seconds, 1e-9)
+        if tokens := self._state.tokens_seen:
+            own |= {"tokens_seen": tokens, "tokens_per_second": (tokens - self._speed_since[2]) / max(seconds, 1e-9)}
         return means | {f"trainer_{name}" if name in means else name: value for name, value in own.items()}
 
     def _print_step(self, values: Mapping[str, float]) -> None:
-        line = (self.steps_per_epoch, self._state.batch_idx + 1, self._state.steps_done, values)
+        line = (self._length.steps_per_epoch, self._state.batch_idx + 1, self._state.steps_done, values)
         own_console = type(self.console) is not ConsoleLogger
         means = self._train_means() if own_console else {}
         if self._is_main and (own_console or (self._config.progress and not is_interactive())):
@@ -198,7 +208,20 @@ class Reporter:
         if self._is_main:
             self.console.print_eval_start()
 
+    @contextlib.contextmanager
+    def evaluation_bar(self, steps: int | None) -> Iterator[None]:
+        if self._config.progress and self._is_main and is_interactive():
+            self._evaluation_bar = open_bar("Evaluating", 0, steps, "steps")
+        try:
+            yield
+        finally:
+            if self._evaluation_bar is not None:
+                self._evaluation_bar.close()
+            self._evaluation_bar = None
+
     def evaluation_step(self, step: int, averages: Averages) -> None:
+        if self._evaluation_bar is not None:
+            self._evaluation_bar.update()
         if self._config.print_eval:
             means = self._metrics.finish(averages.means(self._processes))
             if self._is_main:
@@ -220,16 +243,20 @@ class Reporter:
         schedules = (f"{type(each.scheduler).__name__}, advancing per {each.unit}" for each in optimization.schedules)
         precision = config.precision if config.mixed_precision else "full precision"
         processes = self._processes.world_size
-        limit = f", at most {config.max_updates} updates" if config.max_updates else ""
+        limits = [config.max_updates and f"{config.max_updates} updates", printable(config.train_for or "")]
+        if config.epochs != TrainerConfig.epochs or not any(limits):
+            limits.insert(0, f"{config.epochs} epoch(s)")
+        is_mostly_frozen = config.save_frozen and trainable < total / 2
         lines = {
             "Run": self._folder.path,
             "About": "\n".join(map(printable, config.run_description.split("\n"))),
             "Model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
+            "Frozen": "Most of the model. save_frozen=False leaves that out of checkpoints." * is_mostly_frozen,
             **facts,
             "Optimizer": ", ".join(f"{type(each).__name__} at lr {rate:.3g}" for each, rate in rates),
             "Schedule": ", ".join(schedules),
             "Update": f"{accumulation} batch(es) x {processes} process(es); {self._launch.device}, {precision}",
-            "Length": f"{config.epochs} epoch(s){limit}",
+            "Length": ", at most ".join(each for each in limits if each),
         }
         log.info(
             "%s", without_credentials("\n".join(f"{name + ':':<11}{text}" for name, text in lines.items() if text))
@@ -238,10 +265,10 @@ class Reporter:
     def summarise(self, store: CheckpointStore, last_checkpoint: str | None, was_over: bool) -> None:
         state, seconds = self._state, self.clock.seconds
         length = f"{state.epoch} epoch(s), {state.steps_done} steps, {state.updates_done} updates"
+        length += f", {state.tokens_seen:,} tokens" if state.tokens_seen else ""
         lines = [f"Done: {length}."]
         if was_over:
-            limit = "max_updates" if state.updates_done >= (self._config.max_updates or math.inf) else "the patience"
-            limit = "epochs" if state.epoch >= self._config.epochs else limit
+            limit = self._length.reached_setting() or "the patience"
             advice = (
                 "To train on, raise epochs"
                 if limit == "epochs"

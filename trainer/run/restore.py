@@ -13,6 +13,7 @@ from trainer.core.weights import load_plain_state, plain_state
 from trainer.errors import CheckpointError
 from trainer.export import hub
 from trainer.export import weights as export_weights
+from trainer.run.model_state import first_difference
 from trainer.scoring.target import Target
 
 log = logging.getLogger("trainer")
@@ -44,14 +45,17 @@ def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: It
     return fitting
 
 
-def read_weights(path: str) -> dict[str, Any]:
-    """The weights that `restore_path` names: a checkpoint, a run, an export, a safetensors file or a Hub repository."""
+def _read(path: str) -> dict[str, Any]:
+    """What `restore_path` names: a checkpoint, a run, an export, a safetensors file or a Hub repository."""
     if os.fspath(path).startswith(hub.PREFIX):
         path = hub.fetch_weights(path)
     if exported := export_weights.find(path):
-        return export_weights.read(exported)
-    weights: dict[str, Any] = checkpoint_format.read(checkpoint_format.locate(path))["model"]
-    return weights
+        return {"model": export_weights.read(exported)}
+    return checkpoint_format.read(checkpoint_format.locate(path))
+
+
+def read_weights(path: str) -> dict[str, Any]:
+    return dict(_read(path)["model"])
 
 
 def best_to_beat(path: str, target: Target, foreign_best: Callable[[dict[str, Any]], float | None]) -> dict[str, Any]:
@@ -63,8 +67,16 @@ def best_to_beat(path: str, target: Target, foreign_best: Callable[[dict[str, An
     return {**vars(target), "value": best["value"], "step": None, "epoch": None, "file": None}
 
 
-def restore_weights(model: nn.Module, path: str, saved: Mapping[str, Any], reinit: Iterable[str]) -> None:
+def restore_weights(model: nn.Module, path: str, reinit: Iterable[str]) -> None:
+    file = _read(path)
+    saved, left_out = file["model"], file.get("frozen", {}).get("checksums", {})
     own, path = plain_state(model), storage.without_credentials(os.fspath(path))
+    if name := first_difference(model, left_out):
+        raise CheckpointError(
+            f"{path} leaves out its frozen parameters (save_frozen=False), and this model's {name} is not the one "
+            "that it was trained with. Build the model from the same base weights."
+        )
+    own = {name: value for name, value in own.items() if name not in left_out}
     if hasattr(model, "peft_config") and _load_adapter(model, own, saved):
         log.info("Restored the adapter from %s.", path)
         return

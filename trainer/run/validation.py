@@ -12,12 +12,14 @@ from trainer.data.loaders import LoaderSlot
 from trainer.data.source import Source
 from trainer.engine import results
 from trainer.engine.evaluation import Evaluator
+from trainer.engine.generation import Generation
 from trainer.engine.protocols import ModelAdapter
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.run.activity import Activity
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.control import Control
 from trainer.run.detours import Detours
+from trainer.run.durations import Durations
 from trainer.run.reporter import Reporter
 from trainer.scoring.averages import Averages
 
@@ -49,7 +51,11 @@ class Validation:
         state: RunState,
         context: StepContext,
         detours: Detours,
+        durations: Durations,
+        generation: Generation | None,
     ) -> None:
+        self._durations = durations
+        self._generation = generation
         self._config = quick_view(config)
         self._data = data
         self._evaluator = evaluator
@@ -70,13 +76,22 @@ class Validation:
 
     @property
     def is_on(self) -> bool:
-        return self._config.run_eval and self.has_data
+        """Whether evaluations, and not the training means, judge the model."""
+        return bool(self._config.run_eval or self._config.evaluate_every) and self.has_data
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the current epoch ends with an evaluation."""
+        is_due = self._config.run_eval or self._durations.is_due_after("evaluate_every", self._state.epoch + 1)
+        return is_due and self.has_data
 
     def is_due(self, steps_before: int) -> bool:
+        by_duration = self._durations.is_due("evaluate_every")
         if self.is_requested:
             self.is_requested = False
             return self.has_data
-        return crossed(self._config.run_eval_steps, steps_before, self._state.steps_done) and self.is_on
+        by_steps = crossed(self._config.run_eval_steps, steps_before, self._state.steps_done)
+        return (by_duration or by_steps) and self.is_on
 
     def run(self, record: bool = True) -> dict[str, float]:
         """An evaluation that is part of the run. A signal or an error in it finds the run ready to be saved."""
@@ -107,7 +122,7 @@ class Validation:
 
     def _measure_own_data(self, scheduled: bool) -> dict[str, float]:
         latest = self.latest
-        latest.means = self.measure(self._data.source, latest, scheduled)
+        latest.means = self.measure(None, latest, scheduled)
         return latest.means
 
     def run_extra(self, record: bool) -> dict[str, float]:
@@ -116,11 +131,18 @@ class Validation:
         with self._hooks.per_rank.undone() if is_heard else contextlib.nullcontext():
             return self.run(record)
 
-    def measure(self, source: Source, latest: Latest | None = None, scheduled: bool = False) -> dict[str, float]:
-        """`latest` follows its progress, and has the means before any hook. A `scheduled` one answers signals."""
+    def measure(
+        self, given: dict[str, Source] | None, latest: Latest | None = None, scheduled: bool = False
+    ) -> dict[str, float]:
+        """Measure the `given` sets whole, or else the run's own.
+
+        `latest` follows its progress, and has the means before any hook. A `scheduled` one answers signals.
+        """
         shown = latest or Latest()
         shown.running = averages = Averages()
-        source.signals = self._control.signals if scheduled else NO_SIGNALS
+        sources, most = (given, None) if given else (self._data.sources, self._config.max_eval_batches)
+        for source in sources.values():
+            source.signals = self._control.signals if scheduled else NO_SIGNALS
 
         def after_batch(step: int) -> None:
             shown.steps = step + 1
@@ -133,14 +155,17 @@ class Validation:
         with self._evaluator.measuring():
             if announce:
                 self._hooks.fire("before_valid")
-            means = self._evaluator.evaluate(source, averages, after_batch)
+            with self._reporter.evaluation_bar(self._evaluator.expected_steps(sources.values(), most)):
+                means = self._evaluator.evaluate(sources, most, averages, after_batch)
             if latest and (outputs := context.result.get("outputs")) is not None:
                 self._reporter.let_model_draw(functools.partial(self._adapter.log_evaluation, context.batch, outputs))
+            if self._generation and (examples := self._generation.take_examples()) and latest:
+                self._reporter.show_text("eval/generations", examples)
             context.result = shown.means = means
             shown.running = None
             if announce:
                 self._hooks.fire("after_valid")
-        return results.as_numbers(means)
+            return self._evaluator.agreed(results.as_numbers(means | context.result))
 
     def test(self) -> None:
         has_test = self._adapter.can_test() or self._detours.has_test

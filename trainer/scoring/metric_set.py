@@ -1,10 +1,11 @@
 """What is measured from a step's result."""
 
 import contextlib
+import copy
 import logging
 import numbers
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,11 +35,18 @@ class MetricSet:
     """The task's metrics and the user's. Metric objects hold state only during an evaluation."""
 
     def __init__(
-        self, from_task: Any, given: Any, device: torch.device, optimizers: int, labels_of: Callable[[Any], Any]
+        self,
+        from_task: Any,
+        given: Any,
+        device: torch.device,
+        optimizers: int,
+        labels_of: Callable[[Any], Any],
+        object_keys: Sequence[str] = (),
     ) -> None:
+        """`object_keys` are what a metric object is fed unless it names its own."""
         self.loss_is_summed = False  # over the batch's items, so that losses add up where they would be averaged
         self._labels_of = labels_of
-        entries = {**_entries(from_task), **_entries(given)}
+        entries = {**_entries(from_task, object_keys), **_entries(given, object_keys)}
         self.names = list(entries)
         self._asked_for = set(_entries(given))  # a task's metrics give way to a step that does not feed them
         self._optimizers = optimizers
@@ -111,6 +119,12 @@ class MetricSet:
                 pair[place] = pair[place].detach()
         return pair
 
+    def twin(self) -> "MetricSet":
+        """With metric objects of its own, to measure a part of the data."""
+        twin = copy.copy(self)
+        twin._objects = copy.deepcopy(self._objects)
+        return twin
+
     def update_objects(self, inputs: dict[str, Any]) -> None:
         for name, pair in inputs.items():
             self._objects[name].metric.update(*pair)
@@ -128,6 +142,7 @@ class MetricSet:
 
     def mode_of(self, name: str) -> str:
         """Whether a measure is better at its "min" or its "max"."""
+        name = name if name in self._direction else name.rpartition("/")[2]  # of one evaluation set
         higher = self._direction.get(name)
         higher = getattr(BY_NAME.get(name), "higher_is_better", None) if higher is None else higher
         if higher is None and "loss" not in name.lower() and "err" not in name.lower():
@@ -148,7 +163,7 @@ def _named(name: str) -> Any:
     return BY_NAME[name.lower()]
 
 
-def _entries(metrics: Any) -> dict[str, _Entry]:
+def _entries(metrics: Any, object_keys: Sequence[str] = ()) -> dict[str, _Entry]:
     if metrics is None:
         return {}
     if isinstance(metrics, str) or not (hasattr(metrics, "items") or isinstance(metrics, list | tuple)):
@@ -164,6 +179,8 @@ def _entries(metrics: Any) -> dict[str, _Entry]:
         metric, *keys = given if isinstance(given, tuple) else (given,)
         if isinstance(metric, str):
             metric = _named(metric)
+        elif not (keys or isinstance(metric, MeanMetric)):
+            keys = list(object_keys)
         usable = all(callable(getattr(metric, method, None)) for method in ("update", "compute", "reset"))
         if isinstance(metric, type) or not (usable or isinstance(metric, MeanMetric)) or len(keys) not in (0, 2):
             raise SettingError(

@@ -33,6 +33,8 @@ def read_flags(argv: list[str], args: Any, config: Any) -> tuple[dict[str, Any],
         words = [attached] if has_value else _words_after(argv, position)
         if found is for_args and not ours and _is_the_scripts(args, name, words):
             continue
+        if found is for_config and _is_duration(config, field):
+            words = [" ".join(words[:2])] if words and words[0].rstrip("kKmMbBgGtT")[-1:].isdigit() else words
         try:
             found[name] = _value(words, resolve(settings, name)[2], optional=not (ours or has_value))
         except ValueError as error:
@@ -44,6 +46,11 @@ def _is_the_scripts(args: Any, name: str, words: list[str]) -> bool:
     """Scripts had a `--branch main` before we had a switch of that name."""
     is_common = args.__dataclass_fields__[name].metadata.get("common_name", False)
     return is_common and bool(words) and words[0].lower() not in BOOLEANS
+
+
+def _is_duration(config: Any, name: str) -> bool:
+    """Its amount and unit may be typed as two words."""
+    return name in config.__dataclass_fields__ and config.__dataclass_fields__[name].metadata.get("is_duration", False)
 
 
 def apply_flags(settings: Any, flags: dict[str, Any]) -> None:

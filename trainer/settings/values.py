@@ -16,6 +16,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from trainer.core.duration import parse_duration
 from trainer.errors import SettingError, nearest, unknown
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -242,6 +243,11 @@ def check_values(settings: Any, base: type) -> None:
 
 
 def _check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
+    if limits.get("is_duration") and value is not None:
+        try:
+            parse_duration(str(value))
+        except SettingError as error:
+            raise SettingError(f"{name}: {error}") from None
     if "choices" in limits and value is not None:
         word = limits.get("synonyms", {}).get(str(value).lower(), str(value).lower())
         if word not in limits["choices"]:

@@ -1,0 +1,98 @@
+import logging
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from torch.utils.data import IterableDataset
+
+from tests.kit import Recorder, at_step, fit, make, same
+from tests.language.parts import Numbered, stream
+from trainer import Trainer
+from trainer.data import replay_progress
+
+KINDS = ["plain", "mapped", "batched map", "shuffled", "shuffled and mapped", "interleaved"]
+
+
+def seen(samples, stop=None, **given):
+    recorder = Recorder()
+    hooks = [recorder, at_step(stop, Trainer.request_stop)]
+    trainer = fit(Numbered(), **{"train_dataset": samples, "hooks": hooks, "epochs": 2, "batch_size": 5, **given})
+    return trainer, [batch["i"].tolist() for batch in recorder.batches]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_datasets_stream_continues_exactly(kind, workers, caplog, warnings_of):
+    caplog.set_level(logging.INFO, "trainer")
+    unbroken, expected = seen(stream(kind), num_loader_workers=workers)
+    per_epoch = unbroken.state.steps_before_epoch
+    start, batches = {}, []
+    for stop in (3, per_epoch - 1, per_epoch, per_epoch + 2, None):
+        trainer, more = seen(stream(kind), stop, num_loader_workers=workers, **start)
+        start, batches = {"continue_path": str(trainer.output_path)}, batches + more
+    assert batches == expected
+    same(trainer.model, unbroken.model)
+    assert ("Replaying" in caplog.text) == ("shuffled" in kind)
+    assert warnings_of() == []
+
+
+def noted(row):
+    with open("reads", "a") as file:
+        file.write("x")
+    return row
+
+
+def test_workers_do_not_read_the_epoch_again():
+    job = {"num_loader_workers": 2, "epochs": 1}
+    stopped, _ = seen(stream("plain", 1000).map(noted), 150, **job)
+    Path("reads").unlink()
+    seen(stream("plain", 1000).map(noted), 152, **job, continue_path=str(stopped.output_path))
+    assert 10 <= len(Path("reads").read_text()) < 60
+
+
+class Wrapping(IterableDataset):
+    """As one that packs documents would."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def test_a_shuffle_buffer_is_found_inside_a_users_dataset():
+    job = {"epochs": 1}
+    stopped, first = seen(Wrapping(stream("shuffled")), 3, **job)
+    _, rest = seen(Wrapping(stream("shuffled")), **job, continue_path=str(stopped.output_path))
+    assert first + rest == seen(Wrapping(stream("shuffled")), **job)[1]
+
+
+def test_a_replay_shows_progress_and_answers_a_signal_at_once(caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "trainer")
+    monkeypatch.setattr(replay_progress, "_SECONDS_BETWEEN_LINES", 0)
+    read = []
+
+    class Signalling:
+        at = None
+
+        def __iter__(self):
+            for number in range(100):
+                read.append(number)
+                if number == self.at:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                yield {"i": number}
+
+    stopped, first = seen(Signalling(), 15, epochs=1)
+    samples, start = Signalling(), {"continue_path": str(stopped.output_path)}
+    samples.at = 21
+    with pytest.raises(SystemExit):
+        make(Numbered(), train_dataset=samples, batch_size=5, **start).fit()
+    assert read[-1] == 24 and "Replayed 20 of 75 samples" in caplog.text
+    assert first + seen(Signalling(), epochs=1, **start)[1] == seen(Signalling(), epochs=1)[1]

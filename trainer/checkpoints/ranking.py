@@ -1,0 +1,32 @@
+"""The record of the best models. It is the best one's entry, with any others under `runners_up`."""
+
+from collections.abc import Callable
+from typing import Any
+
+Entry = dict[str, Any]  # name, mode, value, step, epoch and file
+Improves = Callable[[float | None, float | None], bool]
+
+
+def entries(best: Entry | None) -> list[Entry]:
+    """The best first."""
+    if not best:
+        return []
+    return [{key: value for key, value in best.items() if key != "runners_up"}, *best.get("runners_up", ())]
+
+
+def files(best: Entry | None) -> list[str]:
+    return [each["file"] for each in entries(best) if each["file"]]
+
+
+def admits(best: Entry | None, value: float | None, improves: Improves, places: int) -> bool:
+    ranked = entries(best)
+    return improves(value, ranked[places - 1]["value"] if len(ranked) >= places else None)
+
+
+def joined(best: Entry | None, entry: Entry, improves: Improves, places: int) -> Entry:
+    """The record with an entry that it admits. Of equal values the earlier stays ahead."""
+    ranked = [each for each in entries(best) if each["file"] != entry["file"]]
+    place = sum(not improves(entry["value"], each["value"]) for each in ranked) if places > 1 else 0
+    first, *others = [*ranked[:place], entry, *ranked[place:]][:places]
+    others = [each for each in others if each["file"]]
+    return {**first, "runners_up": others} if others else first

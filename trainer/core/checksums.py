@@ -1,0 +1,27 @@
+"""A tensor's checksum, computed on its own device at the speed of a sum."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from trainer.core.weights import is_sharded
+
+_ROW = 1021  # words. A prime, so that rows of a weight that change places move both sums.
+_ROW_BYTES = 8 * _ROW
+
+
+def checksum(tensor: Tensor) -> int:
+    """It does not depend on the device or the layout. For a sharded tensor, every process must call it.
+
+    The bytes are laid out as a table of 64-bit words, whose row and column sums are hashed.
+    """
+    whole = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
+    raw = whole.contiguous().view(-1).view(torch.uint8)
+    end = len(raw) // _ROW_BYTES * _ROW_BYTES
+    parts = [raw[end:]]
+    if end:
+        table = (raw.clone() if raw.storage_offset() % 8 else raw)[:end].view(torch.int64).view(-1, _ROW)
+        parts += [table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8)]
+    start = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    return zlib.crc32(torch.cat(parts).cpu().numpy().tobytes(), start)

@@ -1,0 +1,85 @@
+"""What lets `trainer export` write a folder for Transformers or PEFT, without the model's code."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.core import storage
+from trainer.core.weights import plain_parameters, plain_state
+from trainer.export import weights as export_weights
+from trainer.export.install import files_in
+
+log = logging.getLogger("trainer")
+
+TOKENIZER_FOLDER = "tokenizer"
+_ADAPTER_FILE = "adapter_model.safetensors"
+
+
+def can_save_pretrained(thing: object) -> bool:
+    return callable(getattr(thing, "save_pretrained", None))
+
+
+def _is_of(library: str, thing: object) -> bool:
+    return any(base.__module__.startswith(f"{library}.") for base in type(thing).__mro__)
+
+
+def describe(model: Any) -> dict[str, Any]:
+    """For a checkpoint's `about_model`: the text of the model's config files, and the adapter's tensors."""
+    if hasattr(model, "peft_config") and isinstance(name := getattr(model, "active_adapter", None), str):
+        return {"pretrained": _describe_adapter(model, name)}
+    if not (_is_of("transformers", model) and _is_of("transformers", getattr(model, "config", None))):
+        return {}
+    name = type(model).__name__.removeprefix("FSDP")
+    configs = {"config.json": json.loads(model.config.to_json_string()) | {"architectures": [name]}}
+    configs["config.json"]["dtype"] = str(model.dtype).removeprefix("torch.")
+    if model.can_generate() and model.generation_config is not None:
+        configs["generation_config.json"] = json.loads(model.generation_config.to_json_string())
+    return {"pretrained": {"files": {file: json.dumps(data, indent=2) for file, data in configs.items()}}}
+
+
+def _describe_adapter(model: Any, name: str) -> dict[str, Any]:
+    """Each of the adapter's tensors is given by its name in the model, or itself if PEFT derives it."""
+    import peft
+
+    state = plain_state(model)
+    names = {id(tensor): key for key, tensor in state.items()}
+    own = peft.get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
+    adapter = {key: names.get(id(tensor), tensor) for key, tensor in own.items()}
+    taken = {each for each in adapter.values() if isinstance(each, str)}
+    trained = (key for key, each in plain_parameters(model).items() if each.requires_grad)
+    adapter |= {key: key for key in trained if key not in taken and name not in key.split(".")}
+    config = model.peft_config[name].to_dict() | {"inference_mode": True}
+    text = json.dumps(config, indent=2, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+    return {"files": {"adapter_config.json": text}, "adapter": adapter}
+
+
+def keep_tokenizer(tokenizer: Any, run_folder: str) -> None:
+    if not can_save_pretrained(tokenizer):
+        return
+    try:
+        with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
+            tokenizer.save_pretrained(scratch)
+            for name in files_in(Path(scratch)):
+                storage.copy(Path(scratch, name), storage.join(run_folder, f"{TOKENIZER_FOLDER}/{name}"))
+    except Exception as error:  # the libraries of tokenizers and stores have errors of their own
+        log.warning("The tokenizer could not be kept in the run folder, so `trainer export` will lack it: %s", error)
+
+
+def write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+    for name, text in described["files"].items():
+        (folder / Path(name).name).write_text(text, encoding="utf-8")
+    if (adapter := described.get("adapter")) is None:
+        export_weights.write(folder / export_weights.MODEL_FILE, weights)
+        return
+    tensors = {key: weights.get(each) if isinstance(each, str) else each for key, each in adapter.items()}
+    export_weights.write(folder / _ADAPTER_FILE, {key: each for key, each in tensors.items() if each is not None})
+
+
+def copy_tokenizer(run_folder: str, folder: Path) -> None:
+    source = storage.join(run_folder, TOKENIZER_FOLDER)
+    for name in storage.names(source):
+        if storage.is_file(storage.join(source, name)):
+            storage.copy(storage.join(source, name), folder / name)

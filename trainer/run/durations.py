@@ -1,0 +1,120 @@
+"""Following `train_for`, `evaluate_every` and `checkpoint_every`."""
+
+import logging
+import time
+from fractions import Fraction
+
+from trainer.config import TrainerConfig, quick_view
+from trainer.core.duration import Amount, Duration, Unit, parse_duration
+from trainer.core.parts import Stateful
+from trainer.core.state import Phase, RunState
+from trainer.data.window import Window
+from trainer.errors import SettingError
+from trainer.parallel.processes import Processes
+from trainer.run.activity import Activity, ActivityClock
+
+log = logging.getLogger("trainer")
+
+_SETTINGS = ("train_for", "evaluate_every", "checkpoint_every")
+
+
+class Durations(Stateful):
+    """Measures the run in any unit, with the same result on every process. Its state is the training time.
+
+    That is the main process's time over all launches, without evaluations and saves.
+    """
+
+    def __init__(self, config: TrainerConfig, state: RunState, processes: Processes, clock: ActivityClock) -> None:
+        self._config = quick_view(config)
+        self._state = state
+        self._processes = processes
+        self._clock = clock
+        self._seconds = 0.0
+        self._mark = self._now()
+        self._before: dict[str, Amount] = {}  # by setting: where the run stood before the current update
+        self._crossed: set[str] = set()
+        self.steps_per_epoch: int | None = None
+
+    def of(self, setting: str) -> Duration | None:
+        text = getattr(self._config, setting)
+        return None if text is None else parse_duration(text)
+
+    def done(self, unit: Unit) -> Amount:
+        state = self._state
+        if unit is Unit.EPOCHS:
+            length = self.steps_per_epoch
+            if not length or state.phase == Phase.NEW:
+                return state.epoch
+            return state.epoch + Fraction(min(state.steps_done - state.steps_before_epoch, length), length)
+        counts = {Unit.TOKENS: state.tokens_seen, Unit.SAMPLES: state.samples_seen, Unit.UPDATES: state.updates_done}
+        return counts.get(unit, self._seconds)
+
+    @property
+    def has_trained_enough(self) -> bool:
+        """Whole epochs are not judged here: such a run ends as one that has done its `epochs`."""
+        if self._config.train_for is None:
+            return False
+        limit = parse_duration(self._config.train_for)
+        return not limit.is_whole_epochs and self.done(limit.unit) >= limit.amount
+
+    def warn_of_idle_ones(self, has_evaluation: bool) -> None:
+        config, every = self._config, self.of("evaluate_every")
+        if every and not has_evaluation:
+            log.warning("evaluate_every has no effect without evaluation data.")
+        elif every and every.is_whole_epochs and every.amount > 1 and config.run_eval:
+            log.warning("run_eval evaluates after each epoch, whatever evaluate_every says. Set run_eval=False.")
+        if config.checkpoint_every and not config.save_checkpoints:
+            log.warning("checkpoint_every has no effect with save_checkpoints=False.")
+
+    def start_timing(self) -> None:
+        self._mark = self._now()
+
+    def _now(self) -> float:
+        spent = self._clock.seconds
+        return time.perf_counter() - spent[Activity.EVALUATING] - spent[Activity.SAVING]
+
+    def before_update(self, window: Window) -> None:
+        config = self._config
+        if config.train_for or config.evaluate_every or config.checkpoint_every:
+            for setting in _SETTINGS:
+                if (duration := self.of(setting)) and not duration.is_whole_epochs:
+                    self._check_unit(setting, duration.unit, window)
+                    self._before[setting] = self.done(duration.unit)
+
+    def _check_unit(self, setting: str, unit: Unit, window: Window) -> None:
+        if unit is Unit.TOKENS and not (window.total_tokens or self._state.tokens_seen):
+            raise SettingError(
+                f"{setting} is in tokens, but the first batch has none. A token is an item of 'input_ids'. Define "
+                "count_tokens(batch) on the task, the model or the trainer, or choose another unit."
+            )
+        if unit is Unit.EPOCHS and self.steps_per_epoch is None:
+            raise SettingError(f"{setting} is part of an epoch, but the data has no length. Choose another unit.")
+
+    def after_update(self) -> None:
+        now = self._now()
+        self._seconds += now - self._mark
+        self._mark = now
+        if self._before:
+            before, self._before = self._before, {}
+            durations = {setting: each for setting in before if (each := self.of(setting))}
+            if any(each.unit is Unit.SECONDS for each in durations.values()):
+                (self._seconds,) = self._processes.sum([self._seconds * self._processes.is_main])
+            self._crossed = {
+                setting for setting, each in durations.items() if each.crossed(before[setting], self.done(each.unit))
+            }
+
+    def is_due(self, setting: str) -> bool:
+        """Whether the last update has crossed a multiple. It says so once."""
+        is_crossed = setting in self._crossed
+        self._crossed.discard(setting)
+        return is_crossed
+
+    def is_due_after(self, setting: str, epochs: int) -> bool:
+        duration = self.of(setting)
+        return duration is not None and duration.is_whole_epochs and epochs % duration.amount == 0
+
+    def state_dict(self) -> float:
+        return self._seconds
+
+    def load_state_dict(self, state: float) -> None:
+        self._seconds = state
