@@ -71,7 +71,7 @@ def continuing(folder):
 
 
 def importing():
-    code = "from time import perf_counter as now; a = now(); import torch; b = now(); import trainer; "
+    code = "from time import perf_counter as now; a = now(); import torch; b = now(); from trainer import Trainer; "
     command = [sys.executable, "-c", code + "print((now() - a) / (b - a))"]
     compileall.compile_dir(Path(sys.modules["trainer"].__file__).parent, quiet=1)  # as pip does, and did for torch
     return f"{statistics.median(float(subprocess.check_output(command)) for _ in range(15)):.2f} of import torch"

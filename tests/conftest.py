@@ -1,6 +1,7 @@
 """Keeps every library offline and quiet. Child processes inherit these settings."""
 
 import atexit
+import gc
 import logging
 import os
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 _scratch = Path(tempfile.mkdtemp(prefix="trainer-tests-"))
 atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
 (_scratch / "clearml.conf").write_text("sdk { development { report_use_subprocess: false } }\n")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child process would compile the package anew
 os.environ.update(
     AWS_ACCESS_KEY_ID="test",
     AWS_DEFAULT_REGION="us-east-1",
@@ -51,6 +53,12 @@ import torch  # noqa: E402
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_frozen():
+    """The trainer collects garbage when memory runs out, which takes a second among this many libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

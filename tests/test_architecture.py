@@ -56,7 +56,7 @@ def test_the_trainer_is_one_class():
 
 @pytest.mark.slow
 def test_importing_loads_nothing_heavy():
-    code = "import sys, torch; before = set(sys.modules); import trainer; print(*sys.modules.keys() - before)"
+    code = "import sys, torch; before = set(sys.modules); from trainer import *; print(*sys.modules.keys() - before)"
     loaded = run([sys.executable, "-c", code]).stdout.split()
     heavy = ["accelerate", "fsspec", "huggingface_hub", "matplotlib", "psutil", "safetensors", "soundfile", "yaml"]
     heavy += ["tensorboard", "torchmetrics", "transformers", "torch._dynamo", "torch.distributed.checkpoint"]

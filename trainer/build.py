@@ -21,10 +21,12 @@ from trainer.coqui.means import Means
 from trainer.coqui.overrides import ScriptOverrides
 from trainer.coqui.steps import ModelSteps
 from trainer.core import rng, storage, torch_internals
+from trainer.core.events import EVENTS_FILE, EventLog
 from trainer.core.model_record import record_of
 from trainer.core.modes import TrainingModes
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.parts import Part, Scope, StateTable
+from trainer.core.starts import STARTS_FILE
 from trainer.core.state import RunState, StepContext
 from trainer.core.weights import is_sharded
 from trainer.data.counter import SampleCounter
@@ -68,9 +70,11 @@ from trainer.run import restore
 from trainer.run.activity import ActivityClock
 from trainer.run.audit import Audit
 from trainer.run.checkpointer import Checkpointer, will_save
+from trainer.run.commands import Commands
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
 from trainer.run.durations import Durations
+from trainer.run.incidents import Incidents
 from trainer.run.launch import Launch
 from trainer.run.length import RunLength
 from trainer.run.model_state import AboutModel, CriterionWeights, OutsideParameters, TrainableFlags, Weights
@@ -105,18 +109,18 @@ def _is_criterion(given: object) -> bool:
 class Parts:
     """The parts of one trainer, which calls the `make_` methods once each, in the order in which they stand.
 
-    Only the trainer holds this object. A part is handed the few others that it needs, and the trainer itself only to
-    pass on to the user's code.
+    Only the trainer holds this object, and lends it to `attachments.py`. A part is handed the few others that it needs,
+    and the trainer itself only to pass on to the user's code.
     """
 
     def __init__(self, trainer: Any, launch: Launch, model: nn.Module, state: RunState, context: StepContext) -> None:
         self._trainer = trainer
-        self._launch = launch
+        self.launch = launch
         self._config = launch.config
         self._processes = launch.processes
-        self._model = model
-        self._state = state
-        self._context = context
+        self.model = model
+        self.state = state
+        self.context = context
         self.script = ScriptOverrides(trainer)
         self.hooks = Dispatcher(trainer, launch.processes.is_main, launch.device)
         self._compiler = Compiler(context)
@@ -126,25 +130,26 @@ class Parts:
 
     def _state_table(self) -> StateTable:
         """All that a checkpoint holds. A new piece of state is a `Stateful` class and a line here."""
-        model = self._model
+        model = self.model
         parts = [
-            Part(Weights.KEYS, self._model_weights, Scope.LEARNED),
+            Part(Weights.KEYS, self.model_weights, Scope.LEARNED),
             Part("criteria", self._criterion_weights, Scope.LEARNED),
             Part(TrainableFlags.KEYS, self._flags, Scope.LEARNED),
             Part(OptimizerState.KEYS, self.optimizer_state, Scope.LEARNED),
             Part("outside_parameters", self._outside_parameters, Scope.LEARNED),
             Part("hooks", self.hooks, Scope.LEARNED),
             Part("guard", self.guard, Scope.LEARNED),
+            Part("spikes", self.guard.spikes, Scope.LEARNED),
             Part("tensors", self.unshared, Scope.LEARNED, per_rank=True, overlay=True),
             Part("hooks", self.hooks.per_rank, Scope.LEARNED, per_rank=True, overlay=True),
-            Part("state", self._state, Scope.POSITION),
+            Part("state", self.state, Scope.POSITION),
             Part("rng", self.generators, Scope.POSITION, per_rank=True),
             Part("data", self.datasets.train, Scope.POSITION, per_rank=True),
             Part("averages", self.reporter.averages, Scope.POSITION, per_rank=True),
-            Part("pieces", self._piece_size, Scope.POSITION, per_rank=True),
+            Part("pieces", self.piece_size, Scope.POSITION, per_rank=True),
             Part("fields", self._counter, Scope.POSITION, per_rank=True),
             Part("shapes", self._compiler, Scope.POSITION, per_rank=True),
-            Part("about_model", AboutModel(model, self._launch.device), Scope.RECORD),
+            Part("about_model", AboutModel(model, self.launch.device), Scope.RECORD),
             Part("training_seconds", self.durations, Scope.RECORD),
             Part("provenance", self.provenance, Scope.RECORD),
             Part("last_record", self.reporter.metric_files, Scope.RECORD),
@@ -157,20 +162,20 @@ class Parts:
     def make_data(self, train: GivenData, evaluation: GivenData, assets: dict[str, Any], dashboards: Given) -> None:
         if dashboards is None or isinstance(dashboards, str):
             check_dashboards(dashboards or self._config.dashboard_logger)
-        self.adapter = adapter_for(self._model, self._trainer, assets, self._processes)
-        self.datasets = Datasets(self._trainer, self._launch, train, evaluation, self.adapter.has_loaders())
+        self.adapter = adapter_for(self.model, self._trainer, assets, self._processes)
+        self.datasets = Datasets(self._trainer, self.launch, train, evaluation, self.adapter.has_loaders())
         self._counter = SampleCounter()
-        self._clock = ActivityClock()
-        self.durations = Durations(self._config, self._state, self._processes, self._clock)
-        self.length = RunLength(self._launch.args, self._config, self._state, self.datasets.train, self.durations)
+        self.clock = ActivityClock()
+        self.durations = Durations(self._config, self.state, self._processes, self.clock)
+        self.length = RunLength(self.launch.args, self._config, self.state, self.datasets.train, self.durations)
 
     def make_criteria(self, given: Any) -> OneOrMany:
         """Seeds the generators first: from here on, the model's own code may draw numbers."""
         environment.set_backend_flags(self._config)
-        if self._launch.args.use_accelerate:
-            self._launch.accelerator()
+        if self.launch.args.use_accelerate:
+            self.launch.accelerator()
         self.adapter.import_libraries()
-        rng.seed_all(self._config.training_seed, self._launch.device)
+        rng.seed_all(self._config.training_seed, self.launch.device)
         self.adapter.prepare_for_training()
         self._criteria = OneOrMany.of(
             self.script.ask("get_criterion", self.default_criteria) if given is None else given
@@ -178,8 +183,8 @@ class Parts:
         for criterion in self._criteria:
             if not _is_criterion(criterion):
                 raise SettingError(f"A criterion must be a loss object or a function, not {criterion!r:.80}.")
-        self._modules = [self._model]
-        self._criterion_weights = CriterionWeights(self._modules)
+        self.modules = [self.model]
+        self._criterion_weights = CriterionWeights(self.modules)
         self._adopt_criteria()
         return self._criteria
 
@@ -189,7 +194,7 @@ class Parts:
 
     def _adopt_criteria(self) -> None:
         self._adopted = list(self._criteria)
-        self._modules[1:] = [each.to(self._launch.device) for each in self._criteria if isinstance(each, nn.Module)]
+        self.modules[1:] = [each.to(self.launch.device) for each in self._criteria if isinstance(each, nn.Module)]
 
     def use_criterion(self, given: Any) -> None:
         """One that the script assigns to the trainer, or puts into its list."""
@@ -212,18 +217,18 @@ class Parts:
 
     def make_strategy(self, optimizer: object) -> None:
         """Puts the model on its device, and spreads it over the processes."""
-        config, model, processes = self._config, self._model, self._processes
+        config, model, processes = self._config, self.model, self._processes
         if not getattr(model, "hf_device_map", None):  # one that Transformers has spread over devices stays
-            model.to(self._launch.device)
+            model.to(self.launch.device)
         if record := record_of(model):
-            record.move_to(model, self._launch.device)
+            record.move_to(model, self.launch.device)
         if config.channels_last:
             for tensor in (each for each in model.parameters() if each.ndim == 4):
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
         self._take_weights_from_main()
         self.strategy: Strategy
         if config.sharding == "fsdp":
-            self.strategy = (Fsdp if processes.is_distributed else FsdpAlone)(processes, config, self._launch.device)
+            self.strategy = (Fsdp if processes.is_distributed else FsdpAlone)(processes, config, self.launch.device)
         else:
             self.strategy = (Replicated if processes.is_distributed else Strategy)(processes)
         if not (isinstance(optimizer, str | None) or factories.is_function(optimizer)):
@@ -233,25 +238,25 @@ class Parts:
         self.strategy.prepare(model)
 
     def _take_weights_from_main(self) -> None:
-        tensors = (tensor for module in self._modules for tensor in (*module.parameters(), *module.buffers()))
+        tensors = (tensor for module in self.modules for tensor in (*module.parameters(), *module.buffers()))
         self._processes.broadcast_tensors(each for each in tensors if not is_sharded(each))
 
     def make_task(self, given: object) -> Task | None:
         if given is not None and not isinstance(given, Task):
             raise SettingError(f"task must be a Task object, such as Classifier(), not {given!r:.80}.")
-        own = getattr(self._model, "task", None)
+        own = getattr(self.model, "task", None)
         self._task = given or (own if isinstance(own, Task) else None)
-        check_task(self._model, self._task)
+        check_task(self.model, self._task)
         return self._task
 
     def make_optimizers(self, given: Any, default: str) -> None:
         """From the argument, else the model, else the config."""
         if factories.is_function(given):
-            given = factories.from_function(given, self._model)
+            given = factories.from_function(given, self.model)
         if not isinstance(given, str | None):
             groups = [group for each in factories.checked_optimizers(given) for group in each.param_groups]
             has_rate = self._config.lr in [group.get("initial_lr", group.get("lr")) for group in groups]
-            self._launch.warn_of_idle_flags(
+            self.launch.warn_of_idle_flags(
                 "optimizer", ("lr", "optimizer", "optimizer_params"), () if has_rate else ["lr"]
             )
         self._default_optimizer = default
@@ -278,11 +283,11 @@ class Parts:
         rate = self.adapter.ask("get_lr")
         rate = factories.single_value("lr", self._config.lr if rate is NOT_GIVEN or rate is None else rate)
         arguments = factories.single_value("optimizer_params", self._config.optimizer_params) or {}
-        if not (parameters := list(self._model.parameters())):
+        if not (parameters := list(self.model.parameters())):
             raise SettingError("The model has no parameters to train.")
         cls = optimizer_class(name)
         if self.strategy.allows_fused_kernels:
-            arguments = factories.fused_if_possible(cls, arguments, self._model)
+            arguments = factories.fused_if_possible(cls, arguments, self.model)
         self._has_named_optimizer = True
         if self._config.weight_decay_on == "matrices":
             return factories.decaying_matrices_only(cls, arguments, rate, parameters)
@@ -290,9 +295,9 @@ class Parts:
 
     def make_target(self, metrics: object) -> Target:
         from_task = self._task and self._task.metrics()
-        self._labels = Labels(self._model, self._task)
+        self._labels = Labels(self.model, self._task)
         keys = TEXT_KEYS if isinstance(self._task, Seq2Seq) else ()
-        self._metrics = MetricSet(from_task, metrics, self._launch.device, len(self.optimizers), self._labels.of, keys)
+        self._metrics = MetricSet(from_task, metrics, self.launch.device, len(self.optimizers), self._labels.of, keys)
         name = self._config.target_loss or "loss"
         self._target = Target(name, self._config.target_mode or self._metrics.mode_of(name))
         return self._target
@@ -301,7 +306,7 @@ class Parts:
         """From the argument, else the model, else the config."""
         config, optimizers = self._config, self.optimizers
         if not isinstance(given, str | None):
-            self._launch.warn_of_idle_flags("lr_scheduler", ("lr_scheduler", "lr_scheduler_params"))
+            self.launch.warn_of_idle_flags("lr_scheduler", ("lr_scheduler", "lr_scheduler_params"))
         self._default_schedule = default
         self._default_schedules: list[schedules.Schedule] = []
         if given is None and self.script.own("get_scheduler"):
@@ -312,8 +317,7 @@ class Parts:
             made = [ours.get(id(each.scheduler), each) for each in made]
         else:
             made = self._schedules_from(self._models_schedulers() if given is None else given)
-        fuse = self.strategy.allows_fused_kernels
-        self.optimization = Optimization(optimizers, made, config, self._launch.device, fuse)
+        self.optimization = Optimization(optimizers, made, config, self.launch.device)
 
     @property
     def schedulers(self) -> OneOrMany:
@@ -336,9 +340,9 @@ class Parts:
     def make_step(self, overrides: Overrides, given_model: nn.Module, train_step: object, eval_step: object) -> None:
         self.overrides = overrides
         is_compiled = torch_internals.COMPILED_MODULE in torch_internals.children_of(given_model)
-        call = given_model if is_compiled else self._model
+        call = given_model if is_compiled else self.model
         self.defaults = Defaults(
-            self._model, call, self._task, self._criteria, self._labels, self._counter, self._context
+            self.model, call, self._task, self._criteria, self._labels, self._counter, self.context
         )
         self.weigher = Weigher(self._counter, overrides.batch_weight, overrides.split_batch, overrides.count_tokens)
         passes_batch = "compute_loss" in overrides.replaced or bool(self.defaults.loss_keywords)
@@ -350,8 +354,8 @@ class Parts:
         self._settle_loss()
         if eval_step is not None:
             step.evaluate = steps.function_step(eval_step, "eval_step", self._trainer)
-        self._is_manual = step.owns_update and "training_step" not in overrides.replaced
-        steps_it = not (self._is_manual or "optimization_step" in overrides.replaced)
+        self.is_manual = step.owns_update and "training_step" not in overrides.replaced
+        steps_it = not (self.is_manual or "optimization_step" in overrides.replaced)
         for each in self.optimizers:
             factories.refuse_other_protocols(each, steps_it, will_save(self._config))
         is_evaluated = (self._config.run_eval or self._config.evaluate_every) and self.datasets.eval.exists
@@ -365,11 +369,11 @@ class Parts:
                 prefixes = ["", *(f"{name}/" for name in self.datasets.eval.set_names)]
                 self._reported = [prefix + name for prefix in prefixes for name in ("loss", *self._metrics.names)]
         if not step.calls_forward:
-            step.train = self.strategy.around_step(self._model, step.train)
-            step.evaluate = step.evaluate and self.strategy.around_step(self._model, step.evaluate)
+            step.train = self.strategy.around_step(self.model, step.train)
+            step.evaluate = step.evaluate and self.strategy.around_step(self.model, step.evaluate)
         self._generation = None
         if isinstance(self._task, Seq2Seq) and step.evaluate is not None:
-            self._generation = Generation(self._model, self._task, self.strategy, self._context)
+            self._generation = Generation(self.model, self._task, self.strategy, self.context)
             step.evaluate = self._generation.after(step.evaluate)
         if self._config.compile:
             self._compile()
@@ -378,7 +382,7 @@ class Parts:
         if self._is_default_step:
             self.defaults.take_charge_of_loss()
             self._metrics.loss_is_summed = self.defaults.loss_is_summed
-        if self._launch.args.grad_accum_steps > 1 or self._processes.is_distributed:
+        if self.launch.args.grad_accum_steps > 1 or self._processes.is_distributed:
             self.defaults.check_summing()
 
     def _choose_step(self, plain: StepFunction, train_step: object) -> Step:
@@ -388,14 +392,14 @@ class Parts:
             return Step(plain, plain, "the trainer's overrides", calls_forward=True)
         if train_step is not None:
             train = steps.function_step(train_step, "train_step", self._trainer)
-            return Step(train, steps.for_each_optimizer(train, count, self._context, self.adapter), "a function")
-        own = ModelSteps(self.adapter, self._criteria, count, self._context)
+            return Step(train, steps.for_each_optimizer(train, count, self.context, self.adapter), "a function")
+        own = ModelSteps(self.adapter, self._criteria, count, self.context)
         source = f"the task {type(self._task).__name__}" if self._task else "the model's forward"
         return own.step() or Step(plain, own.evaluation() or plain, source, calls_forward=True)
 
     def _compile(self) -> None:
-        if self._is_manual:
-            for child in self._model.children():
+        if self.is_manual:
+            for child in self.model.children():
                 self._compiler.module(child)
         elif "training_step" in self.overrides.replaced:
             vars(self._trainer)["backward"] = torch.compiler.disable(self.overrides.backward)
@@ -405,14 +409,14 @@ class Parts:
 
     @property
     def steps_per_update(self) -> int:
-        return 1 if self._is_manual else self._launch.args.grad_accum_steps
+        return 1 if self.is_manual else self.launch.args.grad_accum_steps
 
     def make_hooks(self, hooks: Iterable[BaseHook] | BaseHook, callbacks: Mapping[str, Any] | None) -> None:
         if self._processes.is_main:
             coqui_callbacks.listen_to_train_log(self.hooks, self.adapter)
             if self._config.log_model_step:
                 coqui_callbacks.listen_to_saves(self.hooks)
-        coqui_callbacks.listen_to_methods(self.hooks, [self._model, *self._criteria, *self.optimizers])
+        coqui_callbacks.listen_to_methods(self.hooks, [self.model, *self._criteria, *self.optimizers])
         self.hooks.add_callbacks(callbacks)
         for hook in [hooks] if isinstance(hooks, BaseHook) else hooks:
             self.hooks.add_hook(hook)
@@ -426,48 +430,50 @@ class Parts:
 
     def make_reporter(self, given_dashboards: Given, console: ConsoleLogger | None, csv_name: str) -> None:
         """Makes the run folder, unless the run goes on in one."""
-        launch, is_main = self._launch, self._processes.is_main
+        launch, is_main = self.launch, self._processes.is_main
         local = launch.open_folder().local
         launch.messages.write_to(local)
         if launch.checkpoint_path is None:
             launch.write_settings()
+        has_dashboards = is_main and not launch.is_throwaway
+        self.events = EventLog(local)
         self.reporter = Reporter(
             launch=launch,
-            model=self._model,
-            state=self._state,
+            model=self.model,
+            state=self.state,
             optimization=self.optimization,
             metrics=self._metrics,
             hooks=self.hooks,
             console=console or ConsoleLogger(),
             metric_files=MetricFiles(local if is_main else None, csv_name),
-            dashboards=open_dashboards(self._config, local, given_dashboards) if is_main else AsyncDashboards(),
+            dashboards=open_dashboards(self._config, local, given_dashboards) if has_dashboards else AsyncDashboards(),
             log_record=self._trainer.log,
-            clock=self._clock,
+            clock=self.clock,
             length=self.length,
         )
 
     def make_checkpointer(self) -> None:
-        config, launch, state = self._config, self._launch, self._state
-        self.optimizer_state = OptimizerState(self.optimization, self._modules, config.lr)
-        self._outside_parameters = OutsideParameters(self._modules, self.optimization)
+        config, launch, state = self._config, self.launch, self.state
+        self.optimizer_state = OptimizerState(self.optimization, self.modules, config.lr)
+        self._outside_parameters = OutsideParameters(self.modules, self.optimization)
         self.guard = Guard(self.optimization, config, self._processes)
-        self.unshared = UnsharedTensors(self._modules, self.optimization, self.strategy)
-        self.optimizer_modes = OptimizerModes(list(self.optimizers), self._model)
-        self._weights = EvaluationWeights(self._model, self.hooks, self.optimizer_modes)
-        self._model_weights = Weights(self._model, config)
-        self._flags = TrainableFlags(self._model)
-        self._piece_size = PieceSize()
+        self.unshared = UnsharedTensors(self.modules, self.optimization, self.strategy)
+        self.optimizer_modes = OptimizerModes(list(self.optimizers), self.model)
+        self._weights = EvaluationWeights(self.model, self.hooks, self.optimizer_modes)
+        self.model_weights = Weights(self.model, config)
+        self._flags = TrainableFlags(self.model)
+        self.piece_size = PieceSize()
         self.provenance = Provenance()
         self.store = CheckpointStore(
             launch.open_folder(), config, self._processes, self.strategy.splits_weights, self.reporter.flush_logs
         )
-        self._table = self._state_table()
+        self.table = self._state_table()
         self.checkpointer = Checkpointer(
-            table=self._table,
+            table=self.table,
             store=self.store,
             launch=launch,
             strategy=self.strategy,
-            model=self._model,
+            model=self.model,
             state=state,
             target=self._target,
             hooks=self.hooks,
@@ -475,26 +481,39 @@ class Parts:
             optimization=self.optimization,
             optimizer_state=self.optimizer_state,
             guard=self.guard,
-            clock=self._clock,
+            clock=self.clock,
             detours=self.script,
             durations=self.durations,
-            model_weights=self._model_weights,
+            model_weights=self.model_weights,
         )
-        self.control = Control(self._processes, self.hooks, self._context, self.checkpointer, state)
-        if record := record_of(self._model):
+        self.commands = Commands(
+            launch.open_folder(),
+            self.events,
+            self._processes,
+            state,
+            self.optimizer_state.set_rate,
+            self.optimization.count,
+        )
+        self.control = Control(self._processes, self.hooks, self.context, self.checkpointer, state, self.commands)
+        if record := record_of(self.model):
             record.earlier_history = record.earlier_history + record.history
             record.history = state.history
             record.training_state = lambda: self.checkpointer.single_file(self.control.is_in_step)
 
     def make_loop(self) -> None:
         """The parts that the loop drives."""
-        config, state, context, hooks = self._config, self._state, self._context, self.hooks
+        config, state, context, hooks = self._config, self.state, self.context, self.hooks
         checkpointer, reporter, datasets = self.checkpointer, self.reporter, self.datasets
-        oom = OomPolicy(config, self._piece_size)
+        oom = OomPolicy(config, self.piece_size)
+        folder = self.launch.open_folder().path
+        self.incidents = Incidents(
+            self.events, self.guard, self.piece_size, self.model, self._processes, state, context, folder
+        )
+        self.weigher.on_unreadable = self.incidents.record_unreadable
         self.updater = self._updater(self.strategy, hooks, self.guard, oom, self._may_have_requests)
         self.evaluator = Evaluator(
             config,
-            self._modules,
+            self.modules,
             self.optimization,
             self.strategy,
             self.unshared,
@@ -521,11 +540,11 @@ class Parts:
             self._generation,
         )
         self.partial_epoch = PartialEpoch(state, self._target, self.validation, checkpointer, reporter, self._processes)
-        self.audit = Audit(self._modules, self.optimization, state, self._is_manual)
-        self._modes = TrainingModes(self._modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
+        self.audit = Audit(self.modules, self.optimization, state, self.is_manual)
+        self._modes = TrainingModes(self.modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
         self.opening = OpeningEvents(
             hooks,
-            self._table,
+            self.table,
             self.generators,
             state,
             self._flags,
@@ -543,10 +562,10 @@ class Parts:
             reporter.close_logs,
         ]
         self.session = Session(
-            self._launch, self.control, checkpointer, hooks, state, self.generators, reporter.flush_logs, closers
+            self.launch, self.control, checkpointer, hooks, state, self.generators, reporter.flush_logs, closers
         )
         self.rewinder = Rewinder(
-            self._launch,
+            self.launch,
             self.session,
             self.control,
             checkpointer,
@@ -560,7 +579,7 @@ class Parts:
     def make_coqui_front(self, loop: Loop) -> None:
         """What Coqui's scripts read, call and assign."""
         raise_limit_of_open_files()
-        self.means = Means(self._state, self.reporter, self.validation)
+        self.means = Means(self.state, self.reporter, self.validation)
         self.best_by_hand = BestByHand(
             self.means, self._target, self.validation, self.checkpointer, self.control, self.hooks, self.rewinder.settle
         )
@@ -573,8 +592,8 @@ class Parts:
             self.optimization,
             self.reporter,
             self._processes,
-            self._state,
-            self._context,
+            self.state,
+            self.context,
             self.durations,
         )
         self.assignments = Assignments(
@@ -593,13 +612,13 @@ class Parts:
         self, strategy: Strategy, hooks: Dispatcher, guard: Guard, oom: OomPolicy, may_have_requests: Callable[[], bool]
     ) -> Updater:
         optimization, overrides, adapter = self.optimization, self.overrides, self.adapter
-        state, context, processes = self._state, self._context, strategy.processes
+        state, context, processes = self.state, self.context, strategy.processes
         has_one_loss = optimization.count == 1 or self._optimizers_share_a_loss()
-        single_backward = has_one_loss and not adapter.edits_losses and not self._is_manual
-        reducer = strategy.reducer(self._model, optimization.all_parameters, single_backward)
+        single_backward = has_one_loss and not adapter.edits_losses and not self.is_manual
+        reducer = strategy.reducer(self.model, optimization.all_parameters, single_backward)
         step = OptimizerStep(optimization, guard, reducer, hooks, adapter, state, context, may_have_requests)
         style: UpdateStyle
-        if self._is_manual:
+        if self.is_manual:
             style = ManualUpdate(step, optimization, reducer, guard, processes, overrides, hooks, state, context)
         else:
             watch = None if self._is_default_step else GradientWatch(optimization)
@@ -610,7 +629,7 @@ class Parts:
             style,
             oom,
             self.weigher,
-            self._modules,
+            self.modules,
             optimization,
             reducer,
             processes,
@@ -628,7 +647,7 @@ class Parts:
 
     def restore(self) -> None:
         """Continue the run, or take the weights that it starts from."""
-        launch, args = self._launch, self._launch.args
+        launch, args = self.launch, self.launch.args
         self.opening.start_construction()
         self.optimizer_state.note_groups()
         if launch.checkpoint_path is not None:
@@ -636,7 +655,7 @@ class Parts:
         elif args.restore_path:
             self._restore_weights(args.restore_path)
         if launch.checkpoint_path is None:
-            self._model_weights.note_base(args.restore_path)
+            self.model_weights.note_base(args.restore_path)
         if args.best_path and self.store.best is None:
             self.store.best = restore.best_to_beat(args.best_path, self._target, launch.foreign.best_in)
         self.opening.end_construction(continued=launch.checkpoint_path is not None)
@@ -648,17 +667,19 @@ class Parts:
                 rng.seed_all(rng.derive_seed(self._config.training_seed, self._processes.rank), launch.device)
 
     def _restore_weights(self, path: str) -> None:
-        restore.restore_weights(self._model, path, self.adapter.layers_to_reinit(self._config))
+        restore.restore_weights(self.model, path, self.adapter.layers_to_reinit(self._config))
 
     def _continue_from(self, path: str) -> None:
-        launch = self._launch
+        launch = self.launch
         saved = launch.read_checkpoint(path, self.strategy.mesh, self.optimization.count, self._target)
         log.info("Continuing from %s.", storage.without_credentials(path))
         if launch.is_branching:
-            path = launch.branch_off(path, saved, [JSONL_FILE, self._trainer.trainer_csv_log_file])
-        if base := self._model_weights.base_to_restore(saved, launch.args.restore_path):
+            logs = [JSONL_FILE, self._trainer.trainer_csv_log_file, EVENTS_FILE, STARTS_FILE]
+            path = launch.branch_off(path, saved, logs)
+            self._processes.on_main(lambda: self.events.keep_before(saved["step"]))
+        if base := self.model_weights.base_to_restore(saved, launch.args.restore_path):
             self._restore_weights(base)
-        self._model_weights.note_base(base)
+        self.model_weights.note_base(base)
         self.checkpointer.load(saved, path, launch.continues_in_place)
         launch.report_changes(saved)
         launch.write_settings()
@@ -670,48 +691,52 @@ class Parts:
 
     def exporter(self) -> Exporter:
         return Exporter(
-            args=self._launch.args,
+            args=self.launch.args,
             config=self._config,
-            model=self._model,
-            state=self._state,
+            model=self.model,
+            state=self.state,
             target=self._target,
             optimization=self.optimization,
             optimizer_state=self.optimizer_state,
             weights=self._weights,
             strategy=self.strategy,
-            folder=self._launch.open_folder(),
+            folder=self.launch.open_folder(),
             store=self.store,
             provenance=self.provenance,
         )
 
     def predictor(self) -> Predictor:
-        return Predictor(
-            self.evaluator, self.weigher, self.overrides, self.optimization, self._processes, self._context
-        )
+        return Predictor(self.evaluator, self.weigher, self.overrides, self.optimization, self._processes, self.context)
 
     def tuner(self) -> Tuner:
-        return Tuner(self._launch, self._state, self.datasets, self.optimizer_state, self.hooks)
+        return Tuner(self.launch, self.state, self.datasets, self.optimizer_state, self.hooks)
 
     @contextlib.contextmanager
-    def trial(self) -> Iterator[Trial]:
-        """Real updates, on this process alone and unseen by hooks, that are undone afterwards."""
-        self.strategy.require(Feature.TRIAL_UPDATES)
-        refuse_lazy_layers(self._model)
+    def trial(self, may_join: bool = False) -> Iterator[Trial]:
+        """Real updates, on this process alone and unseen by hooks, that are undone afterwards.
+
+        With `may_join`, the processes of a sharded model run them together.
+        """
+        is_joint = may_join and self.strategy.splits_weights
+        if not is_joint:
+            self.strategy.require(Feature.TRIAL_UPDATES)
+        strategy = self.strategy if is_joint else Strategy(Processes())
+        refuse_lazy_layers(self.model)
         hooks = Dispatcher(self._trainer)
-        coqui_callbacks.listen_to_methods(hooks, [self._model])
+        coqui_callbacks.listen_to_methods(hooks, [self.model])
         config: TrainerConfig = copy.copy(self._config)
         config.on_oom = "raise"
-        config.on_nonfinite = "off"
+        config.on_nonfinite = config.on_spike = "off"
         guard = Guard(self.optimization, config, Processes())
         own_updater = self.updater
-        self.updater = self._updater(Strategy(Processes()), hooks, guard, OomPolicy(config, PieceSize()), lambda: True)
+        self.updater = self._updater(strategy, hooks, guard, OomPolicy(config, PieceSize()), lambda: True)
         self.optimization.holds_schedules = True
         try:
             with (
                 self.control.requests_dropped(),
                 self.generators.in_use(),
-                self._table.undone(Scope.LEARNED, Scope.POSITION),
-                attributes_kept(self._modules),
+                self.table.undone(Scope.LEARNED, Scope.POSITION),
+                attributes_kept(self.modules),
             ):
                 yield Trial(
                     updater=self.updater,
@@ -720,7 +745,7 @@ class Parts:
                     metrics=self._metrics,
                     modes=copy.copy(self._modes),
                     optimizer_modes=self.optimizer_modes,
-                    state=self._state,
+                    state=self.state,
                     data=self.datasets.train,
                     weigher=self.weigher,
                     steps_per_update=self.steps_per_update,
@@ -728,4 +753,4 @@ class Parts:
         finally:
             self.updater = own_updater
             self.optimization.holds_schedules = False
-            self._context.release()
+            self.context.release()

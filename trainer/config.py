@@ -61,6 +61,9 @@ class TrainerArgs(_Settings):
     group_id: str = _setting("", "Set by Coqui's launcher. No effect.")
     auto_resume: bool = _setting(False, "Continue the newest run of this run_name if there is one, else start.")
     branch: bool = _setting(False, "Go on from continue_path in a new run folder.", common_name=True)
+    dry_run: int | None = _setting(
+        None, "Train this many updates, evaluate, save and load, all in a throwaway folder.", least=1, common_name=True
+    )
 
 
 @dataclass
@@ -139,6 +142,10 @@ class TrainerConfig(_Settings):
     weight_decay_on: str = _setting(
         "all", "Which parameters decay. Matrices have two or more dimensions.", choices=("all", "matrices")
     )
+    on_spike: str = _setting("warn", "What a sudden, huge gradient leads to.", choices=("warn", "skip", "off"))
+    on_bad_sample: str = _setting("raise", "What an unreadable sample leads to.", choices=("raise", "skip"))
+    stall_minutes: float = _setting(30.0, "Minutes without progress that make a stall. 0 is off.", least=0)
+    on_stall: str = _setting("warn", "What a stall leads to.", choices=("warn", "exit"))
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:

@@ -12,6 +12,14 @@ class NonFiniteError(FloatingPointError, RuntimeError):
     """A loss or gradient was NaN or infinite, and the run may not skip it."""
 
 
+class DivergenceError(NonFiniteError):
+    """The run keeps diverging, or keeps meeting spikes, and the trainer has run out of remedies."""
+
+
+class DataError(OSError):
+    """So many samples cannot be read that the data must be gone."""
+
+
 class SettingError(ValueError, TypeError):
     """A setting is unknown, or its value has the wrong type or range."""
 

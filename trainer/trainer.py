@@ -9,22 +9,26 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from trainer import build
+from trainer import attachments, build
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.coqui.by_hand import Loop, StepResult
 from trainer.coqui.checkpoints import COQUI_RUNS
 from trainer.coqui.overrides import replaceable
 from trainer.core import rng, serialization, storage
+from trainer.core.checksums import checksum_of_model
+from trainer.core.events import EVENTS_FILE
 from trainer.core.forwarding import Computed, Forwarded, Live
 from trainer.core.one_or_many import OneOrMany
+from trainer.core.starts import STARTS_FILE
 from trainer.core.state import Phase, RunState, StepContext
 from trainer.core.weights import unwrap
 from trainer.data.loaders import dataset_loader
 from trainer.data.source import Feed, Source
 from trainer.data.window import Window
 from trainer.engine import results
+from trainer.engine.attempt import UpdateResult
 from trainer.engine.protocols import Overrides
-from trainer.errors import NonFiniteError
+from trainer.errors import DataError, NonFiniteError
 from trainer.export.exporter import ExportRequest
 from trainer.export.folder import Names, preprocessor_of
 from trainer.export.pretrained import can_save_pretrained
@@ -155,7 +159,7 @@ class Trainer:
         self._parts = parts = build.Parts(self, launch, self.model, self.state, self._step_context)
         self._hooks = parts.hooks
 
-        log_files = [LOG_FILE, JSONL_FILE, self.trainer_csv_log_file, RUN_IDS]
+        log_files = [LOG_FILE, JSONL_FILE, self.trainer_csv_log_file, RUN_IDS, EVENTS_FILE, STARTS_FILE]
         with launch.starting(output_path, log_files), parts.generators.in_use():
             parts.make_data(train_data, eval_data, self.training_assets, dashboard_logger)
             self.criterion = parts.make_criteria(criterion)
@@ -170,6 +174,7 @@ class Trainer:
             parts.make_checkpointer()
             parts.make_loop()
             parts.make_coqui_front(self._loop())
+            self._observers = attachments.attach(parts)
             self.output_path: Any = launch.open_folder().public_path
             self._train_data = parts.datasets.train
             self._run_session = parts.session
@@ -199,6 +204,7 @@ class Trainer:
             between_updates=self._between_updates,
             end_training=self._end_training,
             has_reached_limit=self._has_reached_limit,
+            announce_end=self._announce_end,
         )
 
     def _overrides(self) -> Overrides:
@@ -226,6 +232,7 @@ class Trainer:
                     self.end_epoch()
                 self._finish()
                 self._run_length.warn_if_cut_short()
+            self._announce_end()
             was_over = was_over and self.state.has_begun and not self._run_control.is_stopping
             self._reporter.summarise(self._checkpointer.store, self.last_checkpoint, was_over)
             self._assigned.has_trained = True
@@ -286,10 +293,12 @@ class Trainer:
                 with self._reporter.clock.doing(Activity.LOADING):
                     may_be_edited = self._hooks.may_edit_batches
                     window = parts.weigher.next_window(source, parts.steps_per_update, processes, may_be_edited)
-            except BaseException:
+            except BaseException as error:
                 self._run_control.mark(consistent=source.can_retake)
                 if generators is not None:
                     generators.restore()
+                if isinstance(error, DataError) and source.can_retake:  # all processes are here
+                    self._checkpointer.finish(save=True)
                 raise
             if window is None or window.steps:
                 return window
@@ -300,15 +309,16 @@ class Trainer:
             source.load_ahead()
 
     def _train_update(self, source: Feed, window: Window) -> None:
-        state, reporter = self.state, self._reporter
+        state, reporter, parts = self.state, self._reporter, self._parts
         steps_before = state.steps_done
+        parts.commands.before_update(window.steps)
         self._durations.before_update(window)
         self._run_length.estimate(window)
-        reporter.before_update(window.steps)
         self._run_control.mark(consistent=False)  # saves wait, and an error in here saves nothing
-        with reporter.clock.doing(Activity.COMPUTING):
-            load_ahead = functools.partial(self._load_ahead, source) if source.loads_ahead else None
-            result = self._parts.updater.run(window, load_ahead)
+        for observer in self._observers:
+            observer.before_update(source, window)
+        reporter.before_update(window.steps)
+        result = self._run_update(source, window)
         source.commit()
         state.count_step()
         state.count_update(
@@ -317,6 +327,8 @@ class Trainer:
         self._durations.after_update()
         state.evaluation_due |= self._evaluations.is_due(steps_before)
         reporter.after_update(result.terms)
+        for observer in self._observers:
+            observer.after_update(window, result)
         if result.applied:
             self._hooks.fire("after_update")
         self._run_control.mark(consistent=True)
@@ -330,6 +342,19 @@ class Trainer:
         elif reporter.is_due:
             self._parts.audit.check_rates()
 
+    def _run_update(self, source: Feed, window: Window) -> UpdateResult:
+        parts, step = self._parts, self.state.steps_done
+        load_ahead = functools.partial(self._load_ahead, source) if source.loads_ahead else None
+        try:
+            with self._reporter.clock.doing(Activity.COMPUTING):
+                result = parts.updater.run(window, load_ahead)
+        except NonFiniteError:  # all processes are here
+            parts.incidents.record_update(step, source, None)
+            raise
+        if parts.guard.faults or result.is_spoilt or result.split:
+            parts.incidents.record_update(step, source, result)
+        return result
+
     def _between_updates(self, source: Feed, steps_before: int) -> bool:
         """The safe point: agree, evaluate, save. Returns whether to stop."""
         state, control, guard = self.state, self._run_control, self._parts.guard
@@ -342,6 +367,8 @@ class Trainer:
             save = control.agree() or save
         if guard.has_failing_streak:
             self._raise_if_diverged()
+        for observer in self._observers:
+            save = observer.at_safe_point() or save
         if self._checkpointer.is_due(steps_before) or save:
             self._checkpointer.save()
         is_leaving = control.is_stopping or self._checkpointer.to_load is not None
@@ -356,6 +383,7 @@ class Trainer:
             if state.phase == Phase.TRAINING:
                 self._finish()
             if state.has_training_left:
+                self._announce_end()
                 return state.history[-1] if state.history else {}
             self._begin()
             self._reporter.open_logs(parts.store)
@@ -384,7 +412,11 @@ class Trainer:
             if is_stopped:
                 self._run_control.forget_stop()
             entry = state.history[-1]
-            parts.rewinder.load_if_agreed()
+            has_loaded = parts.rewinder.load_if_agreed()
+            if not (self._run_session.is_whole_run or has_loaded) and (
+                is_last or self._run_length.is_reached_by_updates
+            ):
+                self._announce_end()
             return entry
 
     # What the loop calls
@@ -420,6 +452,16 @@ class Trainer:
         self._checkpointer.keep_tokenizer(self._preprocessor())
         self._durations.warn_of_idle_ones(self._evaluations.has_data)
         self._durations.start_timing()
+        self._parts.commands.follow_record(self._parts.events.read() if self.is_main else ())
+        for observer in self._observers:
+            observer.fit_opened()
+        if self._run_length.reached_setting() is None:
+            step = self.state.steps_done
+            self._launch.record_start(step, None if step else checksum_of_model(self._parts.model))
+
+    def _announce_end(self) -> None:
+        for observer in self._observers:
+            observer.run_ended()
 
     def _train_whole_epoch(self) -> None:
         before = self.state.epoch, self.state.phase, self.state.steps_done
@@ -462,7 +504,8 @@ class Trainer:
     def _evaluate_within_epoch(self, source: Feed) -> bool:
         """Returns whether it did. At the end of the data it does not, if the epoch brings its own evaluation."""
         validation = self._evaluations
-        means = validation.run() if self._has_more(source) or not validation.ends_epoch else None
+        is_wanted = self._has_more(source) or not validation.ends_epoch
+        means = validation.run() if is_wanted and validation.has_data else None
         self.state.evaluation_due = False
         if means is not None and validation.is_on:
             self.state.eval_means = means
@@ -764,6 +807,8 @@ class Trainer:
             optimizer=optimizer_file,
             lr_scheduler=lr_scheduler_file,
         )
+        if self._launch.is_throwaway:  # it must not replace a real run's export
+            path = self._launch.open_folder().file("export")
         with self._launch.messages.attached():
             self._parts.exporter().save(path, ExportRequest(names, self._preprocessor(), self._dataset_to_export()))
 
@@ -799,6 +844,9 @@ class Trainer:
         dataset = self._dataset_to_export()
         request = ExportRequest(names, self._preprocessor(), dataset, push_model, push_optimizer, push_logs)
         with self._launch.messages.attached():
+            if self._launch.is_throwaway:
+                log.info("This is no real run, so nothing is pushed.")
+                return None
             return self._parts.exporter().push(repo_id, request, commit_message, private, token)
 
     def _export_names(self, **given: str | None) -> Names:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import importlib
-import math
 import warnings
 from unittest import mock
 
@@ -33,13 +32,6 @@ def test_operations_on_lists_of_tensors():
     internals.copy_each(tensors, [torch.ones(1), torch.ones(4)])
     internals.lerp_each(tensors, [torch.full((1,), 5.0), torch.full((4,), 9.0)], 0.25)
     assert [each.item() for each in internals.norm_of_each(tensors)] == [2, 6]
-
-
-@pytest.mark.parametrize(("value", "flag"), [(3.0, 0), (math.nan, 1), (-math.inf, 1)])
-def test_non_finite_values_are_flagged_and_others_left_alone(value, flag):
-    tensors, found = [torch.full((2,), 7.0), torch.tensor(value)], torch.zeros(1)
-    internals.flag_non_finite(tensors, found, torch.ones(1))
-    assert (found.item(), tensors[0].tolist()) == (flag, [7, 7])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -3,7 +3,7 @@
 import errno
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from trainer.checkpoints import shards
 from trainer.checkpoints.sums import check_sums
 from trainer.core import placement, serialization, storage
 from trainer.core.model_record import record_of
+from trainer.core.pulse import BeatingFile
 from trainer.core.weights import count_parameters
 from trainer.errors import CheckpointError
 
@@ -57,7 +58,7 @@ def write(path: storage.Location, state: Mapping[str, Any]) -> None:
 
 def write_encoded(path: storage.Location, encoded: Any, **options: Any) -> None:
     try:
-        storage.write(path, lambda file: torch.save(encoded, file, **options))
+        storage.write(path, lambda file: torch.save(encoded, cast(IO[bytes], BeatingFile(file)), **options))
     except Exception as error:
         # torch hides the system's reason behind a message about its stream position.
         cause = (

@@ -99,7 +99,7 @@ class RunFolder:
         self._sent: dict[str, tuple[int, int]] = {}
         self._sending = threading.Lock()
         if self.is_remote:
-            weakref.finalize(self, _remove_own, self.local, os.getpid())
+            weakref.finalize(self, remove_own, self.local, os.getpid())
 
     @property
     def public_path(self) -> str | Path:
@@ -143,6 +143,6 @@ class RunFolder:
         return [path for path in sorted(self.local.iterdir()) if path.is_file() and not path.name.startswith(".")]
 
 
-def _remove_own(folder: Path, owner: int) -> None:
+def remove_own(folder: storage.Location, owner: int) -> None:
     if os.getpid() == owner:  # not from a forked worker
         shutil.rmtree(folder, ignore_errors=True)

@@ -44,6 +44,7 @@ class CheckpointStore(Stateful):
         self.best: dict[str, Any] | None = None  # name, mode, value, step, epoch and file
         self._health = HealthCheck()
         self.pinned: str | None = None  # the path of a file that is about to be loaded, and is not pruned
+        self.protected: set[str] = set()  # the names of further checkpoints that stay
         self._own: dict[str, str | None] = {}  # the files that this run wrote, each with its folder of shards
         self._finished: deque[tuple[str, BaseException | None]] = deque()
         self._failures_in_a_row = 0
@@ -62,10 +63,10 @@ class CheckpointStore(Stateful):
     def best_path(self) -> str | None:
         if not (self.best and self.best["file"]):
             return None
-        path = self._path_of(BEST_FILE)
+        path = self.path_of(BEST_FILE)
         return path if self._outage or storage.is_file(path) else None
 
-    def _path_of(self, name: str) -> str:
+    def path_of(self, name: str) -> str:
         outbox = self._folder.outbox
         return outbox.file(name) if outbox and storage.is_file(outbox.file(name)) else self._folder.file(name)
 
@@ -80,7 +81,7 @@ class CheckpointStore(Stateful):
         shard_folder = self._processes.broadcast(shards.folder_name(step)) if self._sharded else None
         earlier_best, replaced_shards = self.best, self._own.get(name)
         self.best = best or self.best
-        best_files = ranking.files(self.best)
+        needed = [*ranking.files(self.best), *self.protected]
         is_best = bool(best and best["file"] == name)
         self._own[name] = shard_folder
         self._last_save = self._last_save if best else monotonic()
@@ -113,7 +114,7 @@ class CheckpointStore(Stateful):
             except BaseException as error:
                 fail(error)
                 return
-            self._tidy(name, step, prune, replaced_shards, best_files)
+            self._tidy(name, step, prune, replaced_shards, needed)
             self._finished.append((name, None))
 
         self.writer.start(job)
@@ -190,7 +191,7 @@ class CheckpointStore(Stateful):
             self._own = {other: folder for other, folder in self._own.items() if other == name}
         self._has_overflowed = bool(bad)
 
-    def _tidy(self, written: str, step: int, prune: bool, replaced_shards: str | None, best_files: list[str]) -> None:
+    def _tidy(self, written: str, step: int, prune: bool, replaced_shards: str | None, needed: list[str]) -> None:
         kind = written.rpartition("_")[0]
         folder = self._folder if self._outage is None or self._folder.outbox is None else self._folder.outbox
         try:
@@ -200,9 +201,9 @@ class CheckpointStore(Stateful):
             own = [name for number, name in present if name in self._own and number <= step]
             gone = {name for name in self._own if name.startswith(kind)} - {name for _, name in present}
             if kind == "checkpoint":
-                kept = own[: self._config.save_n_checkpoints or None]
+                kept = own[: self._config.save_n_checkpoints or None] + needed
             else:
-                kept = own if self._config.save_all_best else best_files
+                kept = own if self._config.save_all_best else needed
             surplus = [name for name in own if prune and name not in kept and self._folder.file(name) != self.pinned]
             if folder is not self._folder:  # the store may have files of these names too, which stay ours
                 for name in surplus:
@@ -219,7 +220,7 @@ class CheckpointStore(Stateful):
         """Wait for the file that has just been started. None if it fails, which `collect` reports."""
         self.writer.wait()
         has_failed = bool(self._finished) and self._finished[-1][1] is not None
-        return None if has_failed else self._path_of(name)
+        return None if has_failed else self.path_of(name)
 
     @property
     def has_news(self) -> bool:
@@ -234,7 +235,7 @@ class CheckpointStore(Stateful):
             name, error = self._finished.popleft()
             self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
             if error is None:
-                completed += [self._path_of(name)] if name.startswith("checkpoint") else []
+                completed += [self.path_of(name)] if name.startswith("checkpoint") else []
             elif (insist and not self._finished) or self._failures_in_a_row >= _FAILURES_THAT_END_A_RUN:
                 self._failures_in_a_row = 0
                 raise error

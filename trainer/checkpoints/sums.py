@@ -3,6 +3,8 @@
 import zipfile
 from typing import IO
 
+from trainer.core import pulse
+
 
 def check_sums(file: IO[bytes]) -> None:
     """Raises if an archive's content does not match them. Any other file passes."""
@@ -12,5 +14,5 @@ def check_sums(file: IO[bytes]) -> None:
                 if member.CRC:  # 0 if the writer has turned them off
                     with archive.open(member) as content:
                         while content.read(1 << 22):
-                            continue
+                            pulse.beat()
     file.seek(0)

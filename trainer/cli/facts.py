@@ -41,6 +41,7 @@ def describe(run: Run) -> dict[str, Any]:
         "best": best and {name: value for name, value in best.items() if name != "file"},
         "metrics": _metrics(run, best),
         "resume": _resume(run),
+        "events": run.events,
         "provenance": saved.get("provenance") or [],
     }
 

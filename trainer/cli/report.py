@@ -9,6 +9,9 @@ from trainer.cli import text
 from trainer.cli.facts import describe
 from trainer.cli.runs import Run
 from trainer.core.state import Phase
+from trainer.core.text import file_size
+
+_EVENTS_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +27,11 @@ def run(options: argparse.Namespace) -> str:
     if names := dict.fromkeys(name for values in facts["metrics"].values() for name in values):
         rows = [(name, *(values.get(name) for values in facts["metrics"].values())) for name in names]
         parts.append(text.table([("Metric", "First", "At best", "Last"), *rows]))
+    if events := facts["events"]:
+        earlier = f"\nand {len(events) - _EVENTS_SHOWN} earlier ones, which --json lists." * (
+            len(events) > _EVENTS_SHOWN
+        )
+        parts.append(text.events_table(events[-_EVENTS_SHOWN:]) + earlier)
     parts += [text.table(_provenance(record)) for record in facts["provenance"]]
     return "\n\n".join(parts)
 
@@ -44,7 +52,7 @@ def _overview(facts: Mapping[str, Any]) -> dict[str, str | None]:
     sizes = {side: facts[side.lower()] for side in ("Input", "Output")}
     return {
         "File": facts["file"],
-        "Kind": f"{facts['kind']}, {text.file_size(facts['size_bytes'])}",
+        "Kind": f"{facts['kind']}, {file_size(facts['size_bytes'])}",
         "Written": facts["date"],
         "Class": facts["class"],
         "Parameters": parameters,

@@ -8,6 +8,7 @@ import torch
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, recorded_in
 from trainer.core import storage
+from trainer.core.events import Event, read_events
 from trainer.export import hub
 from trainer.export import weights as export_weights
 from trainer.logging.files import JSONL_FILE, Row, read_rows
@@ -85,6 +86,12 @@ class Run:
         """The logged records: all of a folder's, and for a checkpoint those up to its step."""
         rows = read_rows(storage.join(self.folder, JSONL_FILE)) if self.folder else []
         return rows if self.is_folder else [row for row in rows if row["step"] <= self.saved.get("step", 0)]
+
+    @property
+    def events(self) -> list[Event]:
+        """Likewise."""
+        events = read_events(self.folder) if self.folder else []
+        return events if self.is_folder else [each for each in events if each["step"] < self.saved.get("step", 0)]
 
 
 def open_runs(paths: list[str]) -> list[Run]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.core.events import Event, describe_event
 from trainer.core.text import printable
 from trainer.export.privacy import for_own_use
 from trainer.settings.values import as_data
@@ -34,9 +35,5 @@ def as_json(data: Any) -> str:
     return json.dumps(strict(for_own_use(as_data(data))), indent=2)
 
 
-def file_size(size: float) -> str:
-    for unit in ("bytes", "kB", "MB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} GB"
+def events_table(events: Sequence[Event]) -> str:
+    return table([("Step", "Event", ""), *((each["step"], each["kind"], describe_event(each)) for each in events)])

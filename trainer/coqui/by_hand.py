@@ -31,6 +31,7 @@ class Loop(NamedTuple):
     between_updates: Callable[[Feed, int], bool]
     end_training: Callable[[dict[str, Any]], None]
     has_reached_limit: Callable[[], bool]
+    announce_end: Callable[[], None]
 
 
 class _OneBatch(Feed):
@@ -108,6 +109,7 @@ class HandFed:
                 self._has_stopped = is_in_fit and not feed.exhausted()
                 if not is_in_fit:
                     self._session.stop_now()
+                    self._loop.announce_end()
             return result
 
     def _open_epoch(self) -> None:

@@ -3,7 +3,7 @@
 import zlib
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.core.weights import is_sharded
 
@@ -17,7 +17,7 @@ def checksum(tensor: Tensor) -> int:
     The bytes are laid out as a table of 64-bit words, whose row and column sums are hashed.
     """
     whole = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
-    raw = whole.contiguous().view(-1).view(torch.uint8)
+    raw = whole.resolve_conj().contiguous().view(-1).view(torch.uint8)
     end = len(raw) // _ROW_BYTES * _ROW_BYTES
     parts = [raw[end:]]
     if end:
@@ -25,3 +25,19 @@ def checksum(tensor: Tensor) -> int:
         parts += [table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8)]
     start = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     return zlib.crc32(torch.cat(parts).cpu().numpy().tobytes(), start)
+
+
+def has_checksum(value: object) -> bool:
+    """Whether it is a tensor with ordinary values."""
+    is_ordinary = type(value) in (Tensor, nn.Parameter) or is_sharded(value)
+    return (
+        isinstance(value, Tensor)
+        and is_ordinary
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized)
+    )
+
+
+def checksum_of_model(model: nn.Module) -> int:
+    """Of its parameters."""
+    return zlib.crc32(repr([checksum(each) for each in model.parameters() if has_checksum(each)]).encode())

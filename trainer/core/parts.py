@@ -64,11 +64,15 @@ class StateTable:
     """All parts of a run, in the order of loading. A part whose key a checkpoint lacks stays as it was built."""
 
     def __init__(self, parts: Sequence[Part], rank: int, world_size: int) -> None:
-        self._parts = parts
-        self._shared = [part for part in parts if not part.per_rank]
-        self._per_rank = {str(part.key): part for part in parts if part.per_rank}
+        self._parts: list[Part] = []
         self._rank = rank
         self._world_size = world_size
+        self.add(*parts)
+
+    def add(self, *parts: Part) -> None:
+        self._parts += parts
+        self._shared = [part for part in self._parts if not part.per_rank]
+        self._per_rank = {str(part.key): part for part in self._parts if part.per_rank}
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on all processes."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 HANDLED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+STALL_STATUS = 75  # EX_TEMPFAIL: a failure that is worth a restart
 _SECONDS_TO_WAIT_FOR_DATA = 3.0
 _SECONDS_BETWEEN_REMINDERS = 1.0
 
@@ -26,6 +27,10 @@ class Interrupted(BaseException):
         return KeyboardInterrupt() if self.number == signal.SIGINT else SystemExit(128 + self.number)
 
 
+class Stalled(BaseException):
+    """Raised in the main thread, wherever it hangs. No `except Exception` of the user's may swallow it."""
+
+
 class Signals:
     """Holds the first signal that came. It interrupts only a long wait. A second Ctrl-C interrupts anything."""
 
@@ -35,6 +40,8 @@ class Signals:
         self._is_waiting = False
         self._reminder: threading.Timer | None = None
         self._is_reminding = False
+        self._is_handling = False
+        self._is_stalled = False
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
@@ -42,9 +49,11 @@ class Signals:
         allowed = threading.current_thread() is threading.main_thread()
         wanted = [each for each in HANDLED if not _is_under_nohup(each)]
         earlier = {number: signal.signal(number, self._receive) for number in wanted if allowed}
+        self._is_handling = allowed
         try:
             yield
         finally:
+            self._is_handling = False
             if (reminder := self._reminder) is not None:
                 self._reminder = None
                 reminder.cancel()
@@ -60,7 +69,16 @@ class Signals:
         finally:
             self._is_waiting = False
 
+    def break_off(self) -> None:
+        """From another thread: raise `Stalled` in the main one. Code that waits outside Python does not notice."""
+        if self._is_handling and hasattr(signal, "pthread_kill"):
+            self._is_stalled = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
     def _receive(self, number: int, frame: object) -> None:
+        if self._is_stalled:
+            self._is_stalled = False
+            raise Stalled
         if self._is_reminding:
             self._is_reminding = False
             if self._reminder is not None:

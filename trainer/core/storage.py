@@ -10,8 +10,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from trainer.core import pulse
+
 Location = str | os.PathLike[str]
 PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+_LARGE = 1 << 20  # bytes
 _PAUSES_BETWEEN_TRIES = (0.5, 2.0)  # seconds
 
 
@@ -161,17 +164,24 @@ def _upload(url: Location, partial: str, fill: Callable[[IO[bytes]], object]) ->
         local = os.path.join(scratch, "upload")
         with open(local, "wb") as file:
             fill(file)
+        progress = {"callback": _beating()} if os.path.getsize(local) > _LARGE else {}
         if filesystem.async_impl:  # an object store: an upload is atomic, and makedirs would create a mistyped bucket
-            filesystem.put_file(local, inner)
+            filesystem.put_file(local, inner, **progress)
             return
         filesystem.makedirs(inner.rpartition("/")[0] or "/", exist_ok=True)
         beside = _remote(partial)[1]
-        filesystem.put_file(local, beside)
+        filesystem.put_file(local, beside, **progress)
         if re.search(r"[*?\[]", beside):  # `mv` would read it as a pattern
             filesystem.cp_file(beside, inner)
             filesystem.rm_file(beside)
         else:
             filesystem.mv(beside, inner)
+
+
+def _beating() -> Any:
+    from fsspec.callbacks import Callback
+
+    return Callback(hooks={"pulse": pulse.beat})
 
 
 def write_bytes(path: Location, data: bytes) -> None:
@@ -180,7 +190,7 @@ def write_bytes(path: Location, data: bytes) -> None:
 
 def copy(source: Location, target: Location) -> None:
     with open_file(source) as original:
-        write(target, lambda file: shutil.copyfileobj(original, file, 1 << 22))
+        write(target, lambda file: shutil.copyfileobj(original, pulse.BeatingFile(file), 1 << 22))
 
 
 def move(source: Location, target: Location) -> None:

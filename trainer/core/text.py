@@ -4,3 +4,18 @@
 def printable(text: object) -> str:
     """One line, without the control characters that a terminal would obey and XML forbids."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def file_size(size: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} GB"
+
+
+def time_span(seconds: float) -> str:
+    for unit, size, most in (("ms", 0.001, 999.5), ("s", 1, 90), ("min", 60, 90), ("h", 3600, 48)):
+        if seconds / size < most:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds / 86400:,.1f} days"

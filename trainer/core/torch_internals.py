@@ -31,11 +31,6 @@ def norm_of_each(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
-def flag_non_finite(tensors: list[Tensor], found: Tensor, one: Tensor) -> None:
-    """Set `found` to 1 if any value is not finite. This is the gradient scaler's kernel, at the scale `one`."""
-    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
-
-
 def is_reentrant_checkpoint(node: object) -> bool:
     """Whether a node of the autograd graph comes from `checkpoint(..., use_reentrant=True)`."""
     return type(node).__name__ == "CheckpointFunctionBackward"

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 
 from trainer.core import batches, rng, transfer
 from trainer.core.signals import shield_worker
+from trainer.data.unreadable import PartialBatch, read_samples
 
 Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
 
@@ -17,16 +18,22 @@ Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
 class _Load:
     """Loads and collates one index batch. As a dataset, it is what a worker runs."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], skips: bool) -> None:
+        self._skips = skips
         self.dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
 
     def __call__(self, indices: Sequence[Any]) -> Any:
-        if not self._batched:
-            return self._collate(self.dataset[indices[0]])
-        many = getattr(self.dataset, "__getitems__", None)
-        return self._collate(many(list(indices)) if many else [self.dataset[index] for index in indices])
+        samples, unreadable = read_samples(self.dataset, indices, self._skips, self._batched)
+        if unreadable and not samples:
+            return PartialBatch(None, unreadable)
+        try:
+            batch = self._collate(samples if self._batched else samples[0])
+        except Exception as error:
+            error.add_note(f"Collating the samples {list(indices)} failed.")
+            raise
+        return PartialBatch(batch, unreadable) if unreadable else batch
 
     def __getitem__(self, order: Order) -> Any:
         rng.seed_all(order[0])  # per batch, so that its random draws depend neither on the worker nor on its past
@@ -92,6 +99,7 @@ class Fetcher:
         self._loader = loader
         self._seed = seed
         self._pin = pin
+        self.skips_bad_samples = False
         self._orders = _Orders()
         self._workers: DataLoader[Any] | None = None
         whole = _whole_tensors(loader)
@@ -102,7 +110,8 @@ class Fetcher:
         if self.uses_workers:
             self._orders.orders = ((seed, list(indices)) for seed, indices in orders)  # a view cannot be pickled
             return iter(self._worker_loader())
-        load = _whole_tensors(self._loader) or _Load(self._loader)  # anew, as a hook may have changed the dataset
+        # Made anew, as a hook may have changed the dataset.
+        load = _whole_tensors(self._loader) or _Load(self._loader, self.skips_bad_samples)
         loaded = (load(indices) for _, indices in orders)
         return map(transfer.pinned, loaded) if self._pin else loaded
 
@@ -112,7 +121,7 @@ class Fetcher:
             # torch's pinning thread may change a container's type. A collator's batch is pinned as it is uploaded.
             is_plain = loader.collate_fn in (default_collate, batches.collate)
             self._workers = DataLoader(
-                _Load(loader),  # type: ignore[arg-type]
+                _Load(loader, self.skips_bad_samples),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._orders,
                 collate_fn=_unchanged,

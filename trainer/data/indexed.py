@@ -24,6 +24,7 @@ from trainer.data.content import content_of, length_of
 from trainer.data.fetch import Fetcher, Order
 from trainer.data.order import compact, known_order
 from trainer.data.source import Item, Source, has_state
+from trainer.data.unreadable import PartialBatch, Unreadable, restore_note
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
@@ -74,6 +75,7 @@ class IndexedSource(Source):
         self._batches_used = 0
         self._taken = (0, 0)  # the batches and samples that will be used once the caller commits
         self._own_taken = 0
+        self._unreadable: dict[int, list[Unreadable]] = {}  # by the number of a loaded batch
         self._batches: Iterator[Any] | None = None
         self._opaque_samplers = [each for each in self._samplers if not (_is_torchs(each) or has_state(each))]
         self._stateful = [*self._stateful_samplers, *self._stateful_data] if purpose == "train" else []
@@ -99,6 +101,7 @@ class IndexedSource(Source):
 
     def _forget_loaded(self) -> None:
         self._loaded.clear()
+        self._unreadable = {}
         self._batches = None
 
     def _begin(self, epoch: int, saved: dict[str, Any] | None) -> None:
@@ -231,14 +234,38 @@ class IndexedSource(Source):
         for batch in range(self._batches_used + first + len(loaded) * stride, end, stride):
             if source is None:
                 source = self._fetcher.fetch(self._orders())
-            content = self.signals.wait_for(next, source) if self.can_retake else next(source)
+            try:
+                content = self.signals.wait_for(next, source) if self.can_retake else next(source)
+            except Exception as error:
+                restore_note(error)
+                raise
             size = edges[batch + 1] - edges[batch]
+            if type(content) is PartialBatch:
+                content, self._unreadable[batch] = content
+                size -= len(self._unreadable[batch])
             if self._items_are_batches:
-                loaded.append((content, samples.count(content).samples, None))
+                loaded.append((content, size and samples.count(content).samples, None))
             else:
                 loaded.append((content, size, size))
         self._batches = source
         return end
+
+    def skip_bad_samples(self) -> None:
+        self._fetcher.skips_bad_samples = True
+
+    def _taken_batches(self) -> range:
+        first, stride = self._turns()
+        return range(self._batches_used + first, self._taken[0], stride)
+
+    def unreadable(self) -> list[Unreadable]:
+        if not self._unreadable:
+            return []
+        return [each for batch in self._taken_batches() for each in self._unreadable.get(batch, ())]
+
+    def taken_indices(self) -> list[list[Any]]:
+        left_out, edges = [each.place for each in self.unreadable()], self._edges
+        taken = (batch for batch, item in zip(self._taken_batches(), self._loaded, strict=False) if item[0] is not None)
+        return [[i for i in self._indices[edges[batch] : edges[batch + 1]] if i not in left_out] for batch in taken]
 
     def peek(self, count: int) -> list[Item]:
         before = self._capture([], self._stateful_data)
@@ -250,6 +277,8 @@ class IndexedSource(Source):
 
     def commit(self) -> None:
         self._batches_used, self._samples_used = self._taken
+        if self._unreadable:
+            self._unreadable = {batch: each for batch, each in self._unreadable.items() if batch >= self._batches_used}
         for _ in range(min(self._own_taken, len(self._loaded))):  # a hook may have closed the source
             self._loaded.popleft()
 

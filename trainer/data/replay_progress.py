@@ -3,6 +3,7 @@
 import logging
 import time
 
+from trainer.core import pulse
 from trainer.core.bars import is_interactive, open_bar
 
 log = logging.getLogger("trainer")
@@ -20,6 +21,7 @@ class ReplayProgress:
         self._last_line = time.monotonic()
 
     def show(self, done: int) -> None:
+        pulse.beat()
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:

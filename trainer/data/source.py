@@ -13,6 +13,7 @@ from trainer.core import batches, rng, transfer
 from trainer.core.signals import NO_SIGNALS
 from trainer.data.content import content_of
 from trainer.data.lookahead import Lookahead
+from trainer.data.unreadable import Unreadable
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
@@ -53,6 +54,14 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def exhausted(self) -> bool: ...
 
+    def taken_indices(self) -> list[list[Any]]:
+        """The dataset's indices of each batch that is taken and not None. Empty where the data has none."""
+        return []
+
+    def unreadable(self) -> list[Unreadable]:
+        """The samples that were left out of those batches."""
+        return []
+
     @property
     def loads_ahead(self) -> bool:
         return False
@@ -81,6 +90,9 @@ class FirstBatches(Feed):
 
     def exhausted(self) -> bool:
         return self._left <= 0
+
+    def unreadable(self) -> list[Unreadable]:
+        return self._source.unreadable()
 
 
 class Source(Feed):
@@ -135,6 +147,13 @@ class Source(Feed):
     @abc.abstractmethod
     def length(self) -> int | None:
         """Steps in a pass, where that is known."""
+
+    def skip_bad_samples(self) -> None:
+        log.warning(
+            'on_bad_sample="skip" has no effect on the %s data: a stream cannot be read on after an error. Catch it '
+            "inside the stream.",
+            self._purpose,
+        )
 
     def sizes(self) -> tuple[int, int] | None:
         """The samples in a pass and in a whole step, over all processes, where they are known beforehand."""

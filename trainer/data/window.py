@@ -29,6 +29,7 @@ class Window:
     may_be_edited: bool = False  # by a hook on some process
     # No process sits a step out. This batch is borrowed for the steps in which one has nothing to add.
     padding_batch: Any = None
+    has_lost_samples: bool = False  # on some process, as they could not be read
     is_open: bool = False  # more batches are to come, so its steps are run and the update is not yet applied
 
 
@@ -42,6 +43,7 @@ class Weigher:
         split: Callable[[Any, int], list[Any]],
         count_tokens: Callable[[Any], int | None],
     ) -> None:
+        self.on_unreadable: Callable[[Feed, Window], None] = lambda source, window: None
         self._count_tokens = count_tokens
         self._counter = counter
         self._weigh = weigh
@@ -121,7 +123,10 @@ class Weigher:
             raise
         window = self.window_of(items, source.loader, weighted)
         window.may_be_edited = may_be_edited
+        window.has_lost_samples = bool(items and source.unreadable())
         has_data = _agree(window, bool(items), processes) if processes.is_distributed else bool(items)
+        if window.has_lost_samples:
+            self.on_unreadable(source, window)
         return window if has_data else None
 
 
@@ -131,8 +136,10 @@ def _agree(window: Window, has_data: bool, processes: Processes, signal: int = 0
     places = [0] * (2 * size)
     places[processes.rank] = window.steps
     places[size + processes.rank] = sum(weight > 0 for weight in weights)
-    own = [window.total_weight, window.samples, window.total_tokens, window.may_be_edited, has_data, signal, *places]
-    total_weight, all_samples, tokens, editors, with_data, signals, *counts = processes.sum(own)
+    totals = [window.total_weight, window.samples, window.total_tokens]
+    own = [*totals, window.may_be_edited, window.has_lost_samples, has_data, signal, *places]
+    total_weight, all_samples, tokens, editors, with_losses, with_data, signals, *counts = processes.sum(own)
+    window.has_lost_samples = with_losses > 0
     if signals:
         raise Interrupted(max(processes.gather(signal)))
     taken, useful = counts[:size], counts[size:]

@@ -67,4 +67,5 @@ class UpdateResult:
     skipped: bool
     split: bool
     terms: list[Term]
-    is_spoilt: bool = False  # by a NaN or lack of memory: it must leave no trace in buffers or means
+    is_spoilt: bool = False  # by a NaN, a spike or lack of memory: it must leave no trace in buffers or means
+    is_dropped: bool = False  # for lack of memory

@@ -174,7 +174,10 @@ class AutomaticUpdate(UpdateStyle):
     def result(self) -> UpdateResult:
         attempt, verdicts = self._attempt, self._attempt.verdicts
         self._optimization.update_scale(keep=Verdict.NON_FINITE in verdicts)
-        is_spoilt = Verdict.NON_FINITE in verdicts or Verdict.OUT_OF_MEMORY in verdicts
+        is_dropped = Verdict.OUT_OF_MEMORY in verdicts
+        is_spoilt = is_dropped or Verdict.NON_FINITE in verdicts or Verdict.SPIKE in verdicts
         applied = Verdict.APPLIED in verdicts
         skipped = is_spoilt or not applied or Verdict.OVERFLOW in verdicts
-        return UpdateResult(applied, skipped, attempt.was_split, [] if is_spoilt else attempt.terms, is_spoilt)
+        return UpdateResult(
+            applied, skipped, attempt.was_split, [] if is_spoilt else attempt.terms, is_spoilt, is_dropped
+        )

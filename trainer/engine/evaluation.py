@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from trainer.config import TrainerConfig
-from trainer.core import batches, rng, samples, transfer
+from trainer.core import batches, pulse, rng, samples, transfer
 from trainer.core.buffers import BufferSnapshot
 from trainer.core.modes import modes_kept
 from trainer.core.state import StepContext
@@ -82,14 +82,14 @@ class Evaluator:
         return self._processes.alone(self._hooks.is_on_main_only)
 
     @contextlib.contextmanager
-    def measuring(self) -> Iterator[None]:
+    def measuring(self, averaged: bool = True) -> Iterator[None]:
         """Eval mode, averaged weights and a fixed seed. Training finds everything as it left it."""
         context, processes = self._context, self._processes
         before = copy.copy(context)
         with contextlib.ExitStack() as stack:
             stack.enter_context(rng.isolated(self._config.training_seed + processes.rank, self._device))
             stack.enter_context(torch.no_grad())
-            if not self._depth:
+            if averaged and not self._depth:
                 stack.enter_context(swapped_in(self._modules[0], self._weights.overrides()))
             if processes.is_distributed:
                 stack.enter_context(values_kept(self._unshared.tensors()))
@@ -114,6 +114,7 @@ class Evaluator:
         feed = source if most is None else FirstBatches(source, most, self._processes)
         while window := self._weigher.next_window(feed, 1, self._processes, weighted=weighted):
             feed.commit()
+            pulse.beat()
             if window.steps:
                 yield window
 

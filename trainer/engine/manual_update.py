@@ -80,10 +80,12 @@ class ManualUpdate(UpdateStyle):
         verdicts = self._attempt.verdicts
         skipped = any(verdict is not Verdict.APPLIED for verdict in verdicts)
         # A NaN in mid-accumulation waits in the gradients for its step, but must stay out of buffers and means.
-        is_spoilt = self._saw_bad_loss() or Verdict.NON_FINITE in verdicts or Verdict.OUT_OF_MEMORY in verdicts
+        is_dropped = Verdict.OUT_OF_MEMORY in verdicts
+        is_spoilt = self._saw_bad_loss() or is_dropped or Verdict.NON_FINITE in verdicts or Verdict.SPIKE in verdicts
         self._optimization.update_scale(keep=is_spoilt)
         self._unscaled.clear()
-        return UpdateResult(bool(self._stepped), skipped, False, [] if is_spoilt else self._attempt.terms, is_spoilt)
+        terms = [] if is_spoilt else self._attempt.terms
+        return UpdateResult(bool(self._stepped), skipped, False, terms, is_spoilt, is_dropped)
 
     def _saw_bad_loss(self) -> bool:
         losses = self._attempt.losses.pop(0, [])

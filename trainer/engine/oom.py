@@ -49,15 +49,14 @@ class PieceSize(Stateful):
 
     def __init__(self) -> None:
         self.remembered: int | None = None
+        self.warning: str | None = None  # of the first shortage, until it has been given
         self._last_shortage: int | None = None
 
     def fitted(self, samples: int, step: int) -> None:
         if self._last_shortage is None:
-            log.warning(
-                "Out of memory at step %d: the update was redone in pieces of %d samples. The gradient is the same, "
-                "except for BatchNorm and for losses computed across samples. Lower batch_size to avoid this.",
-                step,
-                samples,
+            self.warning = (
+                f"Out of memory at step {step}: the update was redone in pieces of {samples} samples. The gradient is "
+                "the same, except for BatchNorm and for losses computed across samples. Lower batch_size to avoid this."
             )
         elif step - self._last_shortage <= _STEPS_THAT_COUNT_AS_AGAIN:
             self.remembered = samples
@@ -118,7 +117,6 @@ class OomPolicy:
             reason = "the processes were already exchanging gradients"
             advice = "Lower batch_size."
         elif self._config.on_oom == "skip" and not attempt.is_dropped:
-            log.warning("Skipped the update at step %d: out of memory.", step)
             attempt.is_dropped = True
             return size
         elif not can_redo:

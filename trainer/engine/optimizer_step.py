@@ -1,5 +1,6 @@
 """From complete gradients to changed weights. Every way of writing a step ends here."""
 
+import logging
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,8 @@ from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.guard import Guard, Verdict, Votes
 from trainer.optim.optimization import Optimization
 from trainer.parallel.reducers import Reducer
+
+log = logging.getLogger("trainer")
 
 
 class OptimizerStep:
@@ -93,6 +96,9 @@ class OptimizerStep:
         is_last = index == optimization.count - 1
         self._reducer.prepare()
         verdict = self.run(index, attempt, lambda: self.apply(index, untouched=False))
+        while self._guard.faults:  # such a loop's samples are unknown, and its steps cannot be replayed
+            if not (fault := self._guard.faults.pop()).is_routine:
+                log.warning("%s", fault.describe(self._state.steps_done, self._state.steps_done))
         if is_last and verdict is Verdict.APPLIED:
             self._state.count_update(0, applied=True)
             self._hooks.fire("after_update")

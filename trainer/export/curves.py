@@ -9,6 +9,7 @@ from trainer.core.text import printable
 
 Points = list[tuple[float, float]]
 Curves = dict[str, dict[str, Points]]  # by metric, then by line
+Marks = Sequence[tuple[int, str]]  # the step and the kind of each event
 
 COLOURS = ("#1f77b4", "#e8710a", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f")
 _BOOKKEEPING = (
@@ -31,11 +32,22 @@ def from_rows(rows: Iterable[Mapping[str, Any]]) -> Curves:
             scope, _, name = column.partition("/")
             if column not in ("step", "epoch") and _is_number(value):
                 name, scope = (name, scope) if name and scope in ("train", "epoch", "eval") else (column, "train")
+                name, scope = _by_set(name, scope)
                 curves.setdefault(name, {}).setdefault(scope, []).append((row["step"], value))
     for lines in curves.values():  # both are training values, so the denser line stands for the two
         if training := max(lines.pop("train", []), lines.pop("epoch", []), key=len):
             lines["train"] = training
-    return {name: dict(sorted(lines.items(), reverse=True)) for name, lines in curves.items()}
+    return {name: dict(sorted(lines.items(), key=lambda line: line[0] != "train")) for name, lines in curves.items()}
+
+
+def _by_set(name: str, scope: str) -> tuple[str, str]:
+    """An evaluation set's metric is a line of its own in that metric's panel."""
+    of_set, _, metric = name.rpartition("/")
+    return (metric, f"eval {of_set}") if scope == "eval" and of_set else (name, scope)
+
+
+def needs_log_axis(name: str, lines: Mapping[str, Points]) -> bool:
+    return "perplexity" in name and all(value > 0 for line in lines.values() for _, value in line)
 
 
 def from_history(history: Iterable[Mapping[str, Any]]) -> Curves:
@@ -45,7 +57,8 @@ def from_history(history: Iterable[Mapping[str, Any]]) -> Curves:
         for scope in ("train", "eval"):
             for name, value in entry[scope].items():
                 if _is_number(value):
-                    curves.setdefault(name, {}).setdefault(scope, []).append((number, value))
+                    metric, line = _by_set(name, scope)
+                    curves.setdefault(metric, {}).setdefault(line, []).append((number, value))
     return curves
 
 
@@ -58,12 +71,12 @@ def is_result(name: str) -> bool:
     return name.rstrip("_0123456789") not in _BOOKKEEPING and not name.startswith("memory/")
 
 
-def as_svg(curves: Curves, unit: str) -> str:
+def as_svg(curves: Curves, unit: str, marks: Marks = ()) -> str:
     """A panel per metric, two in a row."""
     width, height = _WIDTH * min(2, len(curves)), _HEIGHT * -(-len(curves) // 2)
     panels = [
-        f'<g transform="translate({place % 2 * _WIDTH} {place // 2 * _HEIGHT})">\n{_panel(name, lines, unit)}\n</g>\n'
-        for place, (name, lines) in enumerate(curves.items())
+        f'<g transform="translate({place % 2 * _WIDTH} {place // 2 * _HEIGHT})">\n{panel}\n</g>\n'
+        for place, panel in enumerate(_panel(name, lines, unit, marks) for name, lines in curves.items())
     ]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
@@ -72,7 +85,10 @@ def as_svg(curves: Curves, unit: str) -> str:
     )
 
 
-def _panel(name: str, lines: Mapping[str, Points], unit: str) -> str:
+def _panel(name: str, lines: Mapping[str, Points], unit: str, marks: Marks) -> str:
+    is_log = needs_log_axis(name, lines)
+    if is_log:
+        lines = {label: [(x, math.log10(y)) for x, y in line] for label, line in lines.items()}
     left, right, top, bottom = 64, _WIDTH - 24, 34, _HEIGHT - 44
     xs, ys = (_ticks([point[axis] for line in lines.values() for point in line], whole=not axis) for axis in (0, 1))
 
@@ -86,7 +102,12 @@ def _panel(name: str, lines: Mapping[str, Points], unit: str) -> str:
     for tick in ys:
         y = place(xs[0], tick)[1]
         parts.append(f'<path d="M{left} {y}H{right}" stroke="#ddd"/>')
-        parts.append(_text(left - 6, y + 4, f"{tick:.6g}", 'text-anchor="end"'))
+        parts.append(
+            _text(left - 6, y + 4, f"{10 ** min(tick, 300):.3g}" if is_log else f"{tick:.6g}", 'text-anchor="end"')
+        )
+    for step, kind in (each for each in marks if xs[0] <= each[0] <= xs[-1]):
+        path = f"M{place(step, ys[0])[0]} {top}v8"
+        parts.append(f'<path d="{path}" stroke="black"><title>{escape(printable(kind))} at step {step}</title></path>')
     for number, (label, line) in enumerate(lines.items()):
         colour = COLOURS[number % len(COLOURS)]
         points = [place(*point) for point in [*line[: -1 : len(line) // _MOST_POINTS + 1], line[-1]]]

@@ -5,6 +5,7 @@ from trainer.hooks.early_stopping import EarlyStoppingHook
 from trainer.hooks.ema import EMAHook
 from trainer.hooks.memory_profiler import MemoryProfilerHook
 from trainer.hooks.progress import ProgressBarHook
+from trainer.hooks.rollback import RollbackHook
 
 __all__ = [
     "BaseHook",
@@ -14,4 +15,5 @@ __all__ = [
     "MainProcessHook",
     "MemoryProfilerHook",
     "ProgressBarHook",
+    "RollbackHook",
 ]

@@ -101,6 +101,14 @@ class Dispatcher(Stateful):
         finally:
             self.forget(lambda listener: any(listener is own for own in listeners.values()))
 
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        listeners, self._listeners = self._listeners, {}
+        try:
+            yield
+        finally:
+            self._listeners = listeners
+
     def forget(self, is_unwanted: Callable[[Listener], bool]) -> None:
         for event, each in list(self._listeners.items()):
             self._listeners[event] = [one for one in each if not is_unwanted(one)]

@@ -56,10 +56,10 @@ class Messages(logging.Handler):
         if self._path is None:
             self._early.append(self.format(record) + "\n")
         else:
-            self._append(self.format(record) + "\n")
+            self._append(self.format(record) + "\n", hasattr(record, "from_any_process"))
 
-    def _append(self, text: str) -> None:
-        if self._is_main and self._path is not None:
+    def _append(self, text: str, from_any_process: bool = False) -> None:
+        if (self._is_main or from_any_process) and self._path is not None:
             with contextlib.suppress(OSError), open(self._path, "a", encoding="utf-8", errors="replace") as file:
                 file.write(text)
 

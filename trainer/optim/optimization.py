@@ -25,7 +25,7 @@ class Optimization:
     """The optimizers, by index, with their schedules and the one loss scaler that they share."""
 
     def __init__(
-        self, optimizers: OneOrMany, schedules: list[Schedule], config: TrainerConfig, device: torch.device, fuse: bool
+        self, optimizers: OneOrMany, schedules: list[Schedule], config: TrainerConfig, device: torch.device
     ) -> None:
         self.optimizers = optimizers
         self.schedules = schedules
@@ -45,9 +45,8 @@ class Optimization:
         if isinstance(config.grad_clip, list) and len(config.grad_clip) not in (0, 1, self.count):
             raise SettingError(f"grad_clip has {len(config.grad_clip)} values, for {self.count} optimizer(s).")
         self.norms: dict[int, torch.Tensor | float] = {}  # of each optimizer's last measured gradient, unclipped
-        self._quick_check: tuple[torch.Tensor, torch.Tensor] | None = None
-        if fuse and device.type == "cpu":
-            self._quick_check = (torch.zeros(1, dtype=torch.float32), torch.ones(1, dtype=torch.float32))
+        self.checked_norm = 0.0  # as the last check read it
+        self.gradient_count = 0  # at that check
         self.foreign_step_hook: object = None  # a pre-hook that is meant for steps other than ours
         self.wants_norms = False  # measure them even if no check or clipping does
         self.shared_gradients = SharedGradients(self.parameters, self.count)
@@ -128,16 +127,11 @@ class Optimization:
 
     def check(self, index: int, losses: list[torch.Tensor], news: torch.Tensor | None) -> tuple[bool, bool, float]:
         """Whether the losses and the gradients are finite, and the value of `news`, in one read from the device."""
-        gradients = self.gradients(index)
-        if (
-            self._quick_check
-            and not (self.wants_norms or self.clip_limit(index))
-            and self._all_finite(gradients + [each.data for each in losses], *self._quick_check)
-        ):
-            return True, True, math.nan if news is None else news.item()
+        gradients, limit = self.gradients(index), self.clip_limit(index)
+        self.gradient_count = len(gradients)
         if not gradients:
             parts = []
-        elif self.clip_limit(index) or type(gradients[0]) is not torch.Tensor:
+        elif limit or type(gradients[0]) is not torch.Tensor:
             parts = [self.measure(index)]
         else:
             try:
@@ -145,6 +139,7 @@ class Optimization:
             except NotImplementedError:  # sparse
                 parts = [self.measure(index)]
         if not (tensors := parts + losses + ([] if news is None else [news])):
+            self.checked_norm = 0.0
             return True, True, math.nan
         try:
             numbers = torch.stack(tensors).tolist()
@@ -152,23 +147,12 @@ class Optimization:
             numbers = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist()
         heard = math.nan if news is None else numbers.pop()
         norm = math.hypot(*numbers[: len(parts)])
-        if not self.clip_limit(index):
+        self.checked_norm = norm
+        if not limit:
             self.norms[index] = norm
         # The norm can overflow although every element is finite.
         finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, gradients)))
         return math.isfinite(sum(numbers[len(parts) :])), finite, heard
-
-    def _all_finite(self, tensors: list[torch.Tensor], found: torch.Tensor, one: torch.Tensor) -> bool:
-        """The scaler's kernel, at scale 1: one call for all tensors, where norms take one for each on the CPU."""
-        try:
-            torch_internals.flag_non_finite(tensors, found, one)
-        except (RuntimeError, NotImplementedError):  # a layout or type that it does not know
-            self._quick_check = None
-            return False
-        if not found.item():
-            return True
-        found.zero_()
-        return False
 
     def clip(self, index: int, norm_is_fresh: bool) -> None:
         if limit := self.clip_limit(index):

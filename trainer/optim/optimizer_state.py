@@ -19,6 +19,7 @@ from trainer.errors import CheckpointError
 from trainer.optim import matching
 from trainer.optim.nested import NestedState, storable_state
 from trainer.optim.optimization import Optimization
+from trainer.optim.rates import base_rate, change_rate
 from trainer.settings.values import merge
 
 log = logging.getLogger("trainer")
@@ -36,6 +37,7 @@ class OptimizerState(Stateful):
         self._notices = Notices()
         self._lr_setting = copy.copy(lr_setting)
         self._optimization = optimization
+        self._rate_factor = 1.0  # by which the rate was changed in mid-run
         self._note_as_built()
 
     def remake_schedules(self) -> None:
@@ -90,6 +92,12 @@ class OptimizerState(Stateful):
         else:
             log.warning("config.lr was changed, but no optimizer was built from it, so it has no effect.")
 
+    def set_rate(self, rate: float) -> None:
+        """For one optimizer. A `config.lr` that is changed later replaces it."""
+        before = base_rate(self._optimization)
+        change_rate(self._optimization, before, rate)
+        self._rate_factor *= rate / before if before else 1.0
+
     def _scheduler_states(self) -> list[dict[str, Any]]:
         return [storable_state(each.scheduler) for each in self._optimization.schedules]
 
@@ -104,6 +112,7 @@ class OptimizerState(Stateful):
                 "parameters": matching.layouts_of(optimization.optimizers, self._modules),
                 "nested": [each.state_dict() for each in self._nested],
                 "planned": [each.planned for each in optimization.schedules],
+                "rate_factor": self._rate_factor,
                 "stepped_in_epoch": list(optimization.stepped_in_epoch),
                 "gradients": {i: p.grad for i, p in enumerate(optimization.all_parameters()) if p.grad is not None},
             },
@@ -123,6 +132,7 @@ class OptimizerState(Stateful):
                     f"The {kind} changed from {earlier[kind] or 'none'} to {self._as_built[kind] or 'none'}, "
                     f"and the saved state fits only the former. {_RESTART_HINT}"
                 )
+        self._rate_factor = (own or {}).get("rate_factor", 1.0)
         layouts = matching.layouts_of(optimization.optimizers, self._modules)
         saved_order: list[torch.Tensor] = []
         for index, state in enumerate(saved["optimizer"]):
@@ -156,7 +166,9 @@ class OptimizerState(Stateful):
         if earlier and isinstance(state, dict) and "param_groups" in state:
             groups = [dict(group) for group in state["param_groups"]]
             for group, before, now in zip(groups, earlier, self._as_built["groups"][index], strict=False):
-                _apply_changes(group, before, now)
+                _apply_changes(group, before, now, self._rate_factor)
+            if earlier[0].get("lr") != self._as_built["groups"][index][0].get("lr"):
+                self._rate_factor = 1.0
             state = {**state, "param_groups": groups}
         optimizer.load_state_dict(state)
         matching.check_moments(optimizer)
@@ -207,12 +219,12 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: each.tolist() if torch.is_tensor(each) else copy.deepcopy(each) for key, each in settings.items()}
 
 
-def _apply_changes(group: dict[str, Any], before: dict[str, Any], now: dict[str, Any]) -> None:
+def _apply_changes(group: dict[str, Any], before: dict[str, Any], now: dict[str, Any], rate_factor: float) -> None:
     for key, value in now.items():
         if key not in before or before[key] == value:
             continue
-        scheduled = key == "lr" and before[key] and group[key] != before[key]
-        group[key] = group[key] * value / before[key] if scheduled else value
+        scheduled = key == "lr" and (base := before[key] * rate_factor) and group[key] != base
+        group[key] = group[key] * value / base if scheduled else value
         if key != "initial_lr":
             log.info("Changed: the optimizer's %s, from %s to %s.", key, before[key], value)
 

@@ -125,7 +125,7 @@ def _from_name(
     if length is None:
         raise SettingError(
             f"{cls.__name__} needs the length of the run, but the data has no length. "
-            f"Set train_for or max_updates, or {missing!r} in lr_scheduler_params."
+            f"Set max_updates or train_for, or {missing!r} in lr_scheduler_params."
         )
     if length == NOT_YET_KNOWN and cls is lr_scheduler.OneCycleLR:
         raise SettingError(

@@ -25,6 +25,11 @@ class ActivityClock:
     def training_seconds(self) -> float:
         return self.seconds[Activity.LOADING] + self.seconds[Activity.COMPUTING]
 
+    @property
+    def now(self) -> tuple[Activity | None, float]:
+        """The current activity, and when the last one began or ended. Any thread may ask."""
+        return next(iter(self._open[-1:]), None), self._since
+
     def doing(self, activity: Activity) -> "ActivityClock":
         self._charge()
         self._open.append(activity)

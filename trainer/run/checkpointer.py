@@ -107,6 +107,10 @@ class Checkpointer:
     def has_news(self) -> bool:
         return self.store.has_news
 
+    @property
+    def saves_at_the_end(self) -> bool:
+        return self._config.save_checkpoints
+
     def is_due_by_the_clock(self) -> bool:
         return self._config.save_checkpoints and self.store.clock_says_save()
 

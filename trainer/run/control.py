@@ -9,6 +9,7 @@ from trainer.core.state import RunState, StepContext
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.parallel.processes import Processes
 from trainer.run.checkpointer import Checkpointer
+from trainer.run.commands import Commands
 
 log = logging.getLogger("trainer")
 
@@ -17,8 +18,15 @@ class Control:
     """Anyone may make a request at any time. It takes effect only through `agree`, on all processes at once."""
 
     def __init__(
-        self, processes: Processes, hooks: Dispatcher, context: StepContext, checkpointer: Checkpointer, state: RunState
+        self,
+        processes: Processes,
+        hooks: Dispatcher,
+        context: StepContext,
+        checkpointer: Checkpointer,
+        state: RunState,
+        commands: Commands,
     ) -> None:
+        self._commands = commands
         self._state = state
         self._processes = processes
         self._hooks = hooks
@@ -29,6 +37,7 @@ class Control:
         self.signals_in_user_code = NO_SIGNALS if processes.is_distributed else self.signals
         self.is_running = False
         self.is_stopping = False  # agreed by all processes
+        self.was_ended_by_hook = False
         self.has_open_update = False  # between two calls of a script that feeds the batches itself
         self._is_consistent = True
         self._may_save = True
@@ -139,18 +148,18 @@ class Control:
     def _local_requests(self) -> tuple[int, ...]:
         save = self._save_requested or self._checkpointer.is_due_by_the_clock()
         load = self._load_requested is not None
-        return (
-            self.signals.received,
-            self._stop_requested,
-            save,
-            self._evaluation_requested,
-            load,
-            self._checkpointer.has_news,
-        )
+        news = (self._checkpointer.has_news, self._commands.are_waiting)
+        return self.signals.received, self._stop_requested, save, self._evaluation_requested, load, *news
 
     def agree(self) -> bool:
         """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
-        signalled, stop, save, evaluate, load, news = self._processes.sum(self._local_requests())
+        signalled, stop, save, evaluate, load, news, commands = self._processes.sum(self._local_requests())
+        if commands and not signalled:
+            sent = self._commands.take()
+            self._stop_requested |= "stop" in sent
+            stop += "stop" in sent
+            save += "save" in sent or ("stop" in sent and not self._checkpointer.saves_at_the_end)
+            evaluate += "evaluate" in sent
         if evaluate:
             self._state.evaluation_due = True
             self._evaluation_requested = False
@@ -169,7 +178,8 @@ class Control:
     def has_ended(self) -> bool:
         """Whether a hook ends the run, on any process."""
         ends = self._hooks.ends_run()
-        return self._processes.any(ends) if self._hooks.may_end_on_one_process else ends
+        self.was_ended_by_hook = self._processes.any(ends) if self._hooks.may_end_on_one_process else ends
+        return self.was_ended_by_hook
 
     def check_signals(self) -> None:
         if self._processes.any(self.signals.received != 0):

@@ -115,7 +115,10 @@ class Datasets:
         limit = None if whole else self._args.small_run
         if purpose == "train" and self._args.overfit_batch:
             loader, limit = Repeated(loader, seed, limit), None
-        return make_source(loader, seed, self._launch.processes, limit, purpose, self._launch.device)
+        source = make_source(loader, seed, self._launch.processes, limit, purpose, self._launch.device)
+        if self._config.on_bad_sample == "skip" and purpose != "predict" and not isinstance(loader, list | Repeated):
+            source.skip_bad_samples()
+        return source
 
     def sources_for(self, data: Any) -> dict[str, Source]:
         """For the set or sets that are passed to `evaluate`."""

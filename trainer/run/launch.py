@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import sys
+import tempfile
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -15,6 +17,8 @@ from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
 from trainer.core.notices import Notices
+from trainer.core.order import Order
+from trainer.core.starts import record_start, start_before
 from trainer.errors import CheckpointError, SettingError, unknown
 from trainer.logging.messages import Messages
 from trainer.parallel import environment
@@ -82,6 +86,8 @@ class Launch:
         flags.apply_flags(self.args, self._args_flags)
         flags.apply_flags(self.config, self._config_flags)
         self._check()
+        self.order = Order.from_environment()
+        self.dry_run = self._own_argument("dry_run") if self.order is None else None
         self._accelerator = accelerator
         gpu = gpu if self.args.gpu is None else self.args.gpu
         self.device = environment.choose_device(self.config, gpu, accelerator)
@@ -100,6 +106,16 @@ class Launch:
     def _check(self) -> None:
         check_values(self.args, TrainerArgs)
         check_values(self.config, TrainerConfig)
+
+    def _own_argument(self, name: str) -> Any:
+        """A subclass may mean something else by the name."""
+        is_ours = field_types(type(self.args))[name] == field_types(TrainerArgs)[name]
+        return getattr(self.args, name) if is_ours else None
+
+    @property
+    def is_throwaway(self) -> bool:
+        """In a check, a replay or a dry run, nothing of the user's is written to."""
+        return self.order is not None or self.dry_run is not None
 
     def accelerator(self) -> Any:
         """The one that was given, or else one that is made on first use."""
@@ -133,6 +149,11 @@ class Launch:
         """Open the run to continue, and settle the settings."""
         from_flag = "output_path" in self._config_flags
         self._output_path = self.config.output_path if output_path is None or from_flag else output_path
+        if self.order is not None:
+            self._output_path = self.order.folder
+        elif self.dry_run and self.processes.is_main:
+            self._output_path = tempfile.mkdtemp(prefix="trainer-dry-run-")
+            weakref.finalize(self, run_folder.remove_own, self._output_path, os.getpid())
         self.log_files = log_files
         path, self.checkpoint_path, stored, earlier, self.is_branching = self.processes.on_main(self._search)
         if path is not None and self.folder is None:
@@ -144,6 +165,8 @@ class Launch:
             self._origin["branched_from"] = self._branch_point
         if self.checkpoint_path is not None:
             self._merge(stored, earlier)
+        if self.order is not None and self.order.run:
+            self._adopt(self.order)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
         self._check()
         if self.config.precision == "fp32" and self.config.mixed_precision:
@@ -154,8 +177,7 @@ class Launch:
 
     @property
     def _wants_branch(self) -> bool:
-        """A subclass may have a `branch` of its own."""
-        return field_types(type(self.args))["branch"] is bool and self.args.branch
+        return bool(self._own_argument("branch"))
 
     @property
     def _branch_point(self) -> str:
@@ -188,6 +210,10 @@ class Launch:
     def _starting_point(self) -> tuple[str, bool]:
         """The run or file to go on from, if any, and whether to branch off from it."""
         args = self.args
+        if self.order is not None:
+            return self.order.start, bool(self.order.run)
+        if self.dry_run:
+            return args.continue_path and storage.normalise(args.continue_path), True
         if self._wants_branch and not args.continue_path:
             log.warning("branch has no effect without continue_path.")
         if args.continue_path and not (self._wants_branch and args.auto_resume):
@@ -254,6 +280,34 @@ class Launch:
                 self.args.grad_accum_steps = earlier["grad_accum_steps"]
             if not self._has_config:
                 self._from_script["config"] = earlier["script"]["config"]
+
+    def _adopt(self, order: Order) -> None:
+        """For a replay: the settings that its step was trained with, whatever the script now says. A flag wins."""
+
+        def recorded() -> tuple[dict[str, Any], int | None]:
+            start, saved = start_before(order.run, order.step), self._saved or {}
+            if "launch" in saved and start.get("step", -1) < saved["step"]:  # a hook may have changed one since
+                return saved["config"] | saved["launch"].get("model_settings", {}), saved["launch"]["grad_accum_steps"]
+            if start:
+                return start["config"], start["grad_accum_steps"]
+            launch = run_folder.recorded_in(order.run, LAUNCH_FILE)
+            return run_folder.recorded_in(order.run, CONFIG_FILE), launch.get("grad_accum_steps")
+
+        config, accumulation = self.processes.on_main(recorded)
+        own = as_data(self.config)
+        for name, value in config.items():
+            if name in own and name not in _OF_THIS_LAUNCH and differences({name: own[name]}, {name: value}):
+                assign(self.config, name, value, strict=False)
+        self.args.grad_accum_steps = accumulation or self.args.grad_accum_steps
+        flags.apply_flags(self.config, self._config_flags)
+        flags.apply_flags(self.args, self._args_flags)
+
+    def record_start(self, step: int, weights: int | None) -> None:
+        """`weights` is the checksum of those that a new run starts from."""
+        if self.processes.is_main:
+            start = {"step": step, "config": as_data(self.config) | self._model_settings}
+            start |= {"grad_accum_steps": self.args.grad_accum_steps, "processes": self.processes.world_size}
+            record_start(self.open_folder().local, start | ({} if weights is None else {"weights": weights}))
 
     def warn_of_idle_flags(self, argument: str, names: Collection[str], unlike: Collection[str] = ()) -> None:
         """The script has passed a finished object as `argument`, so these settings do not reach it.

@@ -38,6 +38,7 @@ class RunLength:
         self._durations = durations
         self._notices = Notices()
         self._estimated: list[Schedule] = []
+        self.cut_off_at = math.inf  # the update at which a dry run ends. Schedules keep the real run's length.
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -50,7 +51,8 @@ class RunLength:
 
     @property
     def is_reached_by_updates(self) -> bool:
-        return self._state.updates_done >= (self._config.max_updates or math.inf) or self._durations.has_trained_enough
+        most = min(self._config.max_updates or math.inf, self.cut_off_at)
+        return self._state.updates_done >= most or self._durations.has_trained_enough
 
     def reached_setting(self) -> str | None:
         """The setting that has ended the run."""
@@ -79,6 +81,11 @@ class RunLength:
             if done / duration.amount >= state.updates_done / min(updates, by_epochs):
                 return Limit(float(done), float(duration.amount), duration.unit)
         return Limit(state.updates_done, updates, Unit.UPDATES) if updates < by_epochs else None
+
+    def share_done(self) -> float | None:
+        if limit := self.limit():
+            return limit.done / limit.total
+        return float(self._durations.done(Unit.EPOCHS)) / self.epochs if self.epochs and self.steps_per_epoch else None
 
     # For schedules
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from trainer.checkpoints import format as checkpoint_format
 from trainer.config import TrainerConfig, quick_view
 from trainer.core import serialization, storage
-from trainer.core.checksums import checksum
+from trainer.core.checksums import checksum, has_checksum
 from trainer.core.modes import taking_trained_state, trained_state
 from trainer.core.parts import Stateful
-from trainer.core.weights import is_sharded, load_plain_state, plain_name, plain_parameters, plain_state
+from trainer.core.weights import load_plain_state, plain_name, plain_parameters, plain_state
 from trainer.errors import CheckpointError
 from trainer.export import pretrained
 from trainer.optim.optimization import Optimization
@@ -96,13 +96,12 @@ def _lasting(path: str) -> str:
 def _plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Those that have ordinary values, under each of their names."""
     named = model.named_parameters(remove_duplicate=False)
-    usable = ((name, p) for name, p in named if type(p) is nn.Parameter or is_sharded(p))
-    return {plain_name(model, name): p for name, p in usable if p.layout == torch.strided and not p.is_meta}
+    return {plain_name(model, name): each for name, each in named if has_checksum(each)}
 
 
 def checksums_of(model: nn.Module, names: Iterable[str]) -> dict[str, int]:
     state = trained_state(model)
-    return {name: checksum(state[name]) for name in names if isinstance(state.get(name), Tensor)}
+    return {name: checksum(state[name]) for name in names if has_checksum(state.get(name))}
 
 
 def first_difference(model: nn.Module, sums: Mapping[str, int]) -> str | None:

@@ -75,6 +75,7 @@ class Reporter:
         self._speed_since = (0.0, 0, 0)  # training seconds, samples and tokens
         self._epoch_began = time.perf_counter()
         self._evaluation_bar: Any = None
+        self.latest_record: dict[str, float] = {}  # replaced, and never changed, as another thread reads it
         self.has_opened_logs = False
 
     # The logs
@@ -110,6 +111,7 @@ class Reporter:
     def _record(self, scope: str, values: Mapping[str, Any]) -> None:
         if self._is_main:
             numbers = {f"{scope}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
+            self.latest_record = self.latest_record | numbers
             with self._hooks.on_main_only():
                 self._log_record(numbers, self._state.steps_done)
 
@@ -145,6 +147,7 @@ class Reporter:
             return
         values = self._recent_values()
         if self._print_due:
+            self.latest_record = self.latest_record | {f"train/{name}": value for name, value in values.items()}
             self._print_step(values)
         if self._plot_due:
             self._record("train", values)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import storage
@@ -44,6 +45,7 @@ class Rewinder:
         self._train_data = train_data
         self._hooks = hooks
         self._has_loaded = False
+        self._then: Callable[[], None] | None = None
 
     def request(self, given: storage.Location) -> None:
         path, store = self._own_file(given), self._checkpointer.store
@@ -61,6 +63,11 @@ class Rewinder:
             if not storage.is_file(path):
                 raise checkpoint_format.missing(path)
         self._control.request_load(path)
+
+    def go_back(self, path: str, then: Callable[[], None]) -> None:
+        """At the safe point, on every process. `then` is called once the file is loaded."""
+        self._checkpointer.to_load = self._checkpointer.store.pinned = path
+        self._then = then
 
     def _own_file(self, given: storage.Location) -> str:
         """A bare name is that of a file in the run folder."""
@@ -87,6 +94,9 @@ class Rewinder:
         self._load(path)
         self._generators.resume()
         self.settle()
+        if (then := self._then) is not None:
+            self._then = None
+            then()
         return True
 
     def _load(self, path: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from trainer.core import storage
 from trainer.core.rng import GlobalGenerators
-from trainer.core.signals import Interrupted
+from trainer.core.signals import STALL_STATUS, Interrupted, Stalled
 from trainer.core.state import Phase, RunState
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.run.checkpointer import Checkpointer
@@ -40,6 +40,8 @@ class Session:
         flush_logs: Callable[[], None],
         closers: Sequence[Callable[[], None]],
     ) -> None:
+        # What watches the run from other threads. It is told whether the call is a whole run.
+        self.monitoring: Callable[[bool], contextlib.AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
         self._launch = launch
         self._config = launch.config
         self._lock = launch.open_folder().lock
@@ -60,7 +62,7 @@ class Session:
             yield
             return
         self.is_whole_run = whole_run
-        with self._launch.messages.attached(), self._locked(release=whole_run):
+        with self._launch.messages.attached(), self._locked(release=whole_run), self.monitoring(whole_run):
             try:
                 with self._generators.in_use(not whole_run), self._control.running(), self._ending_well():
                     yield
@@ -94,6 +96,9 @@ class Session:
         except Interrupted as signalled:
             self._stop_for(signalled)
             raise signalled.conventional() from None
+        except Stalled:
+            self._after_failure("after_error", self._config.save_checkpoints)
+            raise SystemExit(STALL_STATUS) from None
         except KeyboardInterrupt:
             self._after_failure("after_cancel", self._config.save_on_interrupt)
             raise

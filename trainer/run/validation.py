@@ -23,6 +23,7 @@ from trainer.run.durations import Durations
 from trainer.run.reporter import Reporter
 from trainer.scoring.averages import Averages
 
+BRIEF_BATCHES = 4
 _EVENTS_IN_EVALUATION = ("before_valid", "after_valid", "before_step", "after_loss", "after_step")
 
 
@@ -68,6 +69,8 @@ class Validation:
         self._context = context
         self._detours = detours
         self.latest = Latest()
+        self.steps_run = 0  # in this launch
+        self.is_brief = False  # in a check or a dry run
         self.is_requested = False  # at the end of the current update
 
     @property
@@ -141,11 +144,14 @@ class Validation:
         shown = latest or Latest()
         shown.running = averages = Averages()
         sources, most = (given, None) if given else (self._data.sources, self._config.max_eval_batches)
+        if not given and self.is_brief:
+            most = min(most or BRIEF_BATCHES, BRIEF_BATCHES)
         for source in sources.values():
             source.signals = self._control.signals if scheduled else NO_SIGNALS
 
         def after_batch(step: int) -> None:
             shown.steps = step + 1
+            self.steps_run += 1
             self._reporter.evaluation_step(step, averages)
             if scheduled:
                 self._control.check_signals()
@@ -166,6 +172,11 @@ class Validation:
             if announce:
                 self._hooks.fire("after_valid")
             return self._evaluator.agreed(results.as_numbers(means | context.result))
+
+    def expected_steps(self) -> int | None:
+        """Of one of the run's evaluations."""
+        sources = self._data.sources.values() if self._data.exists and self.is_on else ()
+        return self._evaluator.expected_steps(sources, self._config.max_eval_batches)
 
     def test(self) -> None:
         has_test = self._adapter.can_test() or self._detours.has_test

@@ -43,9 +43,12 @@ def read_flags(argv: list[str], args: Any, config: Any) -> tuple[dict[str, Any],
 
 
 def _is_the_scripts(args: Any, name: str, words: list[str]) -> bool:
-    """Scripts had a `--branch main` before we had a switch of that name."""
-    is_common = args.__dataclass_fields__[name].metadata.get("common_name", False)
-    return is_common and bool(words) and words[0].lower() not in BOOLEANS
+    """Scripts had a `--branch main` and a bare `--dry_run` before we had flags of those names."""
+    if not args.__dataclass_fields__[name].metadata.get("common_name", False):
+        return False
+    if field_types(type(args))[name] is bool:
+        return bool(words) and words[0].lower() not in BOOLEANS
+    return not (words and NUMBER.fullmatch(words[0]))
 
 
 def _is_duration(config: Any, name: str) -> bool:

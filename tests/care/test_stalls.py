@@ -1,0 +1,91 @@
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.care.jobs import JOB, Damaged, events, once
+from tests.kit import data, files, fit, make, net, same, script, torchrun
+from tests.probes.scripts import answer
+from trainer.checkpoints import format as checkpoint_format
+from trainer.core import pulse
+from trainer.hooks import LambdaHook
+
+QUICK = {"stall_minutes": 1 / 60}
+
+
+def until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    raise AssertionError("it never happened")
+
+
+def test_a_stall_is_logged_once_with_its_stack_and_the_run_goes_on(warnings_of):
+    def hang_here(trainer):
+        until(lambda: answer("status", trainer.output_path)[0]["state"] == "stalled")
+
+    trainer = fit(net(), **JOB, **QUICK, hooks=[once(3, hang_here)])
+    assert [(each["step"], each["kind"]) for each in events(trainer)] == [(3, "stall")]
+    assert ["in hang_here" in each for each in warnings_of()] == [True]
+    same(trainer.model, fit(net(), **JOB).model)
+
+
+class Hanging(Damaged):
+    def __getitem__(self, index):
+        if index == 13 and not Path("hung").exists():
+            Path("hung").touch()
+            time.sleep(600)
+        return super().__getitem__(index)
+
+
+def test_exit_saves_and_fails_so_that_a_restart_goes_on_exactly():
+    job = {**JOB, "train_dataset": Hanging(22), **QUICK, "on_stall": "exit", "on_bad_sample": "skip"}
+    trainer = make(net(), **job)
+    with pytest.raises(SystemExit, match="75"):
+        trainer.fit()
+    assert files(trainer) == [3] and events(trainer)[0]["activity"] == "waiting for data"
+    assert answer("status", trainer.output_path)[0]["state"] == "failed"
+    same(fit(net(), **job, continue_path=str(trainer.output_path)).model, fit(net(), **JOB).model)
+
+
+def test_a_long_evaluation_or_save_that_moves_is_no_stall(monkeypatch, warnings_of):
+    write = pulse.BeatingFile.write
+    monkeypatch.setattr(pulse.BeatingFile, "write", lambda *arguments: (time.sleep(0.04), write(*arguments))[1])
+    slow = LambdaHook(after_step=lambda trainer: time.sleep(0.2 * (not trainer.training)))
+    began = time.monotonic()
+    checkpoint_format.write("probe.pth", {"model": net().state_dict()})
+    assert time.monotonic() - began > 1
+    trainer = fit(net(), **JOB, **QUICK, eval_dataset=data(10), eval_batch_size=1, hooks=[slow], save_best_after=99)
+    assert events(trainer) == [] == warnings_of()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["time.sleep(600)", "os.kill(os.getpid(), signal.SIGSTOP)"])
+def test_the_process_that_is_behind_is_named_and_the_job_fails(fault):
+    script(
+        f"""
+        import time
+
+        def hang(trainer):
+            if trainer.total_steps_done == 2 and not trainer.is_main:
+                Path("pid").write_text(str(os.getpid()))
+                {fault}
+
+        settings = dict(stall_minutes=0.05, on_stall="exit", hooks=[LambdaHook(after_loss=hang)])
+        fit(net(), task=Classifier(), train_dataset=data(99), **settings)
+        """
+    )
+    with subprocess.Popen([*map(str, torchrun(2)), "train.py"], stderr=subprocess.DEVNULL) as job:
+        until(lambda: any(path.read_text() for path in Path("output").glob("*/events.jsonl")))
+        (folder,) = Path("output").iterdir()
+        if "SIGSTOP" in fault:
+            until(lambda: answer("status", folder)[0]["state"] == "dead")
+            os.kill(int(Path("pid").read_text()), signal.SIGKILL)
+    assert job.returncode != 0 and json.loads((folder / "events.jsonl").read_text())["behind"] == [1]
+    log = (folder / "trainer_0_log.txt").read_text()
+    assert "Behind: process 1" in log and ("in hang" in log) == ("sleep" in fault)

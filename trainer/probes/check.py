@@ -1,0 +1,178 @@
+"""One launch of `trainer check`: a few updates, with checksums of each."""
+
+import copy
+import math
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from trainer.core import batches, samples, serialization
+from trainer.core.modes import taking_trained_state, trained_state
+from trainer.core.state import RunState
+from trainer.core.weights import load_plain_state
+from trainer.data.counter import UncuttableError
+from trainer.data.source import Feed
+from trainer.data.window import Window
+from trainer.engine.attempt import UpdateResult
+from trainer.hooks.dispatcher import Dispatcher, Listener
+from trainer.optim.optimization import Optimization
+from trainer.probes.digests import Digests
+from trainer.probes.gradients import Batch, GradientMeter
+from trainer.probes.learning import LearningWatch
+from trainer.probes.probe import Ending
+from trainer.run.checkpointer import Checkpointer
+from trainer.run.model_state import OutsideParameters
+from trainer.run.observer import Observer
+from trainer.run.validation import Validation
+from trainer.scoring.averages import read_numbers
+
+_WINDOWS_PER_UPDATE = 20  # at most: a loss scaler skips the first few, and a model may accumulate by itself
+_BATCHES_TO_SPLIT = 6
+_TOLERANCES = (1e-3, 5e-2)  # of a split gradient, in full and in half precision
+
+
+class CheckProbe(Observer):
+    """The first launch also tries what the others need not: learning, splitting, evaluating, saving and loading."""
+
+    def __init__(
+        self,
+        ending: Ending,
+        meter: GradientMeter | None,
+        digests: Digests,
+        modules: list[nn.Module],
+        optimization: Optimization,
+        hooks: Dispatcher,
+        state: RunState,
+        validation: Validation,
+        checkpointer: Checkpointer,
+    ) -> None:
+        self._ending = ending
+        self._order = ending.order
+        self._meter = meter  # if the job accumulates
+        self._digests = digests
+        self._modules = modules
+        self._optimization = optimization
+        self._hooks = hooks
+        self._state = state
+        self._validation = validation
+        self._checkpointer = checkpointer
+        self._learning = LearningWatch(modules, optimization, ending.processes)
+        self._records: list[dict[str, Any]] = []
+        self._open: dict[str, Any] | None = None  # the record of the update that is under way
+        self._batches: list[Batch] = []
+        hooks.listen("after_update", Listener(self._after_own_update, "check", math.inf))
+
+    def fit_opened(self) -> None:
+        self._ending.note(has_begun=True)
+        path = self._order.file("initial", self._ending.processes.rank)
+        outside = OutsideParameters(self._modules, self._optimization)
+        if self._order.role == "first":
+            self._learning.before_update()
+            weights = [{k: v for k, v in trained_state(each).items() if not _is_lazy(v)} for each in self._modules]
+            initial = [weights, outside.state_dict(), self._hooks.state_dict()]
+            torch.save(serialization.encode(initial, tensor=lambda tensor, where: tensor.detach()), path)
+        elif self._order.role != "resume":
+            weights, others, hooks = serialization.decode(torch.load(path, weights_only=False))  # our own file
+            for module, own in zip(self._modules, weights, strict=True):
+                with taking_trained_state(module):
+                    load_plain_state(module, own, strict=False)
+            outside.load_state_dict(others)
+            self._hooks.load_state_dict(hooks)
+
+    def before_update(self, source: Feed, window: Window) -> None:
+        state = self._state
+        self._open = {"step": state.steps_done, "update": state.updates_done + 1}
+        self._open["batch"] = batches.fingerprint(window.batches)
+        if self._order.role == "first":
+            self._learning.before_update()
+            if self._meter is not None:
+                wanted = _BATCHES_TO_SPLIT - len(self._batches)
+                self._batches += copy.deepcopy(list(zip(window.batches, window.hints, strict=True))[:wanted])
+
+    def after_update(self, window: Window, result: UpdateResult) -> None:
+        if self._open is not None:
+            self._open["loss"] = repr(read_numbers([term[1] for term in result.terms if term[0].startswith("loss")]))
+
+    def _after_own_update(self, trainer: object) -> None:
+        """Of an inner loop that was written from scratch. It has no safe point, and we see none of its batches."""
+        if self._open is None:
+            self._records.append({"step": self._state.steps_done, "update": self._state.updates_done})
+            self._records[-1] |= self._digests.state()
+            if self._state.updates_done >= self._order.updates:
+                self._ending.note(has_own_inner_loop=True)
+                self.run_ended()
+
+    def at_safe_point(self) -> bool:
+        if self._open is None:
+            return False
+        self._records.append(self._open | self._digests.state())
+        self._open = None
+        if len(self._records) == self._order.half:
+            self._at_half_way()
+        most = self._order.updates
+        if self._state.updates_done >= most or self._state.steps_done >= most * _WINDOWS_PER_UPDATE * self._longest():
+            self.run_ended()
+        return False
+
+    def _longest(self) -> int:
+        """The steps in a window."""
+        return max(1, self._state.steps_done - self._records[-1]["step"])
+
+    def _at_half_way(self) -> None:
+        if self._order.role == "repeat":
+            self._checkpointer.save(wait=True, direct=True)
+            self._checkpointer.store.pinned = self._checkpointer.last_checkpoint
+            self._ending.note(checkpoint=self._checkpointer.last_checkpoint)
+        elif self._order.role == "evaluation":
+            self._evaluate()
+            after = {"tensors": self._digests.tensors(), "attributes": self._digests.attributes()}
+            self._ending.note(after_evaluation=after)
+
+    def _evaluate(self) -> None:
+        if self._validation.is_on:
+            self._validation.run_extra(record=False)
+        self._validation.test()
+
+    def run_ended(self) -> NoReturn:
+        self._ending.note(records=self._records, updates=self._state.updates_done, evaluates=self._validation.is_on)
+        if self._order.role == "first":
+            self._ending.note(learns=self._learning.finding(), stage="evaluating")
+            self._evaluate()
+            self._ending.note(split=self._split(), stage="saving")
+            self._checkpointer.save(wait=True, direct=True)
+            self._ending.note(stage="loading")
+            path = self._checkpointer.last_checkpoint or ""
+            self._checkpointer.reload(self._checkpointer.read_own(path), path)
+        self._ending.finish()
+
+    def _split(self) -> tuple[bool | None, str]:
+        """Whether it holds, or None and why it cannot be told."""
+        if (meter := self._meter) is None:
+            return None, "The trainer does not accumulate in this job."
+        is_half = self._optimization.dtype or any(each.itemsize < 4 for each in self._optimization.all_parameters())
+        gaps = []
+        try:
+            with meter.opened():
+                for batch in meter.in_common(self._batches)[:_BATCHES_TO_SPLIT]:
+                    if (size := samples.count(*batch).samples) < 2:
+                        continue
+                    whole, halves = meter.measure([batch]), meter.measure(meter.cut(batch, -(-size // 2)))
+                    if whole.has_drawn:
+                        return None, "The step draws random numbers even in eval mode."
+                    apart = meter.norm([a - b for a, b in zip(whole.gradient, halves.gradient, strict=True)])
+                    gaps += [apart / norm] if 0 < (norm := meter.norm(whole.gradient)) < math.inf else []
+        except (UncuttableError, RuntimeError, ValueError) as error:
+            return None, f"The halves of a batch could not be run in eval mode: {error}"
+        if not gaps:
+            return None, "No batch has two samples and a finite gradient. Check with a batch_size of 2 or more."
+        if max(gaps) <= _TOLERANCES[bool(is_half)]:
+            return True, "A batch's gradient equals that of its halves."
+        return False, (
+            f"A batch's gradient differs from that of its halves by {max(gaps):.1%}. If the loss is a masked mean, "
+            "define batch_weight to return what it is divided by. A loss across samples cannot be accumulated."
+        )
+
+
+def _is_lazy(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value)

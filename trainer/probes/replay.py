@@ -1,0 +1,181 @@
+"""The launch of `trainer replay`: train up to a past step, and look into its update."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints.shards import FOLDER as SHARDS
+from trainer.core import batches, storage
+from trainer.core.checksums import checksum_of_model
+from trainer.core.events import Event, read_events
+from trainer.core.starts import read_starts
+from trainer.core.state import RunState
+from trainer.core.weights import local_part, plain_name
+from trainer.data.counter import UncuttableError
+from trainer.data.source import Feed
+from trainer.data.window import Window
+from trainer.engine.attempt import UpdateResult
+from trainer.logging.files import JSONL_FILE, read_rows
+from trainer.probes.digests import digest
+from trainer.probes.gradients import GradientMeter
+from trainer.probes.probe import Ending
+from trainer.run.checkpointer import Checkpointer
+from trainer.run.commands import Commands
+from trainer.run.launch import Launch
+from trainer.run.model_state import Weights
+from trainer.run.observer import Observer
+
+_OF_AN_UPDATE = ("nonfinite", "spike")
+_RECORDED_VALUES = ("train/loss", "train/grad_norm")
+
+
+class ReplayProbe(Observer):
+    """The run's own loop does the training, in a throwaway folder. The original folder is only read."""
+
+    def __init__(
+        self,
+        ending: Ending,
+        meter: GradientMeter,
+        model: nn.Module,
+        weights: Weights,
+        state: RunState,
+        checkpointer: Checkpointer,
+        commands: Commands,
+        launch: Launch,
+    ) -> None:
+        self._ending = ending
+        self._order = ending.order
+        self._processes = ending.processes
+        self._meter = meter
+        self._model = model
+        self._weights = weights
+        self._state = state
+        self._checkpointer = checkpointer
+        self._commands = commands
+        self._folder = launch.open_folder().local
+        self._start: int | None = None  # of the update that has the step
+        self._has_saved = False
+        self._has_updated = False
+        self._first_bad: list[str] = []
+        self._watching = contextlib.ExitStack()
+
+    def fit_opened(self) -> None:
+        self._ending.note(has_begun=True)
+        self._commands.follow_record(read_events(self._order.run))
+        recorded = next((each.get("weights") for each in read_starts(self._order.run) if not each["step"]), None)
+        if not self._order.start and recorded not in (None, checksum_of_model(self._model)):
+            self._ending.finish(
+                refusal="The run has no checkpoint at or before it, and the script builds other initial weights than "
+                "the run had. A script that seeds torch before it builds the model can be replayed from step 0."
+            )
+
+    def before_update(self, source: Feed, window: Window) -> None:
+        step = self._state.steps_done
+        if not step <= self._order.step < step + window.steps:
+            return
+        if self._order.save and not self._has_saved:
+            self._ending.finish(refusal=f"It lies inside the update that begins at step {step}. Save that step.")
+        self._start = step
+        self._ending.note(step=step, samples=self._ranked_samples(source, window))
+        self._watching.enter_context(self._watching_outputs())
+
+    def _ranked_samples(self, source: Feed, window: Window) -> list[dict[str, Any]]:
+        indices = source.taken_indices() or [[] for _ in window.batches]
+        own = list(zip(window.batches, window.hints, indices, strict=False))
+        found = []
+        try:
+            with self._meter.opened():
+                for batch, hint, places in self._meter.in_common(own):
+                    singles = self._meter.cut((batch, hint), 1)
+                    for number, single in enumerate(singles):
+                        measured = self._meter.measure([single])
+                        index = places[number] if len(places) == len(singles) else None
+                        norm = self._meter.norm(measured.gradient)
+                        found.append({"index": index, "loss": measured.loss, "grad_norm": norm})
+        except (UncuttableError, RuntimeError, ValueError) as error:
+            self._ending.note(note=f"The samples cannot be run one by one, in eval mode: {error}")
+            return []
+        return found if self._processes.is_main or not self._meter.is_joint else []
+
+    @contextlib.contextmanager
+    def _watching_outputs(self) -> Iterator[None]:
+        """A module's hook comes after those of its children, so the first is the innermost."""
+
+        def look(module: nn.Module, inputs: object, outputs: object) -> None:
+            tensors = (each for each in batches.leaves(outputs) if torch.is_tensor(each) and each.is_floating_point())
+            if not self._first_bad and not all(local_part(each).to_dense().isfinite().all() for each in tensors):
+                self._first_bad.append(names[module] or type(module).__name__)
+
+        names = {module: plain_name(self._model, name) for name, module in self._model.named_modules()}
+        with contextlib.ExitStack() as stack:
+            for module in names:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_hook(torch.compiler.disable(look)))
+            yield
+
+    def after_update(self, window: Window, result: UpdateResult) -> None:
+        if self._start is not None:
+            self._watching.close()
+            self._has_updated = True
+            losses = [float(term[1]) for term in result.terms if term[0].startswith("loss")]
+            is_bad = result.skipped or result.is_spoilt or not math.isfinite(sum(losses))
+            self._ending.note(module=self._first_bad[0] if is_bad and self._first_bad else None)  # a mask is no fault
+
+    def at_safe_point(self) -> bool:
+        if self._has_updated:
+            self._ending.finish(matches=self._matches())
+        if self._order.save and self._state.steps_done == self._order.step and not self._has_saved:
+            self._save()
+        return False
+
+    def run_ended(self) -> NoReturn:
+        step = self._state.steps_done
+        if self._order.save and step == self._order.step:
+            self._save()
+            self._ending.finish(step=step, samples=[], matches=None, note="The run ends here, so no update follows.")
+        self._ending.finish(refusal=f"The run ends at step {step}, before any update with this step.")
+
+    def _save(self) -> None:
+        self._has_saved = True
+        self._checkpointer.save(wait=True, direct=True)
+        if self._processes.is_main:
+            path, target = self._checkpointer.last_checkpoint or "", storage.split(self._order.save)[0]
+            shards = self._checkpointer.store.state_dict()["files"][storage.split(path)[1]]
+            for name in storage.names(self._folder / shards) if shards and SHARDS.fullmatch(shards) else ():
+                storage.copy(self._folder / shards / name, storage.join(target, f"{shards}/{name}"))
+            storage.copy(path, self._order.save)
+
+    def _matches(self) -> bool | None:
+        """By all that the run has of this update: its events, its logged values, and the weights after it."""
+        run, end = self._order.run, self._state.steps_done
+        weights = digest(self._weights.state_dict()["model"])
+        if not self._processes.is_main:
+            return None
+        agreements = []
+        theirs, ours = self._events_in(run), self._events_in(self._folder)
+        if theirs:
+            agreements.append(bool(ours) and all(each in theirs for each in ours))
+        theirs_row, our_row = (_row_at(each, end) for each in (run, self._folder))
+        for name in _RECORDED_VALUES:
+            if name in theirs_row and name in our_row:
+                agreements.append(repr(theirs_row[name]) == repr(our_row[name]))
+        if storage.is_file(after := storage.join(run, f"checkpoint_{end}.pth")):
+            saved = checkpoint_format.read(after, with_shards=False)
+            if not saved.get("shards") and str(saved["state"]["phase"]) == "training":
+                agreements.append(digest(saved["model"]) == weights)
+        if agreements and ours and not theirs:
+            return False
+        return all(agreements) if agreements else None
+
+    def _events_in(self, folder: storage.Location) -> list[Event]:
+        own = (each for each in read_events(folder) if each["step"] == self._start and each["kind"] in _OF_AN_UPDATE)
+        return [{key: each.get(key) for key in ("kind", "samples", "grad_norm", "weights")} for each in own]
+
+
+def _row_at(folder: storage.Location, step: int) -> dict[str, Any]:
+    return {k: v for row in read_rows(storage.join(folder, JSONL_FILE)) if row["step"] == step for k, v in row.items()}

@@ -1,0 +1,113 @@
+"""Carrying out what `trainer send` has left in the run folder."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from trainer.checkpoints.run_folder import RunFolder
+from trainer.core import mailbox
+from trainer.core.events import Event, EventLog
+from trainer.core.mailbox import Command
+from trainer.core.state import RunState
+from trainer.core.text import printable
+from trainer.errors import SettingError
+from trainer.parallel.processes import Processes
+
+log = logging.getLogger("trainer")
+
+_SECONDS_BETWEEN_LOOKS = 0.002
+
+
+class Commands:
+    """The main process reads them. A rate is recorded first, and applied from the record before that step's update.
+
+    So a stretch that is run again, after a kill or in a replay, gets it at the same step. A rollback drops the later
+    ones, since they may be what it undoes.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        events: EventLog,
+        processes: Processes,
+        state: RunState,
+        set_rate: Callable[[float], None],
+        optimizers: int,
+    ) -> None:
+        self._folder = folder
+        self._events = events
+        self._processes = processes
+        self._state = state
+        self._set_rate = set_rate
+        self._optimizers = optimizers
+        self._is_local = processes.is_main and not folder.is_remote
+        self._local_path = os.path.join(folder.path, mailbox.FOLDER)
+        self._next_look = 0.0
+        self._waiting: list[str] = []
+        self._done: set[str] = set()  # also those whose file could not be removed
+        self._rates: list[tuple[int, float]] = []  # each with its step
+
+    def follow_record(self, events: Iterable[Event]) -> None:
+        """`events` are the main process's."""
+        self._rates, self._done = [], set()
+        for event in self._processes.broadcast([each for each in events if each["kind"] in ("command", "rollback")]):
+            if event["kind"] == "rollback":
+                self.drop_rates_from(event.get("to_step", 0))
+            else:
+                self._done.add(event.get("id", ""))
+                if event.get("command") == "lr":
+                    self._rates.append((event["step"], event["value"]))
+
+    def drop_rates_from(self, step: int) -> None:
+        self._rates = [each for each in self._rates if each[0] < step]
+
+    def look(self) -> None:
+        """For a folder at a URL, another thread calls it."""
+        self._waiting = [name for name in mailbox.waiting(self._folder.path) if name not in self._done]
+
+    @property
+    def are_waiting(self) -> bool:
+        if self._is_local and (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+            if os.access(self._local_path, os.R_OK):
+                self.look()
+        return bool(self._waiting)
+
+    def take(self) -> set[str]:
+        """Every process must call it. Returns the names of the commands."""
+        taken = self._processes.broadcast(self._read_all() if self._processes.is_main else [])
+        self._rates += [(self._state.steps_done, each.value) for each in taken if each.value is not None]
+        return {each.name for each in taken}
+
+    def _read_all(self) -> list[Command]:
+        names, self._waiting = self._waiting, []
+        taken: list[Command] = []
+        for name in (each for each in names if each not in self._done):
+            self._done.add(name)
+            taken += filter(None, [self._read(name)])
+            try:
+                self._folder.send_logs()
+                mailbox.remove(self._folder.path, name)
+            except Exception as error:  # a store's library has errors of its own
+                log.info("The command %s stays in the folder, and is not carried out again: %s", printable(name), error)
+        return taken
+
+    def _read(self, name: str) -> Command | None:
+        step = self._state.steps_done
+        try:
+            command = mailbox.read(self._folder.path, name)
+            if command.name == "lr" and self._optimizers > 1:
+                raise SettingError("The run has several optimizers, so one rate is not enough.")
+        except Exception as error:
+            log.warning("The command %s was refused: %s", printable(name), printable(str(error)))
+            self._events.add(step, "command", id=name, refused=True, detail=f"Refused: {error}")
+            return None
+        log.info("Received the command %s at step %d.", command, step)
+        self._events.add(step, "command", id=name, command=command.name, value=command.value, detail=str(command))
+        return command
+
+    def before_update(self, steps: int) -> None:
+        for step, rate in self._rates:
+            if 0 <= step - self._state.steps_done < steps:
+                self._set_rate(rate)
