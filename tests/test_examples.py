@@ -98,6 +98,14 @@ def test_the_adapter_learns_and_is_all_that_is_saved(example):
     assert all("lora" in name for name in torch.load(trainer.last_checkpoint)["model"])
 
 
+def test_a_model_on_the_meta_device_starts_from_its_pretrained_weights(example):
+    import transformers
+
+    expected = tiny_gpt2()
+    example("finetune_sharded", write_text(), "--model", "tiny", "--config.lr=1e-12")
+    same(transformers.AutoModelForCausalLM.from_pretrained("output/sharded-model"), expected, exact=False)
+
+
 def test_the_encoder_decoder_is_judged_by_what_it_generates(example):
     t5().save_pretrained("tiny")
     tokenizer().save_pretrained("tiny")

@@ -63,7 +63,9 @@ from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.optim.placing import move_state_to_parameters
 from trainer.parallel import environment
+from trainer.parallel.blocks import blocks_of, set_recomputing
 from trainer.parallel.fsdp import Fsdp, FsdpAlone
+from trainer.parallel.meta import MetaModel, has_meta_tensors
 from trainer.parallel.processes import Processes
 from trainer.parallel.strategy import Feature, Replicated, Strategy
 from trainer.run import restore
@@ -218,7 +220,9 @@ class Parts:
     def make_strategy(self, optimizer: object) -> None:
         """Puts the model on its device, and spreads it over the processes."""
         config, model, processes = self._config, self.model, self._processes
-        if not getattr(model, "hf_device_map", None):  # one that Transformers has spread over devices stays
+        is_placed = bool(getattr(model, "hf_device_map", None))  # Transformers has spread it over devices
+        self._meta = self._meta_model() if has_meta_tensors(model) and not is_placed else None
+        if not (is_placed or self._meta):
             model.to(self.launch.device)
         if record := record_of(model):
             record.move_to(model, self.launch.device)
@@ -227,7 +231,9 @@ class Parts:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
         self._take_weights_from_main()
         self.strategy: Strategy
-        if config.sharding == "fsdp":
+        if config.shard_size and config.sharding != "hsdp":
+            log.warning('shard_size has no effect without sharding="hsdp".')
+        if config.sharding != "none":
             self.strategy = (Fsdp if processes.is_distributed else FsdpAlone)(processes, config, self.launch.device)
         else:
             self.strategy = (Replicated if processes.is_distributed else Strategy)(processes)
@@ -235,11 +241,29 @@ class Parts:
             self.strategy.require(Feature.BUILT_OPTIMIZER)
         if self.adapter.has("optimize"):
             self.strategy.require(Feature.MANUAL_UPDATE)
-        self.strategy.prepare(model)
+        self.strategy.prepare(model, self._meta)
+        self._wrap_blocks()
+
+    def _meta_model(self) -> MetaModel:
+        """A checkpoint that leaves out frozen parameters may need those that the model's own initialisation gives."""
+        launch, config = self.launch, self._config
+        from_file = config.save_frozen if launch.checkpoint_path is not None else bool(launch.args.restore_path)
+        reinit = list(self.adapter.layers_to_reinit(config))
+        return MetaModel(self.model, launch.device, config.training_seed, from_file, reinit)
+
+    def _wrap_blocks(self) -> None:
+        config, blocks = self._config, blocks_of(self.model)
+        is_compiled = config.compile and self.strategy.compiles_blocks
+        if not blocks and (is_compiled or config.activation_checkpointing):
+            setting = "compile, with sharding," if is_compiled else "activation_checkpointing"
+            log.warning("%s has no effect: the model has no blocks in a ModuleList or Sequential.", setting)
+        for block in blocks if is_compiled else ():
+            vars(block)["forward"] = self._compiler.function(block.forward)
+        set_recomputing(self.model, config.activation_checkpointing)
 
     def _take_weights_from_main(self) -> None:
         tensors = (tensor for module in self.modules for tensor in (*module.parameters(), *module.buffers()))
-        self._processes.broadcast_tensors(each for each in tensors if not is_sharded(each))
+        self._processes.broadcast_tensors(each for each in tensors if not (is_sharded(each) or each.is_meta))
 
     def make_task(self, given: object) -> Task | None:
         if given is not None and not isinstance(given, Task):
@@ -375,7 +399,7 @@ class Parts:
         if isinstance(self._task, Seq2Seq) and step.evaluate is not None:
             self._generation = Generation(self.model, self._task, self.strategy, self.context)
             step.evaluate = self._generation.after(step.evaluate)
-        if self._config.compile:
+        if self._config.compile and not self.strategy.compiles_blocks:
             self._compile()
 
     def _settle_loss(self) -> None:
@@ -650,10 +674,13 @@ class Parts:
         launch, args = self.launch, self.launch.args
         self.opening.start_construction()
         self.optimizer_state.note_groups()
+        loaded = None
         if launch.checkpoint_path is not None:
             self._continue_from(launch.checkpoint_path)
         elif args.restore_path:
-            self._restore_weights(args.restore_path)
+            loaded = self._restore_weights(args.restore_path)
+        if self._meta is not None:
+            self._meta.check(loaded, self._processes)
         if launch.checkpoint_path is None:
             self.model_weights.note_base(args.restore_path)
         if args.best_path and self.store.best is None:
@@ -666,8 +693,8 @@ class Parts:
             if not self._processes.is_main:  # its own dropout and augmentation
                 rng.seed_all(rng.derive_seed(self._config.training_seed, self._processes.rank), launch.device)
 
-    def _restore_weights(self, path: str) -> None:
-        restore.restore_weights(self.model, path, self.adapter.layers_to_reinit(self._config))
+    def _restore_weights(self, path: str) -> list[str]:
+        return restore.restore_weights(self.model, path, self.adapter.layers_to_reinit(self._config), self.strategy)
 
     def _continue_from(self, path: str) -> None:
         launch = self.launch

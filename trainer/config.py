@@ -132,7 +132,7 @@ class TrainerConfig(_Settings):
     device: str | None = _setting(None, "Such as cpu, cuda:1 or mps (default: the best there is).")
     compile: bool = _setting(False, "Run the forward pass and loss through torch.compile.")
     channels_last: bool = _setting(False, "Keep convolution weights in channels-last memory format.")
-    sharding: str = _setting("none", "Shard the model over the processes with FSDP2.", choices=("none", "fsdp"))
+    sharding: str = _setting("none", "Shard the model over the processes with FSDP2.", choices=("none", "fsdp", "hsdp"))
     train_for: str | None = _setting(None, "Stop after this duration, such as '2B tokens' or '11 h'.", is_duration=True)
     evaluate_every: str | None = _setting(None, "Duration between further evaluations.", is_duration=True)
     checkpoint_every: str | None = _setting(None, "Duration between further checkpoints.", is_duration=True)
@@ -146,6 +146,8 @@ class TrainerConfig(_Settings):
     on_bad_sample: str = _setting("raise", "What an unreadable sample leads to.", choices=("raise", "skip"))
     stall_minutes: float = _setting(30.0, "Minutes without progress that make a stall. 0 is off.", least=0)
     on_stall: str = _setting("warn", "What a stall leads to.", choices=("warn", "exit"))
+    shard_size: int | None = _setting(None, "With hsdp, the processes that share one copy (default: a node).", least=1)
+    activation_checkpointing: bool = _setting(False, "Recompute each block's activations in backward.")
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:

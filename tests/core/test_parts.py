@@ -39,6 +39,6 @@ def test_a_part_in_the_table_is_saved_continued_and_kept_from_trials(per_rank, m
 def test_the_stored_keys_of_the_run_state_stay():
     assert " ".join(sorted(RunState().state_dict())) == (
         "batch_idx before_closing epoch eval_means evaluated_at evaluation_due evaluations_done fired history phase "
-        "samples_seen skipped_in_epoch split_in_epoch steps_before_epoch steps_done target_value tokens_seen train_means "
-        "updates_done"
+        "samples_seen skipped_in_epoch split_in_epoch steps_before_epoch steps_done target_value tokens_seen "
+        "train_means updates_done"
     )

@@ -34,4 +34,7 @@ class Launch:
     def assert_passed(self, name):
         errors = "".join(path.read_text() for path in self.folder.glob(f"{name}.failed*"))
         passed = list(self.folder.glob(f"{name}.passed*"))
-        assert len(passed) == self.count, errors or f"not reached: {self.done.stderr[-300:]}"
+        assert len(passed) == self.count, (
+            errors
+            or f"not reached: {[each.name for each in self.folder.glob('*.failed*')] or self.done.stderr[-3000:]}"
+        )

@@ -2,6 +2,7 @@
 
 import errno
 import re
+import zipfile
 from collections.abc import Mapping
 from typing import IO, Any, cast
 
@@ -18,6 +19,7 @@ from trainer.errors import CheckpointError
 
 FORMAT_VERSION = 1
 BEST_FILE = "best_model.pth"
+_SMALL = 1 << 14  # elements
 NUMBERED = re.compile(r"(checkpoint|best_model)_(\d+)\.pth")
 
 
@@ -68,11 +70,12 @@ def write_encoded(path: storage.Location, encoded: Any, **options: Any) -> None:
         raise CheckpointError(f"Could not write {shown}: {cause}. Earlier checkpoints are untouched.") from error
 
 
-def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None) -> dict[str, Any]:
+def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None, mapped: bool = False) -> dict[str, Any]:
     """Read a checkpoint, ours or Coqui's, or bare weights. Shards are joined, or spread over `mesh` if given.
 
     All sums are checked. Without `with_shards`, the shards are checked and left on disk: they may not fit in memory.
     One process must do that before all read with a `mesh`, which does not check them again.
+    With `mapped` or a `mesh`, a local file's large tensors stay on disk until they are used.
     A `DamagedError` is about the file's content, and never about the storage.
     """
     shown = storage.without_credentials(storage.normalise(path))
@@ -81,7 +84,10 @@ def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None) 
     with storage.open_local_copy(path) as file:
         try:
             check_sums(file)
-            loaded = torch.load(file, map_location="cpu", weights_only=True)
+            is_mapped = (mapped or mesh is not None) and not storage.is_remote(path) and zipfile.is_zipfile(file)
+            file.seek(0)
+            source = storage.normalise(path) if is_mapped else file
+            loaded = torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
         except Exception as error:
             if isinstance(error, MemoryError) or _is_of_storage(error):
                 raise
@@ -96,6 +102,8 @@ def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None) 
     version = loaded.get("format_version", 0)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise CheckpointError(f"{shown} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
+    if is_mapped:  # so that a counter does not keep the whole file mapped
+        loaded = serialization.encode(loaded, tensor=lambda each, _: each.clone() if each.numel() < _SMALL else each)
     if loaded.get("shards"):
         try:
             shard_folder = shards.checked_folder(loaded, storage.split(path)[0], verify=mesh is None)
@@ -107,7 +115,7 @@ def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None) 
 
 
 def verify(path: storage.Location) -> None:
-    read(path, with_shards=False)
+    read(path, with_shards=False, mapped=True)
 
 
 def _is_of_storage(error: BaseException) -> bool:

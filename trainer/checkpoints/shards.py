@@ -1,5 +1,6 @@
 """Sharded tensors. Each process writes its own parts, and the checkpoint file, written last, refers to them."""
 
+import functools
 import io
 import pickle
 import re
@@ -7,13 +8,16 @@ import uuid
 import warnings
 import zipfile
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from trainer.checkpoints.sums import check_sums
-from trainer.core import serialization, storage, torch_internals
+from trainer.core import pulse, serialization, storage, torch_internals
+from trainer.core.stored_tensor import StoredTensor
 from trainer.errors import CheckpointError
+from trainer.parallel.processes import Processes
 
 FOLDER = re.compile(r"shards_(\d+)_[0-9a-f]{8}")
 _INDEX_FILE = ".metadata"
@@ -28,56 +32,87 @@ def folder_name(step: int) -> str:
     return f"shards_{step}_{uuid.uuid4().hex[:8]}"
 
 
-def save(state: dict[str, Any], run_folder: str, name: str, is_main: bool) -> dict[str, Any]:
-    """All processes call this. Returns the encoded state, with a reference in place of each sharded tensor."""
+def save(state: dict[str, Any], run_folder: str, name: str, processes: Processes) -> dict[str, Any]:
+    """All processes call this on a snapshot, and it returns once all are done. In the result, shards are references."""
     import torch.distributed.checkpoint as dcp
+
+    class Planner(dcp.DefaultSavePlanner):  # type: ignore[name-defined,misc]
+        """Gives a sign of life with each tensor."""
+
+        def resolve_data(self, write_item: Any) -> Any:
+            pulse.beat()
+            return super().resolve_data(write_item)
 
     sharded: dict[str, torch.Tensor] = {}
     first_names: dict[int, str] = {}
 
     def refer(tensor: torch.Tensor, where: str) -> Any:
         if not hasattr(tensor, "placements"):
-            return tensor.detach().to("cpu", copy=True)
+            return tensor
         where = first_names.setdefault(id(tensor), where)  # one that stands twice in the state is written once
         sharded[where] = tensor.detach()
         return {serialization.TAG: "shard", "key": where, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
 
     encoded: dict[str, Any] = serialization.encode(state, "checkpoint", refer)
+    folder = storage.join(run_folder, name)
     try:
-        dcp.save(sharded, checkpoint_id=storage.join(run_folder, name))  # type: ignore[attr-defined]
+        dcp.save(sharded, checkpoint_id=folder, planner=Planner(), process_group=processes.group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise CheckpointError(f"The shards in {name} could not be written: {error}") from None
-    index = storage.read_bytes(storage.join(run_folder, f"{name}/{_INDEX_FILE}")) if is_main else b""
+    index = storage.read_bytes(storage.join(folder, _INDEX_FILE)) if processes.is_main else b""
     return {**encoded, "shards": name, "shards_sum": zlib.crc32(index)}
 
 
+def _resolved(value: Any, resolve: Callable[[dict[str, Any]], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_resolved(item, resolve) for item in value)
+    if type(value) is not dict:
+        return value
+    if value.get(serialization.TAG) == "shard":
+        return resolve(value)
+    return {key: _resolved(item, resolve) for key, item in value.items()}
+
+
 def load(encoded: dict[str, Any], folder: str, mesh: Any) -> dict[str, Any]:
-    import torch.distributed.checkpoint as dcp
     from torch.distributed import tensor as distributed
 
     tensors: dict[str, torch.Tensor] = {}
 
-    def resolve(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(resolve, value))
-        if type(value) is not dict:
-            return value
-        if value.get(serialization.TAG) != "shard":
-            return {key: resolve(item) for key, item in value.items()}
+    def make_room(shard: dict[str, Any]) -> torch.Tensor:
         if mesh is None:
-            empty = torch.empty(value["shape"], dtype=value["dtype"])
+            empty = torch.empty(shard["shape"], dtype=shard["dtype"])
         else:
-            layout = [distributed.Shard(0)]
-            empty = distributed.empty(value["shape"], dtype=value["dtype"], device_mesh=mesh, placements=layout)
-        return tensors.setdefault(value["key"], empty)
+            layout = [*[distributed.Replicate()] * (mesh.ndim - 1), distributed.Shard(0)]
+            empty = distributed.empty(shard["shape"], dtype=shard["dtype"], device_mesh=mesh, placements=layout)
+        return tensors.setdefault(shard["key"], empty)
 
-    resolved: dict[str, Any] = resolve(encoded)
+    resolved: dict[str, Any] = _resolved(encoded, make_room)
+    _fill(tensors, folder)
+    return {**resolved, "shards": None}
+
+
+def left_on_disk(saved: dict[str, Any], run_folder: str) -> dict[str, Any]:
+    """A checkpoint that was read without its shards, with a `StoredTensor` in the place of each."""
+
+    def read(shard: dict[str, Any], rows: Any) -> torch.Tensor:
+        tensor = torch.empty(shard["shape"], dtype=shard["dtype"])
+        _fill({shard["key"]: tensor}, storage.join(run_folder, saved["shards"]))
+        return tensor[rows]
+
+    def stored(shard: dict[str, Any]) -> StoredTensor:
+        return StoredTensor(torch.Size(shard["shape"]), shard["dtype"], functools.partial(read, shard))
+
+    return dict(_resolved(saved, stored))
+
+
+def _fill(tensors: dict[str, torch.Tensor], folder: str) -> None:
+    import torch.distributed.checkpoint as dcp
+
     try:
         with warnings.catch_warnings(action="ignore"):  # that it runs in one process, as intended
             torch_internals.load_shards_alone(tensors, folder)
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise CheckpointError(f"The shards in {encoded['shards']} could not be read: {error}") from None
-    return {**resolved, "shards": None}
+        raise CheckpointError(f"The shards in {storage.split(folder)[1]} could not be read: {error}") from None
 
 
 def checked_folder(encoded: dict[str, Any], run_folder: str, verify: bool) -> str:

@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -24,8 +24,6 @@ from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
 
-T = TypeVar("T")
-
 _FAILURES_THAT_END_A_RUN = 3
 
 
@@ -39,6 +37,7 @@ class CheckpointStore(Stateful):
         self._config = quick_view(config)
         self._processes = processes
         self._sharded = sharded
+        self._writers = processes.for_another_thread() if sharded else Processes()  # all who have a part to write
         self._flush_logs = flush
         self.writer = Writer()
         self.best: dict[str, Any] | None = None  # name, mode, value, step, epoch and file
@@ -94,23 +93,20 @@ class CheckpointStore(Stateful):
             if self._processes.is_main:
                 self._finished.append((name, error))
 
-        if shard_folder is not None:
-            try:
-                self.check_health(state, name)
-                state = shards.save(state, self._folder.path, shard_folder, self._processes.is_main)
-            except OSError as error:
-                fail(error)
-                return
-        if not self._processes.is_main:
+        if not (self._processes.is_main or self._sharded):
             return
-        snapshot = state if self._sharded else self.writer.snapshot(state)
+        snapshot = self.writer.snapshot(state)
 
         def job() -> None:
             try:
-                if not self._sharded:
-                    self.check_health(snapshot, name)
+                self._check_health(snapshot, name)
+                contents = snapshot
+                if shard_folder is not None:
+                    contents = shards.save(snapshot, self._folder.path, shard_folder, self._writers)
+                if not self._processes.is_main:
+                    return
                 self._flush_logs()  # first, so that the logs of a killed run reach as far as its checkpoint
-                self._write(name, is_best, lambda path: checkpoint_format.write_encoded(path, snapshot, **options))
+                self._write(name, is_best, lambda path: checkpoint_format.write_encoded(path, contents, **options))
             except BaseException as error:
                 fail(error)
                 return
@@ -163,16 +159,18 @@ class CheckpointStore(Stateful):
 
     def watch_health(self, model: nn.Module, state: dict[str, Any]) -> None:
         self.writer.wait()
-        self._health.watch(model, state, self._of_all_shards)
+        self._health.watch(model, state, self._writers.gather)
 
-    def _of_all_shards(self, own: T) -> list[T]:
-        return self._processes.gather(own) if self._sharded else [own]
+    def check_health(self, state: dict[str, Any]) -> None:
+        """Of a state that is not being saved."""
+        self.writer.wait()
+        self._check_health(state, None)
 
-    def check_health(self, state: dict[str, Any], name: str | None = None) -> None:
+    def _check_health(self, state: dict[str, Any], name: str | None) -> None:
         """Refuse non-finite weights. Other tensors are warned of, and all files but `name` then stay for good."""
         if self._config.on_nonfinite == "off":
             return
-        findings = self._of_all_shards(self._health.examine(state))
+        findings = self._writers.gather(self._health.examine(state))
         weights = [tensor for each in findings for tensor in each.weights]
         others = [tensor for each in findings for tensor in each.others]
         if weights and name:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trainer.core import serialization
+from trainer.core.weights import is_sharded, local_part
 
 
 class Writer:
@@ -25,7 +26,20 @@ class Writer:
         earlier, self._buffers = self._buffers, {}
         copies: dict[Any, torch.Tensor] = {}
 
+        def copy_shard(tensor: torch.Tensor, where: str) -> torch.Tensor:
+            """Ties go by identity, since a process with an empty shard could not tell them by their memory."""
+            if id(tensor) not in copies:
+                buffer = earlier.pop(where, None)
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = tensor.detach().to("cpu", copy=True)
+                else:
+                    local_part(buffer).copy_(local_part(tensor.detach()))
+                copies[id(tensor)] = self._buffers[where] = buffer
+            return copies[id(tensor)]
+
         def copy(tensor: torch.Tensor, where: str) -> torch.Tensor:
+            if is_sharded(tensor):
+                return copy_shard(tensor, where)
             plain_kind = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
             if not plain_kind or tensor.is_quantized or not tensor.numel():
                 return tensor.detach().to("cpu", copy=True)

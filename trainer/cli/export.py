@@ -1,6 +1,7 @@
 """`trainer export`: Write a checkpoint's weights as safetensors, with its training files."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ import torch
 from trainer.checkpoints.format import BEST_FILE
 from trainer.cli.runs import Run
 from trainer.core import storage
+from trainer.core.stored_tensor import StoredTensor, whole
 from trainer.core.text import printable
 from trainer.errors import CheckpointError
 from trainer.export import folder as export_folder
+from trainer.export import parts, pretrained
 from trainer.logging.files import CSV_FILE
 
 
@@ -23,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> str:
     source = Run(options.path, prefer_best=options.best)
+    is_in_parts = source.leave_shards_on_disk()
     saved, about = source.saved, source.part("about_model")
     best_weights = saved.get("best_weights") if options.best else None
     if options.best and not (best_weights or storage.split(source.file)[1].startswith(BEST_FILE.removesuffix(".pth"))):
@@ -40,12 +44,23 @@ def run(options: argparse.Namespace) -> str:
             f"{source.file} leaves out {len(left_out)} frozen tensor(s), such as {left_out[0]} (save_frozen=False). "
             "Build the trainer with continue_path, and call its save."
         )
+    weights = best_weights or _evaluation_weights(source)
+    is_large = is_in_parts and parts.size_of(weights) >= parts.LARGE
+    with_optimizer = with_optimizer and not is_large
+    is_in_parts = is_in_parts and bool(described or is_large) and "adapter" not in described
+    weights = pretrained.only_adapter(described, weights) if "adapter" in described else weights
+
+    def put_weights(folder: Path) -> None:
+        if failure := parts.write_parts(folder, weights):
+            raise failure
+
     contents = export_folder.Contents(
-        weights=best_weights or _evaluation_weights(source),
+        weights={} if is_in_parts else _read(weights),
+        put_weights=put_weights if is_in_parts else None,
         model_config=about.get("arguments") or None,
         inference_state=about.get("inference_state"),
         config=source.part("config") or None,
-        optimizers=_as_list(saved.get("optimizer")) if with_optimizer else [],
+        optimizers=_as_list(_read(saved.get("optimizer"))) if with_optimizer else [],
         schedulers=_as_list(saved.get("scheduler")) if with_optimizer else [],
         state=export_folder.summary_of(state, best) if "step" in saved else {},
         log_file=storage.join(source.folder, CSV_FILE) if source.folder and has_logs and "step" in saved else None,
@@ -54,6 +69,13 @@ def run(options: argparse.Namespace) -> str:
     )
     export_folder.save(options.output, contents, export_folder.Names())
     return printable(storage.without_credentials(f"Exported {source.file} to {options.output}"))
+
+
+def _read(state: Any) -> Any:
+    """With the values of its stored tensors."""
+    if isinstance(state, dict):
+        return {key: _read(each) for key, each in state.items()}
+    return [_read(each) for each in state] if isinstance(state, list) else whole(state)
 
 
 def _as_list(states: Any) -> list[Any]:
@@ -75,10 +97,19 @@ def _evaluation_weights(source: Run) -> dict[str, Any]:
         # The averages hold a tied weight under one name. Without the model, only equal values show the others.
         own = name if name in raw else next((other for other in raw if _equal(raw[other], value)), None)
         if own is not None:
-            weights[name] = averages[own].to(value.dtype)
+            weights[name] = _as_type(averages[own], value.dtype)
     return weights
 
 
-def _equal(weight: torch.Tensor, other: Any) -> bool:
-    alike = isinstance(other, torch.Tensor) and (other.shape, other.dtype) == (weight.shape, weight.dtype)
-    return alike and torch.equal(weight, other)
+def _as_type(average: Any, dtype: torch.dtype) -> Any:
+    if isinstance(average, StoredTensor):
+        return StoredTensor(average.shape, dtype, lambda rows: average[rows].to(dtype))
+    return average.to(dtype)
+
+
+def _equal(weight: Any, other: Any) -> bool:
+    alike = isinstance(other, torch.Tensor | StoredTensor) and (other.shape, other.dtype) == (
+        weight.shape,
+        weight.dtype,
+    )
+    return alike and torch.equal(whole(weight), whole(other))

@@ -72,7 +72,11 @@ def _nearest_checkpoint(folder: str, step: int) -> tuple[str, int]:
 def _processes(folder: str, step: int, checkpoint: str) -> int:
     if start := start_before(folder, step):
         return int(start["processes"])
-    return len(checkpoint_format.read(checkpoint, with_shards=False).get("processes", [0])) if checkpoint else 1
+    return (
+        len(checkpoint_format.read(checkpoint, with_shards=False, mapped=True).get("processes", [0]))
+        if checkpoint
+        else 1
+    )
 
 
 def _samples(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints import shards
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, recorded_in
 from trainer.core import storage
 from trainer.core.events import Event, read_events
@@ -46,6 +47,19 @@ class Run:
             self.file = self.path
             settings = {"config": recorded_in(self.path, CONFIG_FILE), "launch": recorded_in(self.path, LAUNCH_FILE)}
             self.saved = {"model": {}, "step": max((row["step"] for row in self.rows), default=0), **settings}
+
+    def leave_shards_on_disk(self) -> bool:
+        """For a command that needs a tensor at a time. Returns whether the checkpoint has any."""
+        if export_weights.find(self.file) or not any(map(shards.FOLDER.fullmatch, storage.names(self._beside))):
+            return False
+        saved = checkpoint_format.read(self.file, with_shards=False, mapped=True)
+        if saved.get("shards"):
+            self.saved = shards.left_on_disk(saved, self._beside)
+        return bool(saved.get("shards"))
+
+    @property
+    def _beside(self) -> str:
+        return storage.split(self.file)[0]
 
     @functools.cached_property
     def file(self) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trainer.core import torch_internals
+from trainer.core.stored_tensor import whole
 from trainer.core.torch_internals import COMPILED_MODULE, buffers_of, children_of, parameters_of
 
 
@@ -56,7 +57,7 @@ def load_plain_state(model: nn.Module, state: Mapping[str, Any], strict: bool = 
     renamed = {}
     for name, value in state.items():
         key = keys.get(name, name)
-        renamed[key] = laid_out_like(own[key], value) if is_sharded(own.get(key)) else value
+        renamed[key] = laid_out_like(own[key], value) if is_sharded(own.get(key)) else whole(value)
     with _tensors_kept_in_place(model):
         model.load_state_dict(torch_internals.with_versions_of(own, renamed), strict=strict)
 
@@ -87,13 +88,20 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def laid_out_like(target: Any, value: torch.Tensor) -> torch.Tensor:
-    """`value` on the device of `target`, and sharded like it."""
-    if is_sharded(target) and not is_sharded(value):
-        from torch.distributed.tensor import distribute_tensor
+def laid_out_like(target: Any, value: Any) -> torch.Tensor:
+    """`value` on the device of `target`, and sharded like it. Of a stored tensor, only this process's rows are read."""
+    if not is_sharded(target) or is_sharded(value):
+        tensor: torch.Tensor = whole(value)
+        return tensor.to(target.device)
+    from torch.distributed.tensor import DTensor
 
-        return distribute_tensor(value.to(target.device), target.device_mesh, target.placements)
-    return value.to(target.device)
+    mesh, length = target.device_mesh, value.shape[0]
+    size = -(-length // mesh.size(mesh.ndim - 1))
+    first = mesh.get_local_rank(mesh.ndim - 1) * size
+    rows = value[first : first + size] if first < length else torch.empty(0, *value.shape[1:], dtype=value.dtype)
+    own = rows.detach().to(target.device, copy=True, memory_format=torch.contiguous_format)
+    strides = torch.empty(value.shape, device="meta").stride()
+    return DTensor.from_local(own, mesh, target.placements, shape=value.shape, stride=strides)
 
 
 def has_sparse_gradients(model: nn.Module) -> bool:

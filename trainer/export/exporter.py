@@ -1,7 +1,9 @@
 """Exporting a live run: to a folder, or to the Hub with a model card."""
 
+import contextlib
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -19,7 +21,7 @@ from trainer.core.model_record import record_of
 from trainer.core.state import RunState
 from trainer.export import curves as export_curves
 from trainer.export import folder as export_folder
-from trainer.export import hub, install, model_card
+from trainer.export import hub, install, model_card, parts, pretrained
 from trainer.export.folder import Contents, Names
 from trainer.export.privacy import Redactor
 from trainer.export.weights import gathered
@@ -108,10 +110,40 @@ class Exporter:
 
     def _export(self, request: ExportRequest, use: Callable[[Contents], T]) -> T | None:
         if self._strategy.splits_weights:
-            contents = self._contents(request)
-            return self._processes.on_main(lambda: use(contents))
+            with contextlib.ExitStack() as stack:
+                contents = self._sharded_contents(request, stack)
+                return self._processes.on_main(lambda: use(contents))
         # No message here: a call behind `if trainer.is_main:` must not wait for the others.
         return use(self._contents(request)) if self._processes.is_main else None
+
+    def _sharded_contents(self, request: ExportRequest, stack: contextlib.ExitStack) -> Contents:
+        """Only a small model of the user's own is gathered whole."""
+        weights, described = self._weights.model_state(), pretrained.describe(self._model).get("pretrained", {})
+        is_large = parts.size_of(weights) >= parts.LARGE
+        if is_large and request.with_optimizer:
+            log.info("The export leaves out the optimizer, which no one process may be able to hold.")
+            request = request._replace(with_optimizer=False)
+        if not (request.with_model and (described or is_large) and request.names.model == Names.model):
+            return self._contents(request)
+        contents = self._contents(request._replace(with_model=False))
+        contents.described = gathered(described)
+        if "adapter" in described:
+            contents.weights = gathered(pretrained.only_adapter(described, weights), keep=self._processes.is_main)
+            return contents
+        scratch = None
+        if self._processes.is_main:  # beside the run, since a temporary folder may be small or in memory
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".export-", dir=self._folder.local)))
+        failure = parts.write_parts(scratch, weights)
+
+        def put_weights(folder: Path) -> None:
+            if failure is not None or scratch is None:
+                raise failure or AssertionError("only the main process writes")
+            for path in scratch.iterdir():
+                shutil.move(path, folder)
+
+        contents.weights = {}
+        contents.put_weights = put_weights
+        return contents
 
     def _contents(self, request: ExportRequest) -> Contents:
         model, is_main = self._model, self._processes.is_main

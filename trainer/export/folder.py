@@ -74,6 +74,7 @@ class Contents:
     state: dict[str, Any] = field(default_factory=dict)
     log_file: str | None = None
     described: Mapping[str, Any] | None = None  # in place of the model: what its checkpoint says of it
+    put_weights: Callable[[Path], object] | None = None  # in place of `weights`: fills the folder with their files
     run_folder: str | None = None  # in place of the preprocessor
 
 
@@ -100,6 +101,8 @@ def save(target: storage.Location, contents: Contents, names: Names) -> None:
 def write(folder: Path, contents: Contents, names: Names, redact: Cleaner | None = None) -> None:
     """Fill an empty local folder. With `redact`, it is fit to be published."""
     clean = redact or for_own_use
+    if contents.put_weights is not None:
+        contents.put_weights(folder)
     if contents.weights is not None:
         if contents.described:
             pretrained.write(folder, contents.described, contents.weights)
@@ -129,7 +132,7 @@ def write(folder: Path, contents: Contents, names: Names, redact: Cleaner | None
 
 def _write_model(folder: Path, contents: Contents, weights: dict[str, Any], names: Names, clean: Cleaner) -> None:
     config, own_config = contents.model_config, folder / Names.model_config
-    saved_itself = contents.model is not None and _save_pretrained(folder, contents.model, weights)
+    saved_itself = contents.model is not None and bool(weights) and _save_pretrained(folder, contents.model, weights)
     if not saved_itself and hasattr(config, "save_pretrained"):
         config.save_pretrained(str(folder))
     (folder / "README.md").unlink(missing_ok=True)  # a library's template must not replace the user's card

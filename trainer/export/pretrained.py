@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainer.core import storage
-from trainer.core.weights import plain_parameters, plain_state
+from trainer.core.weights import is_sharded, plain_parameters, plain_state
 from trainer.export import weights as export_weights
 from trainer.export.install import files_in
 
@@ -44,7 +46,8 @@ def _describe_adapter(model: Any, name: str) -> dict[str, Any]:
     """Each of the adapter's tensors is given by its name in the model, or itself if PEFT derives it."""
     import peft
 
-    state = plain_state(model)
+    # PEFT would gather a sharded tensor, and only its name is wanted.
+    state = {k: torch.empty(v.shape, device="meta") if is_sharded(v) else v for k, v in plain_state(model).items()}
     names = {id(tensor): key for key, tensor in state.items()}
     own = peft.get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
     adapter = {key: names.get(id(tensor), tensor) for key, tensor in own.items()}
@@ -68,11 +71,17 @@ def keep_tokenizer(tokenizer: Any, run_folder: str) -> None:
         log.warning("The tokenizer could not be kept in the run folder, so `trainer export` will lack it: %s", error)
 
 
+def only_adapter(described: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+    names = (each for each in described["adapter"].values() if isinstance(each, str))
+    return {name: weights[name] for name in names if name in weights}
+
+
 def write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
     for name, text in described["files"].items():
         (folder / Path(name).name).write_text(text, encoding="utf-8")
     if (adapter := described.get("adapter")) is None:
-        export_weights.write(folder / export_weights.MODEL_FILE, weights)
+        if weights:
+            export_weights.write(folder / export_weights.MODEL_FILE, weights)
         return
     tensors = {key: weights.get(each) if isinstance(each, str) else each for key, each in adapter.items()}
     export_weights.write(folder / _ADAPTER_FILE, {key: each for key, each in tensors.items() if each is not None})

@@ -1,8 +1,10 @@
 """The weights of an export: gathering them, writing them as safetensors, and finding and reading them again."""
 
+import functools
 import json
 import os
 import tempfile
+import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ from typing import Any
 import torch
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.core import serialization, storage
+from trainer.core import pulse, serialization, storage
+from trainer.core.stored_tensor import StoredTensor
 from trainer.core.weights import is_sharded, local_part
 from trainer.errors import CheckpointError
 
@@ -104,14 +107,15 @@ def find(path: storage.Location) -> str | None:
     return None
 
 
-def read(path: str) -> dict[str, Any]:
-    """The weights in a file that `find` gave."""
+def read(path: str, lazily: bool = False) -> dict[str, Any]:
+    """The weights in a file that `find` gave. With `lazily`, safetensors come as `StoredTensor`s."""
     folder, name = storage.split(path)
     if not name.endswith((".safetensors", INDEX_FILE)):
-        return dict(checkpoint_format.read(path)["model"])
+        return dict(checkpoint_format.read(path, mapped=lazily)["model"])
     weights: dict[str, Any] = {}
     for part in _parts(path) if name.endswith(INDEX_FILE) else [name]:
-        weights |= _read_safetensors(storage.join(folder, part))
+        stored = _open_safetensors(storage.join(folder, part))
+        weights |= stored if lazily else {key: each[...] for key, each in stored.items()}
     if storage.is_file(extra := storage.join(folder, EXTRA_FILE)):
         weights = weights | checkpoint_format.read(extra)["model"] | weights
     return weights
@@ -124,22 +128,34 @@ def _parts(index: str) -> list[str]:
         raise checkpoint_format.DamagedError(f"{_shown(index)} is not a readable index of weights.") from error
 
 
-def _read_safetensors(path: str) -> dict[str, torch.Tensor]:
+def _open_safetensors(path: str) -> dict[str, StoredTensor]:
     from safetensors import SafetensorError, safe_open
 
     if not storage.is_file(path):
         raise checkpoint_format.missing(path)
-    with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
-        local = os.path.join(scratch, MODEL_FILE) if storage.is_remote(path) else path
-        if local != path:
-            storage.copy(path, local)
-        try:
-            with safe_open(local, "pt") as file:  # type: ignore[no-untyped-call,unused-ignore]
-                order = json.loads((file.metadata() or {}).get("order", "[]"))
-                # A copy, because the tensor is mapped from a file that may be removed or replaced.
-                return {name: file.get_tensor(name).clone() for name in dict.fromkeys([*order, *file.keys()])}
-        except (SafetensorError, ValueError) as error:
-            raise checkpoint_format.DamagedError(f"{_shown(path)} is not a readable safetensors file.") from error
+    scratch = tempfile.TemporaryDirectory(prefix="trainer-") if storage.is_remote(path) else None
+    opened: Any = safe_open
+
+    def local() -> str:
+        return path if scratch is None else os.path.join(scratch.name, MODEL_FILE)
+
+    def read_rows(name: str, rows: Any) -> torch.Tensor:
+        """A copy, from a mapping that is let go at once: its pages would count as this process's memory."""
+        pulse.beat()
+        with opened(local(), "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+            return tensor[rows].clone()
+
+    if scratch is not None:
+        weakref.finalize(read_rows, scratch.cleanup)
+        storage.copy(path, local())
+    try:
+        with opened(local(), "pt") as file:
+            names = dict.fromkeys([*json.loads((file.metadata() or {}).get("order", "[]")), *file.keys()])
+            mapped = ((name, file.get_tensor(name)) for name in names)
+            return {name: StoredTensor(x.shape, x.dtype, functools.partial(read_rows, name)) for name, x in mapped}
+    except (SafetensorError, ValueError) as error:
+        raise checkpoint_format.DamagedError(f"{_shown(path)} is not a readable safetensors file.") from error
 
 
 def _shown(path: storage.Location) -> str:

@@ -170,7 +170,7 @@ class OptimizerState(Stateful):
             if earlier[0].get("lr") != self._as_built["groups"][index][0].get("lr"):
                 self._rate_factor = 1.0
             state = {**state, "param_groups": groups}
-        optimizer.load_state_dict(state)
+        optimizer.load_state_dict(_sharded_for(optimizer, state))
         matching.check_moments(optimizer)
         matching.restore_precision(optimizer, state)
         for parameter, moments in getattr(optimizer, "state", {}).items():
@@ -227,6 +227,20 @@ def _apply_changes(group: dict[str, Any], before: dict[str, Any], now: dict[str,
         group[key] = group[key] * value / base if scheduled else value
         if key != "initial_lr":
             log.info("Changed: the optimizer's %s, from %s to %s.", key, before[key], value)
+
+
+def _sharded_for(optimizer: Any, state: Any) -> Any:
+    """torch would move whole moments to the device."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    if not (any(map(is_sharded, parameters)) and isinstance(state, dict) and state.keys() >= {"state", "param_groups"}):
+        return state
+    keys = (key for group in state["param_groups"] for key in group["params"])
+    moments = dict(state["state"])
+    for key, parameter in zip(keys, parameters, strict=False):
+        if isinstance(own := moments.get(key), dict):
+            fitting = (name for name, value in own.items() if getattr(value, "shape", None) == parameter.shape)
+            moments[key] = own | {name: laid_out_like(parameter, own[name]) for name in fitting}
+    return {**state, "state": moments}
 
 
 def _fitted(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Sharding a model over the processes with FSDP2."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from trainer.config import TrainerConfig
 from trainer.errors import CheckpointError, SettingError
+from trainer.parallel.blocks import blocks_of
+from trainer.parallel.meta import MetaModel
 from trainer.parallel.processes import Processes
 from trainer.parallel.reducers import Reducer
 from trainer.parallel.strategy import Feature, Strategy
@@ -19,12 +22,15 @@ log = logging.getLogger("trainer")
 T = TypeVar("T")
 
 _REFUSED_PARTS = {
-    Feature.BUILT_OPTIMIZER: "an optimizer built before sharding (name it, or use get_optimizer)",
+    Feature.BUILT_OPTIMIZER: "an optimizer built before sharding (name it, or pass a function of the model)",
     Feature.MANUAL_UPDATE: "a custom optimize",
     Feature.SEVERAL_OPTIMIZERS: "several optimizers",
 }
 _REFUSED_CALLS: dict[Feature, tuple[type[Exception], str]] = {
-    Feature.TRIAL_UPDATES: (ValueError, 'sharding="fsdp" cannot be combined with the batch-size finder or find_lr.'),
+    Feature.TRIAL_UPDATES: (
+        ValueError,
+        "Sharding (fsdp or hsdp) cannot be combined with the batch-size finder or find_lr.",
+    ),
     Feature.SINGLE_FILE: (
         CheckpointError,
         "A sharded model cannot be saved with model.save. Use trainer.save(folder).",
@@ -35,19 +41,16 @@ _REFUSED_CALLS: dict[Feature, tuple[type[Exception], str]] = {
     ),
     Feature.STEP_WITHOUT_LOSS: (
         ValueError,
-        'With sharding="fsdp" every step must return a loss. Give the batch a weight of 0 instead.',
+        "With sharding (fsdp or hsdp) every step must return a loss. Give the batch a weight of 0 instead.",
     ),
 }
-
-
-def _refusal(reason: str) -> SettingError:
-    return SettingError(f'sharding="fsdp" cannot be combined with {reason}.')
 
 
 class FsdpAlone(Strategy):
     """Sharding on one process. Nothing is split, but the job is held to the settings that several would need."""
 
     allows_fused_kernels = False
+    compiles_blocks = True
 
     def __init__(self, processes: Processes, config: TrainerConfig, device: torch.device) -> None:
         super().__init__(processes)
@@ -56,18 +59,22 @@ class FsdpAlone(Strategy):
 
     def require(self, feature: Feature) -> None:
         if feature in _REFUSED_PARTS:
-            raise _refusal(_REFUSED_PARTS[feature])
+            raise self._refusal(_REFUSED_PARTS[feature])
 
-    def prepare(self, model: nn.Module) -> None:
+    def _refusal(self, reason: str) -> SettingError:
+        return SettingError(f'sharding="{self._config.sharding}" cannot be combined with {reason}.')
+
+    def prepare(self, model: nn.Module, meta: MetaModel | None) -> None:
         config = self._config
         if config.use_grad_scaler or (config.mixed_precision and config.precision == "fp16"):
-            raise _refusal("fp16 or a scaler (use bf16)")
-        if config.compile or config.channels_last or config.model_param_stats:
-            raise _refusal("compile, channels_last or model_param_stats")
-        self._shard(model)
+            raise self._refusal("fp16 or a scaler (use bf16)")
+        if config.channels_last or config.model_param_stats:
+            raise self._refusal("channels_last or model_param_stats")
+        self._shard(model, meta)
 
-    def _shard(self, model: nn.Module) -> None:
+    def _shard(self, model: nn.Module, meta: MetaModel | None) -> None:
         log.info("With one process there is nothing to shard.")
+        super().prepare(model, meta)
 
 
 class Fsdp(FsdpAlone):
@@ -80,22 +87,50 @@ class Fsdp(FsdpAlone):
         error, message = _REFUSED_CALLS[feature]
         raise error(message)
 
-    def _shard(self, model: nn.Module) -> None:
+    def _shard(self, model: nn.Module, meta: MetaModel | None) -> None:
         """Each repeated block is a unit of its own, and the rest goes with the model."""
-        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
         if any(each.ndim == 0 for each in model.parameters()):
-            raise _refusal("a parameter without dimensions (give it the shape [1])")
-        self.mesh = init_device_mesh(self._device.type, (self.processes.world_size,))
+            raise self._refusal("a parameter without dimensions (give it the shape [1])")
+        self.mesh = self._make_mesh()
+        settings = {"mesh": self.mesh, "mp_policy": self._precision(model)}
         owners = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-        for block in _blocks(model):
-            if all(owners[id(each)] == 1 for each in block.parameters()):  # tied weights must stay in one unit
-                fully_shard(block, mesh=self.mesh)
-        fully_shard(model, mesh=self.mesh)
+        untied = [each for each in blocks_of(model) if all(owners[id(own)] == 1 for own in each.parameters())]
+        for block in blocks_of(model):
+            if meta is not None:
+                meta.fill(block)
+            if block in untied:  # tied weights must stay in one unit
+                fully_shard(block, **settings)
+        if meta is not None:
+            meta.fill_rest(self.processes, self.mesh.get_local_rank(self.mesh.ndim - 1))
+        fully_shard(model, **settings)
         # FSDP gathers the weights when the model is called. A step that bypasses `forward` is run through this instead.
         vars(model)["_run_gathered"] = lambda step, batch: step(batch)
         register_fsdp_forward_method(model, "_run_gathered")
+
+    def _make_mesh(self) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        count = size = self.processes.world_size
+        if self._config.sharding == "hsdp":
+            size = self._config.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", count))
+        if count % size:
+            raise SettingError(f"shard_size={size} does not divide the {count} processes into equal groups.")
+        self.replicas = count // size
+        if self.replicas == 1:
+            return init_device_mesh(self._device.type, (count,))
+        return init_device_mesh(self._device.type, (self.replicas, size), mesh_dim_names=("replicate", "shard"))
+
+    def _precision(self, model: nn.Module) -> Any:
+        """Gather in bf16, and reduce in fp32. Where a kernel needs fp32 weights, autocast alone does the work."""
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        norms = (nn.LayerNorm, nn.GroupNorm) if self._device.type == "cpu" else ()
+        needs_fp32 = any(isinstance(each, norms) or hasattr(each, "running_mean") for each in model.modules())
+        if not self._config.mixed_precision or needs_fp32:
+            return MixedPrecisionPolicy()
+        return MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 
     def around_step(self, model: nn.Module, step: Callable[[Any], T]) -> Callable[[Any], T]:
         return lambda batch: vars(model)["_run_gathered"](step, batch)
@@ -113,11 +148,3 @@ class _InEachBackward(Reducer):
     """FSDP reduces in every backward pass by itself."""
 
     in_flight = True
-
-
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    found = []
-    for child in module.children():
-        callable_block = type(child).forward is not nn.Module.forward and any(True for _ in child.parameters())
-        found += [child] if isinstance(module, nn.ModuleList | nn.Sequential) and callable_block else _blocks(child)
-    return found

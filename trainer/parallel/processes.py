@@ -35,7 +35,7 @@ class Processes:
         self.world_size = world_size
         self.is_main = rank == 0
         self.is_distributed = world_size > 1
-        self._group = group
+        self.group = group
 
     @classmethod
     def join(cls, device: torch.device, gpu_backend: str) -> "Processes":
@@ -55,6 +55,10 @@ class Processes:
         atexit.register(_wait_for_gloo)
         return cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
 
+    def for_another_thread(self) -> "Processes":
+        """The same processes, with messages that cannot be mistaken for the loop's."""
+        return Processes(self.rank, self.world_size, _background_group(dist.group.WORLD))
+
     @contextlib.contextmanager
     def alone(self, needed: bool) -> Iterator[None]:
         """Act as the only process, for work that the others do not take part in."""
@@ -67,13 +71,13 @@ class Processes:
 
     def group_for(self, tensor: torch.Tensor) -> Any:
         """NCCL takes no tensor from the CPU."""
-        return self._group if tensor.is_cpu else None
+        return self.group if tensor.is_cpu else None
 
     def sum(self, values: Sequence[float]) -> Sequence[float]:
         if not self.is_distributed:
             return values
         total = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(total, group=self._group)
+        dist.all_reduce(total, group=self.group)
         return total.tolist()
 
     def any(self, flag: bool) -> bool:
@@ -84,7 +88,7 @@ class Processes:
         if not self.is_distributed:
             return [value]
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self._group)
+        dist.all_gather_object(values, value, group=self.group)
         return values
 
     def gather_on_main(self, value: T) -> list[T]:
@@ -92,14 +96,14 @@ class Processes:
         if not self.is_distributed:
             return [value]
         values: list[Any] = [None] * self.world_size if self.is_main else []
-        dist.gather_object(value, values or None, dst=0, group=self._group)
+        dist.gather_object(value, values or None, dst=0, group=self.group)
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if not self.is_distributed:
             return value
         box = [value if self.rank == source else None]
-        dist.broadcast_object_list(box, src=source, group=self._group)
+        dist.broadcast_object_list(box, src=source, group=self.group)
         return value if self.rank == source else box[0]  # type: ignore[return-value]
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -138,6 +142,12 @@ def _message_group(world: object) -> Any:
     """Messages go over gloo, so that reading one never waits for a GPU."""
     with rendezvous.connecting_gloo():
         return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+@functools.cache
+def _background_group(world: object) -> Any:
+    with rendezvous.connecting_gloo():
+        return dist.new_group(backend="gloo")
 
 
 def _wait_for_gloo() -> None:

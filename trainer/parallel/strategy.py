@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from trainer.core.weights import has_sparse_gradients
+from trainer.parallel.blocks import blocks_of
 from trainer.parallel.drift import DriftCheck
+from trainer.parallel.meta import MetaModel
 from trainer.parallel.processes import Processes
 from trainer.parallel.reducers import AfterBackward, DuringBackward, Reducer
 
@@ -31,6 +33,8 @@ class Strategy:
 
     splits_weights = False  # if true, every process takes part in each pass, save and export
     allows_fused_kernels = True  # they need plain tensors
+    compiles_blocks = False  # and not the whole step
+    replicas = 1  # of each shard
     mesh: Any = None  # over which a checkpoint's shards are spread as they are read
 
     def __init__(self, processes: Processes) -> None:
@@ -39,8 +43,12 @@ class Strategy:
     def require(self, feature: Feature) -> None:
         """Raise if the feature cannot be served."""
 
-    def prepare(self, model: nn.Module) -> None:
-        """Called once the model is on its device with the same weights everywhere, and before it has an optimizer."""
+    def prepare(self, model: nn.Module, meta: MetaModel | None) -> None:
+        """Called before the model has an optimizer. It is on its device, but for what `meta` is still to fill."""
+        if meta is not None:
+            for block in blocks_of(model):
+                meta.fill(block)
+            meta.fill_rest(self.processes, 0)
 
     def around_step(self, model: nn.Module, step: Callable[[Any], T]) -> Callable[[Any], T]:
         """Wrap a step that uses the model's weights without calling the model."""

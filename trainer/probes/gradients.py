@@ -46,6 +46,7 @@ class GradientMeter:
         self._modules = modules
         self._context = context
         self.is_joint = strategy.splits_weights
+        self._replicas = strategy.replicas
         self._processes = strategy.processes
 
     def in_common(self, own: list[Any]) -> list[Any]:
@@ -94,4 +95,4 @@ class GradientMeter:
 
     def norm(self, tensors: list[torch.Tensor]) -> float:
         squares = sum(float(torch.linalg.vector_norm(each.abs(), dtype=torch.float64).square()) for each in tensors)
-        return math.sqrt(self._processes.sum([squares])[0] if self.is_joint else squares)
+        return math.sqrt(self._processes.sum([squares])[0] / self._replicas if self.is_joint else squares)

@@ -165,7 +165,7 @@ class ReplayProbe(Observer):
             if name in theirs_row and name in our_row:
                 agreements.append(repr(theirs_row[name]) == repr(our_row[name]))
         if storage.is_file(after := storage.join(run, f"checkpoint_{end}.pth")):
-            saved = checkpoint_format.read(after, with_shards=False)
+            saved = checkpoint_format.read(after, with_shards=False, mapped=True)
             if not saved.get("shards") and str(saved["state"]["phase"]) == "training":
                 agreements.append(digest(saved["model"]) == weights)
         if agreements and ours and not theirs:

@@ -322,9 +322,7 @@ class Checkpointer:
         """One of the run's own files, once those that are being written are complete."""
         self.announce(wait=True)
         self._deliver()
-        if self._strategy.splits_weights:
-            self._processes.on_main(lambda: checkpoint_format.verify(path))
-        saved = checkpoint_format.read(path, mesh=self._strategy.mesh)
+        saved = self._read(path)
         if "state" not in saved:
             raise CheckpointError(f"{storage.without_credentials(path)} holds no position in the run to go back to.")
         return saved
@@ -364,7 +362,12 @@ class Checkpointer:
             if self.store.best and self.store.best["file"]:
                 raise CheckpointError(f"The file of the best model, {self.store.best['file']}, is gone.")
             raise CheckpointError("There is no best model yet: no finite target value has been saved in this run.")
-        self._weights.load(self._model_weights.completed(checkpoint_format.read(path)))
+        self._weights.load(self._model_weights.completed(self._read(path)))
+
+    def _read(self, path: str) -> dict[str, Any]:
+        if self._strategy.splits_weights:
+            self._processes.on_main(lambda: checkpoint_format.verify(path))
+        return checkpoint_format.read(path, mesh=self._strategy.mesh)
 
 
 def _as_trained(saved: dict[str, Any]) -> dict[str, Any]:

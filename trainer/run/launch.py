@@ -141,7 +141,7 @@ class Launch:
     def read_checkpoint(self, path: str, mesh: Any, optimizers: int, target: Target) -> dict[str, Any]:
         """The checkpoint to continue from, in our format. The copy that the search has read is let go."""
         saved, self._saved = self._saved, None
-        if saved is None or saved.get("shards"):
+        if saved is None or saved.get("shards") or self.processes.is_distributed:
             saved = checkpoint_format.read(path, mesh=mesh)
         return saved if "state" in saved else self.foreign.upgrade(saved, path, optimizers, target)
 
@@ -202,7 +202,7 @@ class Launch:
             self.folder.take_over(self.log_files)
         if not candidates:  # killed before its first checkpoint: it starts over in the same folder
             return _Start(path)
-        chosen, self._saved = _first_readable(candidates)
+        chosen, self._saved = _first_readable(candidates, mapped=self.processes.is_distributed)
         stored = (path and run_folder.read_json(path, CONFIG_FILE)) or self._saved.get("config") or {}
         earlier = (path and run_folder.recorded_in(path, LAUNCH_FILE)) or self._saved.get("launch")
         return _Start(None if is_branching else path, chosen, stored, earlier, is_branching and path is not None)
@@ -377,10 +377,10 @@ def _run_folder_of(file: str) -> str | None:
     return folder if is_ours and storage.is_file(storage.join(folder, CONFIG_FILE)) else None
 
 
-def _first_readable(candidates: list[str]) -> tuple[str, dict[str, Any]]:
+def _first_readable(candidates: list[str], mapped: bool) -> tuple[str, dict[str, Any]]:
     for path in candidates:
         try:
-            return path, checkpoint_format.read(path, with_shards=False)
+            return path, checkpoint_format.read(path, with_shards=False, mapped=mapped)
         except checkpoint_format.DamagedError as error:
             if path == candidates[-1]:
                 raise CheckpointError(f"{error} There is no earlier checkpoint to continue from.") from error

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,14 +10,18 @@ from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import storage, torch_internals
-from trainer.core.weights import load_plain_state, plain_state
+from trainer.core.stored_tensor import whole
+from trainer.core.weights import is_sharded, load_plain_state, plain_state
 from trainer.errors import CheckpointError
-from trainer.export import hub
+from trainer.export import hub, pretrained
 from trainer.export import weights as export_weights
+from trainer.parallel.strategy import Strategy
 from trainer.run.model_state import first_difference
 from trainer.scoring.target import Target
 
 log = logging.getLogger("trainer")
+
+_ADAPTER_WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.\w+")
 
 
 def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: Iterable[str] = ()) -> dict[str, Any]:
@@ -45,13 +50,20 @@ def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: It
     return fitting
 
 
-def _read(path: str) -> dict[str, Any]:
-    """What `restore_path` names: a checkpoint, a run, an export, a safetensors file or a Hub repository."""
+def _read(path: str, strategy: Strategy | None = None) -> dict[str, Any]:
+    """What `restore_path` names: a checkpoint, a run, an export, a safetensors file or a Hub repository.
+
+    For a `strategy` that shards, each process reads only its own part.
+    """
+    mesh = strategy and strategy.mesh
     if os.fspath(path).startswith(hub.PREFIX):
         path = hub.fetch_weights(path)
     if exported := export_weights.find(path):
-        return {"model": export_weights.read(exported)}
-    return checkpoint_format.read(checkpoint_format.locate(path))
+        return {"model": export_weights.read(exported, lazily=mesh is not None)}
+    file = checkpoint_format.locate(path)
+    if strategy and mesh is not None:
+        strategy.processes.on_main(lambda: checkpoint_format.verify(file))
+    return checkpoint_format.read(file, mesh=mesh)
 
 
 def read_weights(path: str) -> dict[str, Any]:
@@ -60,15 +72,16 @@ def read_weights(path: str) -> dict[str, Any]:
 
 def best_to_beat(path: str, target: Target, foreign_best: Callable[[dict[str, Any]], float | None]) -> dict[str, Any]:
     """The best result of another run, as this run's starting record."""
-    saved = checkpoint_format.read(checkpoint_format.locate(path, prefer_best=True))
+    saved = checkpoint_format.read(checkpoint_format.locate(path, prefer_best=True), with_shards=False, mapped=True)
     best = saved.get("keeper", {}).get("best") or {**vars(target), "value": foreign_best(saved)}
     if best["name"] != target.name or best["value"] is None:
         raise CheckpointError(f"best_path={path} records no best {target.name!r}.")
     return {**vars(target), "value": best["value"], "step": None, "epoch": None, "file": None}
 
 
-def restore_weights(model: nn.Module, path: str, reinit: Iterable[str]) -> None:
-    file = _read(path)
+def restore_weights(model: nn.Module, path: str, reinit: Iterable[str], strategy: Strategy) -> list[str]:
+    """Returns the names that it has filled."""
+    file = _read(path, strategy)
     saved, left_out = file["model"], file.get("frozen", {}).get("checksums", {})
     own, path = plain_state(model), storage.without_credentials(os.fspath(path))
     if name := first_difference(model, left_out):
@@ -79,7 +92,8 @@ def restore_weights(model: nn.Module, path: str, reinit: Iterable[str]) -> None:
     own = {name: value for name, value in own.items() if name not in left_out}
     if hasattr(model, "peft_config") and _load_adapter(model, own, saved):
         log.info("Restored the adapter from %s.", path)
-        return
+        return []
+    own, saved = _as_pretrained(model, own, saved)
     fitting = fitting_weights(own, saved, reinit)
     if own and not fitting:
         raise CheckpointError(
@@ -87,6 +101,25 @@ def restore_weights(model: nn.Module, path: str, reinit: Iterable[str]) -> None:
         )
     load_plain_state(model, fitting, strict=False)
     log.info("Restored weights from %s.", path)
+    return list(fitting)
+
+
+def _as_pretrained(
+    model: Any, own: Mapping[str, Any], saved: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A Transformers file under the model's names: it knows no adapters, and may lack the prefix of the base model."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    is_adapted = hasattr(model, "peft_config") and not any(_ADAPTER_WRAPPERS.search(name) for name in saved)
+    renamed, used = {}, set()
+    for name in own:
+        bare = _ADAPTER_WRAPPERS.sub("", name) if is_adapted else name
+        if found := next((each for each in (bare, bare.removeprefix(prefix)) if each in saved), None):
+            renamed[name] = saved[found]
+            used.add(found)
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    rest = {k: v for k, v in saved.items() if k not in used and not any(re.search(each, k) for each in ignored)}
+    wanted = {name: value for name, value in own.items() if not (is_adapted and "lora_" in name)}
+    return wanted, rest | renamed
 
 
 def _load_adapter(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
@@ -96,5 +129,11 @@ def _load_adapter(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, 
     adapter = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     if adapter.keys() <= own.keys() or not adapter.keys() <= saved.keys():
         return False
-    peft.set_peft_model_state_dict(model, dict(saved))
+    weights = {name: whole(value) for name, value in saved.items()}
+    if any(map(is_sharded, own.values())):
+        names = pretrained.describe(model)["pretrained"]["adapter"]
+        own_names = {key: name for key, name in names.items() if isinstance(name, str)}
+        load_plain_state(model, {own_names.get(key, key): value for key, value in weights.items()}, strict=False)
+    else:
+        peft.set_peft_model_state_dict(model, weights)
     return True
