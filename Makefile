@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu test-tts lint bench
+.PHONY: demo test test-quick test-gpu test-tts lint docs bench
 
 demo: .venv/examples.ready
 	$(BIN)/python examples/quickstart.py
@@ -28,6 +28,9 @@ lint: .venv/dev.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/dev.ready
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: .venv/dev.ready
 	PYTHON=$(PYTHON) bash benchmarks/setup.sh

@@ -14,7 +14,11 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+# Two pages have tests of their own.
+WITH_BLOCKS = [page for page in PAGES if python_blocks(page) and page.stem not in ("tutorial", "recipes")]
+
+
+@pytest.mark.parametrize("page", WITH_BLOCKS, ids=lambda page: page.name)
 def test_the_python_blocks_run(page, warnings_of):
     names = {"__name__": "page"}
     for number, block in enumerate(python_blocks(page)):

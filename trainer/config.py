@@ -8,8 +8,9 @@ from typing import Any, Self, TypeVar, cast
 
 from coqpit import Coqpit
 
-from trainer.errors import SettingError, unknown
+from trainer.errors import SettingError
 from trainer.settings.files import read_settings
+from trainer.settings.names import unknown_setting
 from trainer.settings.values import assign, check_values
 
 _PRECISIONS = {"float16": "fp16", "half": "fp16", "16": "fp16", "bfloat16": "bf16", "float32": "fp32", "32": "fp32"}
@@ -37,8 +38,8 @@ class _Settings(Coqpit):
         # The dataclass would raise too, but without the nearest name.
         if kwargs and cls.__init__.__code__.co_filename.startswith("<"):
             known = {*cls.__init__.__code__.co_varnames, *(each.name for each in fields(cls))} - {"self"}
-            for name in kwargs.keys() - known:
-                raise SettingError(unknown(f"{cls.__name__} setting", name, known) + _belongs_elsewhere(name, cls))
+            for name in (each for each in kwargs if each not in known):
+                raise SettingError(misplaced(name, cls) or unknown_setting(name, known, f"{cls.__name__} setting"))
         return super().__new__(cls)
 
 
@@ -151,21 +152,24 @@ class TrainerConfig(_Settings):
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
-        """Read a JSON or YAML file, or a mapping. An unknown key or a wrong value is an error."""
+        """Read `source`: a JSON or YAML file, or a mapping. An unknown key or a wrong value is an error."""
         config = cls()
         for name, value in read_settings(source).items():
             try:
                 assign(config, name, value)
             except SettingError as error:
                 origin = "" if isinstance(source, Mapping) else f"{os.fspath(source)}: "
-                raise SettingError(f"{origin}{error}{_belongs_elsewhere(name, cls)}") from None
+                raise SettingError(f"{origin}{misplaced(name, cls) or error}") from None
         check_values(config, TrainerConfig)
         return config
 
 
-def _belongs_elsewhere(name: str, given: type) -> str:
-    other = TrainerConfig if issubclass(given, TrainerArgs) else TrainerArgs
-    return f" {name!r} is a field of {other.__name__}." if name in other.__dataclass_fields__ else ""
+def misplaced(name: str, given_to: type) -> str | None:
+    """The message for a field of one settings class that was given to another class."""
+    if name in getattr(given_to, "__dataclass_fields__", ()):
+        return None
+    home = next((cls.__name__ for cls in (TrainerArgs, TrainerConfig) if name in cls.__dataclass_fields__), None)
+    return home and f"{name!r} is a field of {home}, not of {given_to.__name__}. Use {home}({name}=...)."
 
 
 class _View:

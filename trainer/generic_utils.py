@@ -28,10 +28,12 @@ __all__ = [
 
 
 def is_pytorch_at_least_2_3() -> bool:
+    """True on every torch that this package supports."""
     return bool(torch.__version__ >= "2.3")  # torch's string type compares as a version
 
 
 def is_pytorch_at_least_2_4() -> bool:
+    """True on every torch that this package supports."""
     return bool(torch.__version__ >= "2.4")
 
 
@@ -42,7 +44,7 @@ def get_cuda() -> tuple[bool, torch.device]:
 
 
 def to_cuda(x: Any) -> Any:
-    """A tensor made contiguous and moved to the GPU, if there is one. Anything else comes back as it is."""
+    """The tensor `x`, contiguous and on the GPU if there is one. Anything else comes back as it is."""
     return x.contiguous().to(get_cuda()[1]) if isinstance(x, torch.Tensor) else x
 
 
@@ -57,12 +59,12 @@ def get_commit_hash() -> str:
 
 
 def get_experiment_folder_path(root_path: storage.Location, model_name: str) -> Path:
-    """A local path for a new run, named as the trainer names its own. The folder is not made."""
+    """A path in `root_path` for a new run of `model_name`, named as ours are. The folder is not made."""
     return Path(root_path, run_folder.stamped_name(model_name))
 
 
 def remove_experiment_folder(experiment_path: storage.Location) -> None:
-    """Remove a run folder, unless there is a `.pth` file anywhere in it. The trainer never calls this."""
+    """Remove the folder `experiment_path`, unless a `.pth` file is anywhere in it. The trainer never calls this."""
 
     def holds_weights(path: str) -> bool:
         inside = (storage.join(path, name) for name in storage.names(path))
@@ -73,13 +75,16 @@ def remove_experiment_folder(experiment_path: storage.Location) -> None:
 
 
 def count_parameters(model: nn.Module) -> int:
-    """The number of trainable values."""
+    """The number of trainable values in `model`."""
     return sum(each.numel() for each in model.parameters() if each.requires_grad)
 
 
 def set_partial_state_dict(
     model_dict: dict[str, Any], checkpoint_state: Mapping[str, Any], config: Any
 ) -> dict[str, Any]:
-    """Put into `model_dict` each saved tensor of the same name and shape that `config.reinit_layers` does not name."""
+    """Put into `model_dict` each tensor of `checkpoint_state` that has the same name and shape.
+
+    Those that the `config`'s `reinit_layers` names are left out.
+    """
     model_dict |= restore.fitting_weights(model_dict, checkpoint_state, getattr(config, "reinit_layers", None) or ())
     return model_dict

@@ -44,7 +44,7 @@ Loss = TypeVar("Loss", float, Mapping[str, Any])
 
 
 def get_user_data_dir(appname: str) -> Path:
-    """Where downloaded models live: under `TTS_HOME`, `XDG_DATA_HOME` or the platform's data folder."""
+    """The folder `appname` for downloads: under `TTS_HOME`, `XDG_DATA_HOME` or the platform's data folder."""
     local_app_data = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
     usual = {"win32": local_app_data, "darwin": "~/Library/Application Support"}.get(sys.platform, "~/.local/share")
     root = os.environ.get("TTS_HOME") or os.environ.get("XDG_DATA_HOME") or usual
@@ -52,7 +52,14 @@ def get_user_data_dir(appname: str) -> Path:
 
 
 def load_fsspec(path: Location, map_location: Any = None, *, cache: bool = True, **kwargs: Any) -> Any:
-    """`torch.load` from a path or URL, with `weights_only=True` unless told otherwise. `cache` keeps a download."""
+    """`torch.load`, after a test of the file's checksums.
+
+    Args:
+        path: A path or URL.
+        map_location: As for `torch.load`.
+        cache: Whether to keep a download.
+        **kwargs: For `torch.load`. `weights_only` is true unless it is given.
+    """
     with storage.open_file(_downloaded(path) if cache and storage.is_remote(path) else path) as file:
         try:
             check_sums(file)
@@ -84,14 +91,22 @@ def _downloaded(url: Location) -> Path:
 
 
 def save_fsspec(state: Any, path: Location, **kwargs: Any) -> None:
-    """`torch.save` to a path or URL. The file appears only when it is complete."""
+    """`torch.save` of `state`, with its `kwargs`, to a `path` or URL. The file appears only when it is complete."""
     storage.write(path, lambda file: torch.save(state, file, **kwargs))
 
 
 def load_checkpoint(
     model: Module, checkpoint_path: Location, *, use_cuda: bool = False, eval: bool = False, cache: bool = False
 ) -> tuple[Module, Any]:
-    """Load a checkpoint's weights into the model. Returns the model and all that the file holds."""
+    """Load a checkpoint's weights into the model. Returns the model and all that the file holds.
+
+    Args:
+        model: It is changed in place.
+        checkpoint_path: A path or URL.
+        use_cuda: Whether to move the model to the GPU.
+        eval: Whether to put it in eval mode.
+        cache: Whether to keep a download.
+    """
     saved = load_fsspec(checkpoint_path, "cpu", cache=cache)
     load_plain_state(model, saved["model"])
     model.to("cuda" if use_cuda else None)
@@ -99,7 +114,7 @@ def load_checkpoint(
 
 
 def copy_model_files(config: Any, out_path: Location, new_fields: Mapping[str, Any] | None = None) -> None:
-    """Write the config, with `new_fields` added, as the folder's `config.json`."""
+    """Write `config`, with `new_fields` added, as `config.json` in the folder `out_path`."""
     text = json.dumps(as_data(config) | as_data(dict(new_fields or {})), indent=4, ensure_ascii=False)
     storage.write_bytes(storage.join(out_path, CONFIG_FILE), f"{text}\n".encode())
 
@@ -117,7 +132,20 @@ def save_model(
     save_func: Callable[[Any, Location], object] | None = None,
     **kwargs: Any,
 ) -> None:
-    """Write one checkpoint. Optimizers and schedulers may be bare, a list or a dict. Other keywords become keys."""
+    """Write one checkpoint.
+
+    Args:
+        config: The run's config.
+        model: The module whose weights are saved.
+        output_path: The file's path or URL.
+        current_step: Saved as "step".
+        epoch: Saved as "epoch".
+        optimizer: One, a list or a dict.
+        scheduler: One, a list or a dict.
+        scaler: A `GradScaler`.
+        save_func: Writes the state to the path, in place of our writer.
+        **kwargs: Further keys of the checkpoint.
+    """
 
     def states(given: Any) -> list[Any] | None:
         return [each.state_dict() for each in OneOrMany.of(given) if each is not None] or None
@@ -149,7 +177,10 @@ def save_checkpoint(
     save_n_checkpoints: int | None = None,
     **kwargs: Any,
 ) -> None:
-    """Write `checkpoint_<step>.pth`. The other keywords are those of `save_model`."""
+    """Write `checkpoint_<step>.pth` in `output_folder`, and keep the newest `save_n_checkpoints`.
+
+    `config`, `model`, `current_step`, `epoch` and `kwargs` are as for `save_model`.
+    """
     path = storage.join(output_folder, f"checkpoint_{current_step}.pth")
     save_model(config, model, path, current_step=current_step, epoch=epoch, **kwargs)
     if save_n_checkpoints:
@@ -171,7 +202,14 @@ def save_best_model(
 ) -> Loss:
     """Write `best_model_<step>.pth` and `best_model.pth` if the loss is the lowest yet. Returns the best loss.
 
-    A loss is a number, or a dict with `eval_loss` and `train_loss`, of which the first that is set counts.
+    `config`, `model`, `current_step`, `epoch` and `kwargs` are as for `save_model`.
+
+    Args:
+        current_loss: A number, or a dict with `eval_loss` and `train_loss`, of which the first that is set counts.
+        best_loss: The lowest so far, in the same form.
+        out_path: The run folder.
+        keep_all_best: Whether earlier best models stay.
+        keep_after: Nothing is written up to this step.
     """
     now, best = coqui_checkpoints.loss_value(current_loss), coqui_checkpoints.loss_value(best_loss)
     if now is None or now >= (math.inf if best is None else best) or current_step <= keep_after:
@@ -187,7 +225,7 @@ def save_best_model(
 
 
 def get_last_checkpoint(path: Location) -> tuple[str, str]:
-    """A run folder's newest file, which may be a best model, and its best model. Either stands in for the other."""
+    """The newest file in the run folder `path`, and its best model. Either stands in for the other."""
     try:
         newest = checkpoint_format.locate(path)
     except checkpoint_format.MissingError as error:
@@ -197,7 +235,13 @@ def get_last_checkpoint(path: Location) -> tuple[str, str]:
 
 
 def sort_checkpoints(output_path: Location, checkpoint_prefix: str, *, use_mtime: bool = False) -> list[str]:
-    """The files `<prefix>_<step>.pth`, oldest first: by step, or by the time of their last change."""
+    """The files `<prefix>_<step>.pth`, oldest first.
+
+    Args:
+        output_path: The run folder.
+        checkpoint_prefix: Such as "checkpoint".
+        use_mtime: Sort by the time of their last change, and not by step.
+    """
     pattern = re.compile(rf"{re.escape(checkpoint_prefix)}_(\d+)\.pth")
     matches = filter(None, map(pattern.fullmatch, storage.names(output_path)))
     paths = [storage.join(output_path, match[0]) for match in sorted(matches, key=lambda match: int(match[1]))]
@@ -209,6 +253,6 @@ def sort_checkpoints(output_path: Location, checkpoint_prefix: str, *, use_mtime
 
 
 def keep_n_checkpoints(path: Location, n: int) -> None:
-    """Remove all but the `n` checkpoints with the highest steps. Best models stay."""
+    """Remove all but the `n` checkpoints with the highest steps from the folder `path`. Best models stay."""
     for _, name in checkpoint_format.numbered_files(path, "checkpoint")[n:]:
         storage.remove(storage.join(path, name))

@@ -16,7 +16,13 @@ _FEW = 1024  # on so few values, the cost of a call decides, and NumPy's is lowe
 
 @dataclass(frozen=True)
 class MeanMetric:
-    """A function of a mean over items. Being sums, these are exact over batches and processes, in training too."""
+    """A function of a mean over items. Being sums, these are exact over batches and processes, in training too.
+
+    Args:
+        terms: From the predictions and the labels to a sum and a count. None stands for the loss.
+        finish: From the mean to the metric's value.
+        higher_is_better: The direction in which it picks a best model.
+    """
 
     terms: Callable[[Any, Any], tuple[Any, Any]] | None  # (predictions, labels) to (sum, count); None: the loss
     finish: Callable[[float], float] = float

@@ -46,7 +46,16 @@ def _whole_history(model: Any) -> list[dict[str, Any]]:
 
 @with_placeholders
 class TrainerModel(nn.Module, abc.ABC):
-    """Define the methods that you need. One that you leave out is skipped, or replaced by the trainer's default."""
+    """Define the methods that you need. One that you leave out is skipped, or replaced by the trainer's default.
+
+    A method that has a `trainer` argument is given the `Trainer` that runs the model.
+
+    Attributes:
+        history: A dict for each epoch, over all runs that have trained this model.
+        current_epoch: The whole epochs in that history.
+        device: That of the first parameter or buffer.
+        inference_state: A dict of what inference needs besides the weights, such as class names. It is saved.
+    """
 
     history: Any = _Default(_whole_history)
     current_epoch: Any = _Default(lambda model: sum(not entry.get("partial") for entry in _whole_history(model)))
@@ -81,38 +90,58 @@ class TrainerModel(nn.Module, abc.ABC):
     # Data
 
     def get_data_loader(self, config: Any, *, is_eval: bool = False, samples: Any = None, verbose: bool = True) -> Any:
-        """A loader for the trainer's `train_samples` or `eval_samples`."""
+        """A loader for the trainer's `train_samples` or `eval_samples`.
+
+        Args:
+            config: The run's config.
+            is_eval: Which of the two it is for.
+            samples: Those that the trainer was given.
+            verbose: Whether the model should describe the data.
+        """
         raise NotImplementedError
 
     def format_batch(self, batch: Any) -> Any:
-        """Shape a raw batch, on the CPU."""
+        """Shape the raw `batch`, on the CPU."""
         return batch
 
     def format_batch_on_device(self, batch: Any) -> Any:
-        """Finish a batch on the device, outside autocast."""
+        """Finish the `batch` on the device, outside autocast."""
         return batch
 
     # Steps
 
     def train_step(self, batch: Any, criterion: Any, optimizer_idx: int | None = None) -> tuple[Any, Any]:
-        """Return `(outputs, losses)`, with `losses["loss"]` to minimise. `(None, None)` skips the update."""
+        """Return `(outputs, losses)`, with `losses["loss"]` to minimise. `(None, None)` skips the update.
+
+        Args:
+            batch: Formatted, and on the device.
+            criterion: What `get_criterion` or the trainer's argument gave.
+            optimizer_idx: Given only with several optimizers. The step is called for each in turn.
+        """
         raise NotImplementedError
 
     def eval_step(self, batch: Any, criterion: Any, optimizer_idx: int | None = None) -> tuple[Any, Any]:
-        """As `train_step`, which is used in its absence."""
+        """As `train_step`, with its `batch`, `criterion` and `optimizer_idx`. That is used in its absence."""
         return self.train_step(batch, criterion, *(() if optimizer_idx is None else (optimizer_idx,)))
 
     def optimize(self, batch: Any, trainer: Any) -> tuple[Any, Any]:
-        """The whole cycle for one batch: forward, `scaled_backward`, `step` and `zero_grad`."""
+        """The whole cycle for one `batch`: forward, `scaled_backward`, `step` and `zero_grad`."""
         raise NotImplementedError
 
     def scaled_backward(self, loss: torch.Tensor, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        """Backward for `optimize`. It leaves unscaled gradients in `.grad`, averaged over the processes."""
+        """Backward for `optimize`. It leaves unscaled gradients in `.grad`, averaged over the processes.
+
+        Args:
+            loss: Divide it yourself if you accumulate.
+            trainer: The one that `optimize` was given.
+            *args: For Coqui's order of arguments, in which the trainer comes later.
+            **kwargs: The same.
+        """
         # Coqui's README writes (loss, None, trainer).
         next(each for each in (trainer, *args, *kwargs.values()) if hasattr(each, "grad_accum_steps")).backward(loss)
 
     def before_backward_pass(self, loss_dict: dict[str, Any], optimizer: Any) -> None:
-        """Sees the live, unscaled losses."""
+        """Sees the live, unscaled losses in `loss_dict`, and the trainer's `optimizer`."""
 
     def before_gradient_clipping(self) -> None:
         """Sees the unscaled gradients of an update."""
@@ -120,9 +149,11 @@ class TrainerModel(nn.Module, abc.ABC):
     # What the trainer would otherwise build from the config
 
     def get_criterion(self) -> Any:
+        """A loss object, or a list or dict of them. The steps are given it."""
         raise NotImplementedError
 
     def get_optimizer(self) -> Any:
+        """An optimizer, or a list or dict of them."""
         raise NotImplementedError
 
     def get_lr(self) -> Any:
@@ -130,21 +161,29 @@ class TrainerModel(nn.Module, abc.ABC):
         raise NotImplementedError
 
     def get_scheduler(self, optimizer: Any) -> Any:
+        """A scheduler for `optimizer`, which is what `get_optimizer` gave, or one for each."""
         raise NotImplementedError
 
     # Figures and audio for dashboards
 
     def train_log(self, batch: Any, outputs: Any, logger: Any, steps: int) -> None:
-        """Called every `log_model_step` steps."""
+        """Called every `log_model_step` steps.
+
+        Args:
+            batch: The step's formatted batch.
+            outputs: What the step returned beside its losses.
+            logger: The dashboards, with `train_figures` and `train_audios`.
+            steps: The steps done.
+        """
 
     def eval_log(self, batch: Any, outputs: Any, logger: Any, steps: int) -> None:
-        """Called with the last batch of each evaluation."""
+        """Called with each evaluation's last `batch`. `outputs`, `logger` and `steps` are as for `train_log`."""
 
     def test_run(self, trainer: Any) -> Any:
         """Called after each epoch, in eval mode. The result goes to `test_log`."""
 
     def test_log(self, outputs: Any, logger: Any, steps: int) -> None:
-        """Called with the result of `test_run`."""
+        """Called with the `outputs` of `test_run`. `logger` and `steps` are as for `train_log`."""
 
     # Events
 
@@ -178,7 +217,7 @@ class TrainerModel(nn.Module, abc.ABC):
     # One file
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights, best weights, optimizer, schedule, history and provenance into one file."""
+        """Write the weights, best weights, optimizer, schedule, history and provenance into the file `path`."""
         record = vars(self)["_training_record"]
         training_state = record.training_state() if record.training_state else {}
         if training_state is not None:  # None on all processes but the main one
@@ -187,7 +226,13 @@ class TrainerModel(nn.Module, abc.ABC):
 
     @classmethod
     def resume(cls, path: str | os.PathLike[str], device: Any = None, **other_arguments: Any) -> Self:
-        """Rebuild a model from `save` or a checkpoint. Keywords supply or replace constructor arguments."""
+        """Rebuild a model, with its history.
+
+        Args:
+            path: A file from `save`, a checkpoint or a run folder.
+            device: Where to put it. The default is the CPU.
+            **other_arguments: Supply or replace the constructor's recorded arguments.
+        """
         saved = checkpoint_format.read(checkpoint_format.locate(path))
         about = saved.get("about_model", {})
         if device is not None and "device" in (*about.get("arguments", ()), *about.get("unrecorded", ())):

@@ -12,7 +12,13 @@ __all__ = ["NoamLR", "StepwiseGradualLR", "WarmupConstant", "WarmupCosine", "War
 
 
 class NoamLR(LRScheduler):
-    """Rises linearly to the optimizer's rate, then falls with the inverse square root of the step."""
+    """Rises linearly to the optimizer's rate, then falls with the inverse square root of the step.
+
+    Args:
+        optimizer: Its rate is the peak.
+        warmup_steps: The step of the peak.
+        last_epoch: As for torch's schedulers.
+    """
 
     def __init__(self, optimizer: Optimizer, warmup_steps: float = 0.1, last_epoch: int = -1) -> None:
         if warmup_steps <= 0:
@@ -26,7 +32,13 @@ class NoamLR(LRScheduler):
 
 
 class StepwiseGradualLR(LRScheduler):
-    """Sets the rate from `[first step, rate]` pairs. Before the first pair, the optimizer's own rate holds."""
+    """Sets the rate from `[first step, rate]` pairs. Before the first pair, the optimizer's own rate holds.
+
+    Args:
+        optimizer: All of its groups get the same rate.
+        gradual_learning_rates: The pairs.
+        last_epoch: As for torch's schedulers.
+    """
 
     def __init__(
         self, optimizer: Optimizer, gradual_learning_rates: Sequence[Sequence[float]], last_epoch: int = -1
@@ -42,7 +54,15 @@ class StepwiseGradualLR(LRScheduler):
 
 
 class WarmupLinear(LRScheduler):
-    """Rises from 0 over `warmup_steps` updates (a share of the run, if below 1), then falls in a straight line."""
+    """Rises from 0, then falls in a straight line. By name, it advances per update.
+
+    Args:
+        optimizer: Its rate is the peak.
+        total_steps: The updates in the run. By name, the trainer fills it in.
+        warmup_steps: The updates that it rises for, or their share of the run if below 1.
+        min_lr_ratio: The last rate, as a share of the peak.
+        last_epoch: As for torch's schedulers.
+    """
 
     def __init__(
         self,
@@ -60,6 +80,7 @@ class WarmupLinear(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def decay(self, progress: float) -> float:
+        """The share of the peak that is left at `progress`, which goes from 0 to 1 after the warm-up."""
         return 1 - progress
 
     def get_lr(self) -> list[Any]:
@@ -79,7 +100,14 @@ class WarmupCosine(WarmupLinear):
 
 
 class WarmupConstant(WarmupLinear):
-    """The same warm-up, after which the rate stays. `total_steps` matters only for a warm-up that is a share."""
+    """The same warm-up, after which the rate stays.
+
+    Args:
+        optimizer: Its rate is the one that stays.
+        warmup_steps: The updates that it rises for, or their share of the run if below 1.
+        total_steps: Matters only for a warm-up that is a share.
+        last_epoch: As for torch's schedulers.
+    """
 
     def __init__(
         self, optimizer: Optimizer, warmup_steps: float = 0, total_steps: int = 0, last_epoch: int = -1
@@ -93,7 +121,16 @@ class WarmupConstant(WarmupLinear):
 
 
 class WarmupStableDecay(WarmupLinear):
-    """The same warm-up, a constant rate, and a straight fall over the last `decay_steps` (a share, if below 1)."""
+    """The same warm-up, a constant rate, and a straight fall at the end.
+
+    Args:
+        optimizer: Its rate is the constant one.
+        total_steps: The updates in the run. By name, the trainer fills it in.
+        warmup_steps: The updates that it rises for, or their share of the run if below 1.
+        decay_steps: The updates that it falls for, or their share of the run if below 1.
+        min_lr_ratio: The last rate, as a share of the constant one.
+        last_epoch: As for torch's schedulers.
+    """
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ class Task:
     """
 
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
-        """The mean loss of a batch, from what the model returned."""
+        """The mean loss of a batch, from the model's `outputs` and the batch's `labels`."""
         raise NotImplementedError(f"{type(self).__name__} must define compute_loss(outputs, labels).")
 
     def metrics(self) -> Mapping[str, Any]:
@@ -34,7 +34,7 @@ class Task:
         return {}
 
     def labels(self, batch: Any) -> Any:
-        """The labels in a batch, where they are not in the usual place. None leaves the choice to the trainer."""
+        """The labels in `batch`, where they are not in the usual place. None leaves the choice to the trainer."""
         return None
 
 
@@ -94,16 +94,21 @@ class CountingTask(Task):
     """A task whose loss is a mean over labels. The trainer finds them, for the loss, the weight and the metrics."""
 
     def count_items(self, labels: Any) -> float | None:
-        """None leaves the batch to count for its samples."""
+        """How many of the `labels` the loss is a mean over. None leaves the batch to count for its samples."""
         raise NotImplementedError
 
     def batch_weight(self, batch: Any) -> float | None:
+        """The number of items that the `batch`'s mean loss covers."""
         labels = self.labels(batch)
         return self.count_items(batches.labels_of(batch) if labels is None else labels)
 
 
 class Classifier(CountingTask):
-    """Cross-entropy and accuracy. A single logit per sample means two classes; the label -100 is ignored."""
+    """Cross-entropy and accuracy. A single logit per sample means two classes; the label -100 is ignored.
+
+    Args:
+        label_smoothing: The share of each label that is spread over all classes.
+    """
 
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self.label_smoothing = label_smoothing
@@ -170,7 +175,7 @@ class LanguageModel(CountingTask):
         return None if labels is None else count_labels(torch.as_tensor(labels)[..., 1:])
 
     def count_tokens(self, batch: Any) -> int | None:
-        """For a batch without names, whose first part is the tokens."""
+        """For a `batch` without names, whose first part is the tokens."""
         tokens = batch[0] if isinstance(batch, list | tuple) and batch else batch
         return tokens.numel() if isinstance(tokens, torch.Tensor) else None
 
@@ -199,5 +204,6 @@ class Seq2Seq(CountingTask):
         return count_labels(labels) if isinstance(labels, torch.Tensor) else None
 
     def decode(self, tokens: torch.Tensor) -> list[str]:
+        """A text for each row of `tokens`, without special and ignored ones."""
         rows = [[token for token in row if token != IGNORED_LABEL] for row in tokens.tolist()]
         return list(self.tokenizer.batch_decode(rows, skip_special_tokens=True))

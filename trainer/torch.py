@@ -17,6 +17,13 @@ class DistributedSamplerWrapper(DistributedSampler[Any]):
 
     The order is the wrapped sampler's own, whatever `shuffle` says. Its first items are repeated until the shares are
     equal. They are disjoint if all processes draw the same order, which the trainer sees to.
+
+    Args:
+        sampler: The one to share.
+        num_replicas: The number of processes. The default is the group's.
+        rank: This one's number. The default is the group's.
+        shuffle: Accepted as by torch's class.
+        seed: Accepted as by torch's class.
     """
 
     dataset: Any
@@ -38,6 +45,7 @@ class DistributedSamplerWrapper(DistributedSampler[Any]):
         return itertools.islice(itertools.cycle(drawn), self.rank, padded, self.num_replicas)
 
     def set_epoch(self, epoch: int) -> None:
+        """Pass `epoch` on to the wrapped sampler."""
         self.epoch = epoch
         if callable(inner := getattr(self.dataset, "set_epoch", None)):
             inner(epoch)
@@ -47,5 +55,6 @@ class DistributedSamplerWrapper(DistributedSampler[Any]):
         return dict(self.dataset.state_dict()) if has_state(self.dataset) else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Give `state_dict` back to the wrapped sampler."""
         if has_state(self.dataset):
             self.dataset.load_state_dict(state_dict)

@@ -29,6 +29,7 @@ from trainer.engine import results
 from trainer.engine.attempt import UpdateResult
 from trainer.engine.protocols import Overrides
 from trainer.errors import DataError, NonFiniteError
+from trainer.export import notebook
 from trainer.export.exporter import ExportRequest
 from trainer.export.folder import Names, preprocessor_of
 from trainer.export.pretrained import can_save_pretrained
@@ -36,13 +37,14 @@ from trainer.hooks import BaseHook
 from trainer.installation import check_installation
 from trainer.logging import BaseDashboardLogger, ConsoleLogger
 from trainer.logging.dashboards import RUN_IDS
-from trainer.logging.files import CSV_FILE, JSONL_FILE, read_csv
+from trainer.logging.files import CSV_FILE, JSONL_FILE, read_csv, read_rows
 from trainer.logging.messages import LOG_FILE, log
 from trainer.run.activity import Activity
 from trainer.run.datasets import GivenData
 from trainer.run.launch import Launch
 from trainer.run.length import Limit
 from trainer.run.session import EpochOutcome
+from trainer.run.strays import explaining_keywords, values_in_force
 from trainer.tasks import Task
 from trainer.tuning.learning_rate import RangeTest
 
@@ -57,6 +59,60 @@ class Trainer:
 
     It owns the order of things. The work is done by its parts, which `build.py` makes, and each piece of state
     belongs to one of them. Between two updates, and only there, that state is whole and can be saved.
+
+    Args:
+        args: How this launch starts: continuing, accumulation, a dry run. None gives the defaults.
+        config: What the run does. A path to a JSON or YAML file, or a mapping, is read by `TrainerConfig.load`.
+        output_path: The folder or URL in which run folders are made, in place of `config.output_path`.
+        model: Any `torch.nn.Module`. It is moved to the device and trained in place.
+        train_dataset: A map-style dataset, a list, or any iterable of samples.
+        eval_dataset: The same for evaluation, or a dict of them by name.
+        data_collator: Makes a batch from a list of samples. The default is `dataset.data_collator`, else torch's.
+        train_loader: In place of a dataset: a `DataLoader`, or any iterable of batches.
+        eval_loader: The same for evaluation, or a dict of them by name.
+        train_samples: In place of a dataset: what the model's `get_data_loader` is given.
+        eval_samples: The same for evaluation.
+        task: The loss and its metrics, such as `Classifier()`.
+        train_step: In place of a task: a function of the batch and the trainer, which returns a dict with `loss`.
+        eval_step: The same for evaluation. The default is the training step.
+        criterion: A loss of the outputs and the labels, or one for each optimizer.
+        metrics: A list of names such as `"f1"`, or a dict of objects with `update`, `compute` and `reset`.
+        optimizer: An optimizer, a list or dict of them, a name, or a function that is given the placed model.
+        lr_scheduler: A scheduler, one for each optimizer, or a name.
+        hooks: Objects that are told of the loop's events, and whose state is saved.
+        callbacks: Functions of the trainer, by the name of their event.
+        dashboard_logger: A dashboard, a list of them, or their names, in place of `config.dashboard_logger`.
+        c_logger: A `ConsoleLogger` that prints the run's lines.
+        preprocessor: A tokenizer or processor, to export with the model.
+        accelerator: An `accelerate.Accelerator` of your own, whose device and settings are used.
+        parse_command_line_args: Whether flags such as `--config.lr` are read from `sys.argv`.
+        gpu: The index of the GPU for a single process, unless `args.gpu` is set.
+        training_assets: What a model for Coqui's trainer 0.3 is given as its `assets`.
+        test_samples: Kept as `trainer.test_samples`, for a model's `test_run`.
+
+    Attributes:
+        model: The bare module, whatever wraps it.
+        device: Where this process computes.
+        output_path: The run folder.
+        state: The counters: `epoch`, `batch_idx`, `updates_done`, `samples_seen` and `tokens_seen`.
+        total_steps_done: This process's batches so far, over all launches.
+        epochs_done: The whole epochs so far.
+        planned_epochs: The epochs that `epochs` and `train_for` allow.
+        steps_per_epoch: None until it is known.
+        history: A dict for each epoch, with `epoch`, `train` and `eval`.
+        last_checkpoint: The path of the newest complete checkpoint, or None.
+        batch: The current raw batch. A `before_step` hook may replace it.
+        result: The current step's dict, or an evaluation's means.
+        training: False in an evaluation.
+        is_padding: The batch is borrowed, at weight 0, so that every process runs the step.
+        optimizer_idx: Which optimizer the current step or update is for.
+        optimizer: A list. A list of one also stands in for its item, as do `scheduler` and `criterion`.
+        scaler: The `GradScaler` of fp16, or None.
+        is_main: Whether this is process 0.
+        is_distributed: Whether there are several processes.
+        dashboard_logger: Takes figures, audio and text for the dashboards.
+        default_optimizer: The name that is used where the config has none. A subclass may set it.
+        default_lr_scheduler: The same for the schedule.
     """
 
     default_optimizer: str = "adam"
@@ -108,6 +164,7 @@ class Trainer:
     start_with_eval = Computed(lambda self: self.args.start_with_eval)
     lr_scheduler = Computed(lambda self: self.scheduler[0] if len(self.scheduler) == 1 else self.scheduler or None)
 
+    @explaining_keywords
     def __init__(
         self,
         args: TrainerArgs | None = None,
@@ -185,6 +242,7 @@ class Trainer:
             self._durations = parts.durations
             self._run_length = parts.length
             self._assigned = parts.assignments
+            launch.warn_of_strays(values_in_force(parts.optimization, train_loader, eval_loader))
             parts.restore()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -263,7 +321,7 @@ class Trainer:
             return state.train_means
 
     def inner_training_loop(self, epoch_num: int) -> dict[str, Any]:
-        """Run the epoch's updates, and return the means of their scalars."""
+        """Run the updates of epoch `epoch_num`, from 0, and return the means of their scalars."""
         source = self._train_data.source
         source.signals = self._run_control.signals
         source.start(epoch_num)
@@ -563,22 +621,28 @@ class Trainer:
     # Override points
 
     def prepare_input_batch(self, input_batch: Any) -> Any:
-        """Format a raw batch and move it to the device."""
+        """Format the raw `input_batch` and move it to the device."""
         parts = self._parts
         if (own := parts.script.own("format_batch")) and "prepare_input_batch" not in parts.overrides.replaced:
             return own(input_batch)
         return parts.adapter.prepare_batch(input_batch, self._launch.device)
 
     def forward(self, input_batch: Any) -> Any:
-        """Call the model on a prepared batch."""
+        """Call the model on the prepared `input_batch`."""
         return self._parts.defaults.forward(input_batch)
 
     def compute_loss(self, model_outputs: Any, labels: Any, **kwargs: Any) -> Any:
-        """The batch's mean loss. `labels` is the batch's "labels", or a pair's second item, and `kwargs` its rest."""
+        """The batch's mean loss.
+
+        Args:
+            model_outputs: What `forward` returned.
+            labels: The batch's "labels", or a pair's second item.
+            **kwargs: The batch's other entries.
+        """
         return self._parts.defaults.loss(model_outputs, labels, kwargs)
 
     def training_step(self, input_batch: Any) -> dict[str, Any]:
-        """Compute the loss for `self.optimizer_idx`, and call `self.backward` on it."""
+        """Compute the loss of the prepared `input_batch` for `self.optimizer_idx`, and call `self.backward`."""
         step, style = self._parts.step, self._parts.updater.style
         if step.owns_update and not style.is_manual:
             raise TypeError("An override of training_step replaces the model's optimize, so it cannot call super().")
@@ -589,7 +653,7 @@ class Trainer:
         return result
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Weight the loss by the batch's share of the update, scale it if need be, and propagate it."""
+        """Weight `loss` by the batch's share of the update, scale it if need be, and propagate it."""
         self._parts.updater.style.backward(loss)
 
     def optimization_step(self) -> None:
@@ -602,29 +666,31 @@ class Trainer:
         style.step_optimizer()
 
     def evaluation_step(self, input_batch: Any) -> dict[str, Any]:
-        """The loss, other scalars, and the `logits` and `labels` for the metrics."""
+        """The loss of the prepared `input_batch`, other scalars, and `logits` and `labels` for the metrics."""
         if self._parts.step.evaluate is None:
             raise ValueError("The model defines optimize and no eval_step, so it cannot be evaluated.")
         return self._parts.step.evaluate(input_batch)
 
     def batch_weight(self, batch: Any) -> float:
-        """The number of items that a raw batch's mean loss covers."""
+        """The number of items that the raw `batch`'s mean loss covers."""
         return self._parts.defaults.weigh(batch)
 
     def split_batch(self, batch: Any, parts: int) -> list[Any]:
-        """Cut a raw batch into pieces, after memory has run out."""
+        """Cut the raw `batch` into as many pieces as `parts`, after memory has run out."""
         return self._parts.defaults.split(batch, parts)
 
     def count_tokens(self, batch: Any) -> int | None:
-        """The tokens in a raw batch: the items of `input_ids` that `attention_mask` does not hide."""
+        """The tokens in the raw `batch`: the items of `input_ids` that `attention_mask` does not hide."""
         return self._parts.defaults.count_tokens(batch)
 
     def create_train_dataloader(self, dataset: Any) -> Any:
+        """A loader for the training `dataset`, from the settings."""
         config = self.config
         sizes = {"batch_size": config.batch_size, "workers": config.num_loader_workers}
         return dataset_loader(dataset, self.data_collator, **sizes, shuffle=config.shuffle, drop_last=config.drop_last)
 
     def create_eval_dataloader(self, dataset: Any) -> Any:
+        """A loader for an evaluation `dataset`, from the settings."""
         training_collator = getattr(self.train_dataset, "data_collator", None)
         collator = self.data_collator or getattr(dataset, "data_collator", training_collator)
         size, workers = self.config.eval_batch_size, self.config.num_eval_loader_workers
@@ -633,20 +699,37 @@ class Trainer:
     def get_train_dataloader(
         self, samples: Any = None, *old: Any, verbose: bool = True, training_assets: Any = None
     ) -> Any:
-        """The model's loader for these samples. Coqui's trainer 0.3 put the assets first."""
+        """The model's training loader.
+
+        Args:
+            samples: What the model's `get_data_loader` is given.
+            *old: Coqui's trainer 0.3 put the assets first, and the samples after them.
+            verbose: Passed on to the model.
+            training_assets: Accepted for that version's scripts. The model gets those of the constructor.
+        """
         return self._parts.adapter.data_loader(self.config, old[0] if old else samples, False, verbose)
 
     def get_eval_dataloader(
         self, samples: Any = None, *old: Any, verbose: bool = True, training_assets: Any = None
     ) -> Any:
+        """The model's evaluation loader. `samples`, `old`, `verbose` and `training_assets` are as for training."""
         return self._parts.adapter.data_loader(self.config, old[0] if old else samples, True, verbose)
 
     def log(self, logs: dict[str, Any], step: int) -> None:
-        """Write a record to the metric files and the dashboards. Called on the main process."""
+        """Write `logs`, numbers and text by name, to the metric files and dashboards at `step`. Main process only."""
         self._reporter.write(logs, step)
 
     def print_info(self) -> None:
         """Print the start-up summary."""
+        self._reporter.introduce(self._summary())
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        summary = self._summary() | {"Trained": self._reporter.progress()}
+        records = read_rows(storage.join(self._launch.open_folder().local, JSONL_FILE))
+        return notebook.as_html(summary, self.best, records, self._parts.events.read())
+
+    def _summary(self) -> dict[str, str]:
         parts, evaluates = self._parts, self._evaluations.is_on
         data = [parts.datasets.train, parts.datasets.eval] if evaluates else [parts.datasets.train]
         facts = {
@@ -654,7 +737,7 @@ class Trainer:
             "Data": "; ".join(each.describe() for each in data),
             "Best by": f"{self.target.mode} {'eval' if evaluates else 'train'} {self.target.name}",
         }
-        self._reporter.introduce(facts, parts.steps_per_update)
+        return self._reporter.summary(facts, parts.steps_per_update)
 
     # Steering and measuring
 
@@ -690,7 +773,7 @@ class Trainer:
             self._checkpointer.save(wait=True, direct=True)
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Take the run back to one of its own checkpoints, from which it goes on exactly.
+        """Take the run back to its own checkpoint at `path`, from which it goes on exactly.
 
         While the run is training, it is put off to the next boundary. Otherwise every process must call it.
         """
@@ -701,7 +784,11 @@ class Trainer:
         self._checkpointer.restore_best()
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
-        """Measure the model. It changes nothing: no history, best model, schedule or random state."""
+        """Measure the model. It changes nothing: no history, best model, schedule or random state.
+
+        Args:
+            eval_dataset: A dataset, a loader or a dict of them. The default is the run's evaluation data.
+        """
         datasets = self._parts.datasets
         with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
             datasets.eval.refresh()
@@ -711,7 +798,7 @@ class Trainer:
             return means
 
     def predict(self, dataset: Any) -> Any:
-        """The outputs of `forward` for each sample, in the dataset's order, on the CPU."""
+        """The outputs of `forward` for each sample of `dataset`, or of a loader, in its order, on the CPU."""
         with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
             return self._parts.predictor().predict(self._parts.datasets.source_for(dataset, "predict"))
 
@@ -719,7 +806,14 @@ class Trainer:
 
     @replaceable
     def train_step(self, batch: Any, batch_n_steps: int, step: int, loader_start_time: float = 0.0) -> StepResult:
-        """Train on batch number `step` of `batch_n_steps`, with its events, schedule, records and checkpoints."""
+        """Train on one batch, with its events, schedule, records and checkpoints.
+
+        Args:
+            batch: A raw batch.
+            batch_n_steps: The batches in the epoch.
+            step: This one's number, from 0.
+            loader_start_time: Accepted for Coqui's scripts. The trainer times the loading itself.
+        """
         return self._parts.hand_fed.step(batch, batch_n_steps, step, self._parts.steps_per_update)
 
     @replaceable
@@ -746,37 +840,52 @@ class Trainer:
 
     @replaceable
     def format_batch(self, batch: Any) -> Any:
-        """A raw batch, formatted by the model and on the device."""
+        """The raw `batch`, formatted by the model and on the device."""
         return self._parts.adapter.prepare_batch(batch, self._launch.device)
 
     @replaceable
     def get_criterion(self, *old: Any) -> Any:
-        """New ones, as the model or the config gives them. So are the next two."""
+        """New criteria, as the model gives them. `old` takes what Coqui's older versions passed."""
         return self._parts.default_criteria()
 
     @replaceable
     def get_optimizer(self, *old: Any) -> Any:
+        """New optimizers, as the model or the config gives them. `old` is as for `get_criterion`."""
         return self._parts.default_optimizers()
 
     @replaceable
     def get_scheduler(self, *old: Any) -> Any:
+        """New schedulers, as the model or the config gives them. `old` is as for `get_criterion`."""
         return self._parts.default_schedulers()
 
     # Tuning
 
     def fit_with_largest_batch_size(self, starting_batch_size: int = 2048) -> None:
-        """Halve the batch size until real updates fit in memory, then train as a fresh run at that size would."""
+        """Halve the batch size until real updates fit in memory, then train as a fresh run at that size would.
+
+        Args:
+            starting_batch_size: The first size to try.
+        """
         self._parts.tuner().find_batch_size(self._parts.trial, starting_batch_size)
         self.fit()
 
     def find_lr(self, start_lr: float = 1e-7, end_lr: float = 10.0, num_updates: int = 100) -> RangeTest:
-        """Raise the rate from update to update, and suggest one from the loss. The run is left untouched."""
+        """Raise the rate from update to update, and suggest one from the loss. The run is left untouched.
+
+        Args:
+            start_lr: The first update's rate.
+            end_lr: The last one's, unless the loss blows up before.
+            num_updates: The updates over which the rate rises, by equal factors.
+        """
         return self._parts.tuner().find_lr(self._parts.trial, start_lr, end_lr, num_updates)
 
     def profile_fit(self, torch_profiler: Any, epochs: int | None = None, small_run: int | None = None) -> Any:
-        """Train under a `torch.profiler.profile`, stepping it after each batch, and return the profiler.
+        """Train under a profiler, stepping it after each batch, and return it.
 
-        `epochs` counts from where the run stands. It and `small_run` hold for this call only.
+        Args:
+            torch_profiler: A `torch.profiler.profile`.
+            epochs: How many to train, from where the run stands. It holds for this call only.
+            small_run: Use only this many samples. It holds for this call only.
         """
         self._parts.tuner().profile(self.fit, torch_profiler, epochs, small_run)
         return torch_profiler
@@ -797,6 +906,16 @@ class Trainer:
         """Export the model, its config, the preprocessor and the training files to a folder or URL.
 
         The main process writes. With sharding, every process must call it.
+
+        Args:
+            path: The folder or URL.
+            config_filename: Another name for the trainer's config.
+            model_filename: Another name for the weights.
+            model_config_filename: Another name for the model's config.
+            subfolder: Another name for the folder of training files.
+            dataset_config_file: Another name for the dataset's config.
+            optimizer_file: Another name for the optimizers' state.
+            lr_scheduler_file: Another name for the schedules' state.
         """
         names = self._export_names(
             config=config_filename,
@@ -832,6 +951,21 @@ class Trainer:
         """Send an export and a model card to the Hugging Face Hub in one commit, and return the commit's URL.
 
         The main process sends, and the others get None. With sharding, every process must call it and gets the URL.
+
+        Args:
+            repo_id: Such as `"user/model"`. It is made if need be.
+            push_model: Whether to send the weights and the model's config.
+            push_optimizer: Whether to send the optimizers' state.
+            push_logs: Whether to send the metrics.
+            commit_message: In place of the default one.
+            private: Whether a new repository is private.
+            token: In place of `HF_TOKEN` or the stored login.
+            subfolder: As for `save`.
+            config_filename: As for `save`.
+            model_filename: As for `save`.
+            model_config_filename: As for `save`.
+            optimizer_filename: As `optimizer_file` of `save`.
+            dataset_config_filename: As `dataset_config_file` of `save`.
         """
         names = self._export_names(
             config=config_filename,
@@ -874,6 +1008,7 @@ class Trainer:
 
     @property
     def accelerator(self) -> Any:
+        """The `accelerate.Accelerator` that was given, or one that is made on first use."""
         return self._launch.accelerator()
 
     @property
@@ -897,10 +1032,15 @@ class Trainer:
         return self._parts.store.best
 
     def load_csv_logs(self, logs_dir: str | os.PathLike[str] | None = None) -> dict[str, list[Any]]:
-        """The run's records as a list per column, with None where a step has no such value."""
+        """The run's records as a list per column, with None where a step has no such value.
+
+        Args:
+            logs_dir: Another run's folder.
+        """
         return read_csv(storage.join(logs_dir or self._launch.open_folder().local, self.trainer_csv_log_file))
 
     def get_hook(self, cls: type[T], default: Any = _NO_DEFAULT) -> T:
+        """The first hook of the class `cls`. Failing that, `default` if one is given, else a `KeyError`."""
         found = next((hook for hook in self._hooks.hooks if isinstance(hook, cls)), default)
         if found is _NO_DEFAULT:
             raise KeyError(f"The trainer has no {cls.__name__}, only {[type(h).__name__ for h in self._hooks.hooks]}.")

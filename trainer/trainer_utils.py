@@ -19,7 +19,15 @@ def get_optimizer(
     model: nn.Module | None = None,
     parameters: Iterable[Any] | None = None,
 ) -> Any:
-    """An optimizer for the model, or else for `parameters`: tensors or groups. Under TTS, "RAdam" is TTS's own."""
+    """An optimizer by name.
+
+    Args:
+        optimizer_name: A name in `torch.optim`. Under TTS, "RAdam" is TTS's own.
+        optimizer_params: Its further arguments.
+        lr: Its rate.
+        model: The module to train.
+        parameters: In place of a model: tensors or groups.
+    """
     if model is not None:
         parameters = model.parameters()
     if parameters is None:
@@ -28,5 +36,11 @@ def get_optimizer(
 
 
 def get_scheduler(lr_scheduler: str | None, lr_scheduler_params: Mapping[str, Any] | None, optimizer: Any) -> Any:
-    """One of torch's schedulers or of `trainer.schedulers`. No name gives None."""
+    """A scheduler by name.
+
+    Args:
+        lr_scheduler: One of torch's, or of `trainer.schedulers`. No name gives None.
+        lr_scheduler_params: Its further arguments.
+        optimizer: The one whose rate it sets.
+    """
     return factories.make_scheduler(lr_scheduler, lr_scheduler_params, optimizer) if lr_scheduler else None

@@ -14,7 +14,7 @@ _COUNTS = ("skipped_updates", "split_updates")
 
 
 class KeepAverage:
-    """Running means by name."""
+    """Running means, each under its `name`."""
 
     def __init__(self) -> None:
         self.avg_values: dict[str, float] = {}
@@ -24,22 +24,25 @@ class KeepAverage:
         return self.avg_values[name]
 
     def items(self) -> ItemsView[str, float]:
+        """Each name with its mean."""
         return self.avg_values.items()
 
     def add_value(self, name: str, init_val: float = 0, init_iter: int = 0) -> None:
-        """Start a mean over, at a value that counts as `init_iter` observations."""
+        """Start a mean over, at `init_val`, which counts as `init_iter` observations."""
         self.avg_values[name], self.iters[name] = init_val, init_iter
 
     def update_value(self, name: str, value: float, *, weighted_avg: bool = False) -> None:
-        """Add an observation. With `weighted_avg` it has a share of 1%, so that old ones fade."""
+        """Add the observation `value`. With `weighted_avg` it has a share of 1%, so that old ones fade."""
         mean, count = self.avg_values.get(name, value), self.iters.get(name, 0) + 1
         self.add_value(name, mean + (value - mean) / (100 if weighted_avg else count), count)
 
     def add_values(self, name_dict: Mapping[str, float]) -> None:
+        """`add_value` for each entry of `name_dict`."""
         for name in name_dict:
             self.add_value(name, name_dict[name])
 
     def update_values(self, value_dict: Mapping[str, float]) -> None:
+        """`update_value` for each entry of `value_dict`."""
         for name in value_dict:
             self.update_value(name, value_dict[name])
 

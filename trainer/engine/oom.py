@@ -30,6 +30,7 @@ _STEPS_THAT_COUNT_AS_AGAIN = 50
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that the memory of the host or of a device has run out."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _PHRASES)

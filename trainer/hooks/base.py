@@ -40,7 +40,12 @@ CALLBACKS = {
 
 
 class BaseHook:
-    """Define a method for each event that you want. Each is given the trainer."""
+    """Define a method for each event that you want. Each is given the `trainer`.
+
+    Attributes:
+        ord: Hooks with a low one run first.
+        same_on_all_processes: If true, only the main process's state is saved.
+    """
 
     ord: float = 0  # low runs first
     same_on_all_processes = False  # if true, only the main process's state is saved
@@ -50,7 +55,7 @@ class BaseHook:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Take back the `state` that `state_dict` gave."""
 
     def ends_run(self, trainer: Any) -> bool:
         """Asked before each epoch and between updates. Unlike `request_stop`, it holds after continuing."""
@@ -111,7 +116,12 @@ class MainProcessHook(BaseHook):
 
 
 class LambdaHook(BaseHook):
-    """A hook made of functions: `LambdaHook(after_epoch=lambda trainer: ...)`."""
+    """A hook made of functions: `LambdaHook(after_epoch=lambda trainer: ...)`.
+
+    Args:
+        ord: Hooks with a low one run first.
+        **events: A function of the trainer for each event.
+    """
 
     def __init__(self, *, ord: float = 0, **events: Callable[[Any], object]) -> None:
         self.ord = ord

@@ -16,6 +16,10 @@ class EarlyStoppingHook(BaseHook):
 
     Without evaluation data, each epoch's training mean counts as an evaluation. A stopped run stays stopped when it
     is continued, unless `patience`, `epochs`, `max_updates` or `train_for` has been raised.
+
+    Args:
+        patience: The evaluations in a row that may pass without a gain.
+        min_delta: A gain must be larger than this.
     """
 
     same_on_all_processes = True

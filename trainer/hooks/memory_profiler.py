@@ -29,6 +29,12 @@ class MemoryProfilerHook(BaseHook):
     the run ends or fails. Open it at pytorch.org/memory_viz.
 
     The readings belong to one process, so a continued run starts them anew. The metric files keep the earlier ones.
+
+    Args:
+        freq: The steps between readings.
+        window: The readings over which recent growth is judged.
+        min_growth_mb: The least growth to warn of.
+        snapshots: Whether to trace the CUDA allocator.
     """
 
     ord = 90
@@ -79,7 +85,7 @@ class MemoryProfilerHook(BaseHook):
                 self.dump_snapshot(trainer)
 
     def dump_snapshot(self, trainer: Any) -> str | None:
-        """Write the CUDA allocator's snapshot, and return its path. None if nothing is being traced."""
+        """Write the CUDA allocator's snapshot to the `trainer`'s folder, and return its path if it is traced."""
         if not self._is_tracing:
             return None
         rank = torch.distributed.get_rank() if trainer.is_distributed else 0

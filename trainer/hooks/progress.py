@@ -12,6 +12,9 @@ class ProgressBarHook(MainProcessHook):
 
     It follows the limit that will end the run, or else the epoch. It shows in a terminal or a notebook. Elsewhere the
     trainer prints a plain line every `print_step` steps.
+
+    Args:
+        freq: The steps between two updates of the bar.
     """
 
     ord = 100
@@ -47,6 +50,7 @@ class ProgressBarHook(MainProcessHook):
         self._bar = None
 
     def _close(self, trainer: Any) -> None:
+        """Takes the `trainer`'s bar off the screen."""
         self._close_bar()
         self._shown = None
 

@@ -10,7 +10,14 @@ from trainer.logging.base_dash_logger import DEFAULT_PROJECT, VendorLogger, safe
 
 
 class AimLogger(VendorLogger):
-    """Logs to the experiment `model_name`. With no `repo`, Aim looks for `.aim` from the working directory upward."""
+    """Logs to Aim.
+
+    Args:
+        repo: A folder or an `aim://` address. Without one, Aim looks for `.aim` from the working directory upward.
+        model_name: The experiment.
+        tags: Joined by commas.
+        run_name: The run's name in it.
+    """
 
     package = "aim"
 

@@ -22,27 +22,38 @@ THREAD_PREFIX = "trainer-dashboard-"
 
 
 class BaseDashboardLogger:
-    """Subclass this for a dashboard of your own. `add_scalar` is enough; what you leave out is not shown."""
+    """Subclass this for a dashboard of your own. `add_scalar` is enough; what you leave out is not shown.
+
+    In each method, `step` is the number of steps done, and `title` is the record's name, such as "train/loss".
+    `scope_name` is the part before the slash, and `sample_rate` is in hertz.
+    """
 
     def add_scalar(self, title: str, value: float, step: int) -> None:
-        """Record one number."""
+        """Record one number, `value`."""
 
     def add_figure(self, title: str, figure: Any, step: int) -> None:
-        """Record a matplotlib figure."""
+        """Record a matplotlib `figure`."""
 
     def add_audio(self, title: str, audio: Any, step: int, sample_rate: int) -> None:
-        """Record one clip, with samples between -1 and 1."""
+        """Record one clip of `audio`, with samples between -1 and 1."""
 
     def add_text(self, title: str, text: str, step: int) -> None:
-        """Record a text."""
+        """Record a `text`."""
 
     def add_config(self, config: Any) -> None:
-        """Record the run's settings. Called again when a run is continued."""
+        """Record the run's `config`. Called again when a run is continued."""
 
     def add_artifact(
         self, file_or_dir: str | os.PathLike[str], name: str, artifact_type: str, aliases: list[str] | None = None
     ) -> None:
-        """Store a file or a folder with the run."""
+        """Store a file or a folder with the run.
+
+        Args:
+            file_or_dir: Its path.
+            name: Its name on the dashboard.
+            artifact_type: Such as "checkpoint".
+            aliases: Further names, for a vendor that has them.
+        """
 
     def rewind(self, step: int) -> None:
         """Take note that the records after `step` are about to be logged again. Must not block."""
@@ -54,9 +65,11 @@ class BaseDashboardLogger:
         """Close the run. More records follow if the trainer is fitted again."""
 
     def model_weights(self, model: torch.nn.Module, step: int) -> None:
+        """Record how the values of each of the `model`'s parameters and gradients are spread."""
         self.add_spreads(media.spreads(model), step)
 
     def add_spreads(self, spreads: Mapping[str, media.Spread], step: int) -> None:
+        """Record `spreads`: each tensor's least, largest and mean value and its deviation, by name."""
         scalars = {}
         for name, each in spreads.items():
             figures = {"min": each.low, "max": each.high, "mean": each.mean, "std": each.std}
@@ -64,43 +77,55 @@ class BaseDashboardLogger:
         self.add_scalars("weights", scalars, step)
 
     def add_scalars(self, scope_name: str, scalars: Mapping[str, float], step: int) -> None:
+        """Record `scalars` by name."""
         for name, value in scalars.items():
             self.add_scalar(f"{scope_name}/{name}", value, step)
 
     def add_figures(self, scope_name: str, figures: Mapping[str, Any], step: int) -> None:
+        """Record `figures` by name."""
         for name, figure in figures.items():
             self.add_figure(f"{scope_name}/{name}", figure, step)
 
     def add_audios(self, scope_name: str, audios: Mapping[str, Any], step: int, sample_rate: int) -> None:
+        """Record `audios` by name. None is passed over."""
         for name, audio in audios.items():
             if audio is not None:
                 self.add_audio(f"{scope_name}/{name}", audio, step, sample_rate)
 
     def train_step_stats(self, step: int, stats: Mapping[str, float]) -> None:
+        """Record the numbers in `stats` under "train"."""
         self.add_scalars("train", stats, step)
 
     def train_epoch_stats(self, step: int, stats: Mapping[str, float]) -> None:
+        """Record the numbers in `stats` under "epoch"."""
         self.add_scalars("epoch", stats, step)
 
     def eval_stats(self, step: int, stats: Mapping[str, float]) -> None:
+        """Record the numbers in `stats` under "eval"."""
         self.add_scalars("eval", stats, step)
 
     def train_figures(self, step: int, figures: Mapping[str, Any]) -> None:
+        """Record `figures` under "train"."""
         self.add_figures("train", figures, step)
 
     def eval_figures(self, step: int, figures: Mapping[str, Any]) -> None:
+        """Record `figures` under "eval"."""
         self.add_figures("eval", figures, step)
 
     def test_figures(self, step: int, figures: Mapping[str, Any]) -> None:
+        """Record `figures` under "test"."""
         self.add_figures("test", figures, step)
 
     def train_audios(self, step: int, audios: Mapping[str, Any], sample_rate: int) -> None:
+        """Record `audios` under "train"."""
         self.add_audios("train", audios, step, sample_rate)
 
     def eval_audios(self, step: int, audios: Mapping[str, Any], sample_rate: int) -> None:
+        """Record `audios` under "eval"."""
         self.add_audios("eval", audios, step, sample_rate)
 
     def test_audios(self, step: int, audios: Mapping[str, Any], sample_rate: int) -> None:
+        """Record `audios` under "test"."""
         self.add_audios("test", audios, step, sample_rate)
 
 
@@ -138,6 +163,7 @@ class VendorLogger(BaseDashboardLogger):
 
     @property
     def is_open(self) -> bool:
+        """Whether the vendor's run has been started, and not yet finished."""
         return self._run is not None
 
     @property

@@ -32,7 +32,15 @@ def _release_children() -> None:
 
 
 class ClearMLLogger(VendorLogger):
-    """Logs to a task of its own, or to the one that the script has started with `Task.init`."""
+    """Logs to a task of its own, or to the one that the script has started with `Task.init`.
+
+    Args:
+        output_uri: Where ClearML stores artifacts.
+        local_path: The run folder.
+        project_name: The ClearML project.
+        task_name: The task's name in it.
+        tags: Joined by commas.
+    """
 
     package = "clearml"
     _owner: ClassVar["ClearMLLogger | None"] = None  # ClearML allows a process one task at a time

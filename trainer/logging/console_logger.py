@@ -31,14 +31,20 @@ class tcolors:
 
 
 class ConsoleLogger:
-    """The method names and arguments are those of Coqui's class. Epochs are given from 0, and shown from 1."""
+    """The lines that a run prints. The method names and arguments are those of Coqui's class.
+
+    In each method, `epoch` counts from 0 and is shown from 1. `step` counts within the epoch or evaluation, and
+    `global_step` over the run. `loss_dict` holds the latest values, and `avg_loss_dict` the means so far.
+    """
 
     def log_with_flush(self, msg: str) -> None:
+        """Write `msg` to the console and the run's log."""
         if not log.handlers:  # used without a trainer
             show_on_console()
         log.info("%s", msg)
 
     def print_epoch_start(self, epoch: int, max_epoch: int, output_path: Any = None) -> None:
+        """An epoch starts, of `max_epoch` in all, in the run folder `output_path`."""
         self.log_with_flush(f"Epoch {epoch + 1}/{max_epoch}")
 
     def print_train_start(self) -> None:
@@ -52,18 +58,22 @@ class ConsoleLogger:
         loss_dict: Mapping[str, Any],
         avg_loss_dict: Mapping[str, Any],
     ) -> None:
+        """Every `print_step` steps. The epoch has `batch_steps`, which is None if that is unknown."""
         self.log_with_flush(step_line(batch_steps, step, global_step, loss_dict))
 
     def print_train_epoch_end(
         self, global_step: int, epoch: int, epoch_time: float, print_dict: Mapping[str, Any]
     ) -> None:
+        """The epoch's training took `epoch_time` seconds, and `print_dict` holds its means."""
         self.log_with_flush(f"  train: {format_values(print_dict) or 'no loss'} ({epoch_time:.1f} s)")
 
     def print_eval_start(self) -> None:
         """Prints nothing here: the result's line follows."""
 
     def print_eval_step(self, step: int, loss_dict: Mapping[str, Any], avg_loss_dict: Mapping[str, Any]) -> None:
+        """After each evaluation step, with `print_eval`."""
         self.log_with_flush(f"  eval step {step}: {format_values(loss_dict)}")
 
     def print_epoch_end(self, epoch: int, avg_loss_dict: Mapping[str, Any]) -> None:
+        """After an evaluation."""
         self.log_with_flush(f"  eval:  {format_values(avg_loss_dict)}")

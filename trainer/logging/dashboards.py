@@ -58,7 +58,12 @@ def open_dashboards(config: TrainerConfig, folder: Path, given: Given = None) ->
 
 
 def logger_factory(config: TrainerConfig, output_path: str | os.PathLike[str]) -> BaseDashboardLogger:
-    """The dashboard that `config.dashboard_logger` names, for a loop of your own. Several come as one."""
+    """The dashboard that `config.dashboard_logger` names, for a loop of your own. Several come as one.
+
+    Args:
+        config: The run's config.
+        output_path: The run folder.
+    """
     loggers = [_build(name, config, output_path) for name in check_dashboards(config.dashboard_logger)]
     _tie_to_run(loggers, output_path)
     if len(loggers) > 1:

@@ -28,7 +28,14 @@ def _tracking_uri(given: str | None) -> str | None:
 
 
 class MLFlowLogger(VendorLogger):
-    """Logs to the experiment `model_name`. `run` is the `MlflowClient`; MLflow's global active run is not touched."""
+    """Logs to MLflow. `run` is the `MlflowClient`; MLflow's global active run is not touched.
+
+    Args:
+        log_uri: The tracking store's address or folder.
+        model_name: The experiment.
+        tags: Joined by commas.
+        run_name: The run's name in it.
+    """
 
     package = "mlflow"
 

@@ -22,7 +22,12 @@ EVENTS = "events.out.tfevents."
 
 
 class TensorboardLogger(VendorLogger):
-    """Writes event files into `log_dir`. Several threads may use it at once."""
+    """Writes event files. Several threads may use it at once.
+
+    Args:
+        log_dir: The folder or URL for them.
+        model_name: Kept as an attribute, for subclasses written for Coqui's trainer.
+    """
 
     package = "tensorboard"
 
@@ -35,6 +40,7 @@ class TensorboardLogger(VendorLogger):
 
     @property
     def writer(self) -> "SummaryWriter":
+        """Torch's own `SummaryWriter`, for what the methods here do not cover."""
         with self._lock:
             writer: SummaryWriter = self.run
             if self._purge_from is not None:

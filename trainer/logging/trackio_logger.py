@@ -10,7 +10,13 @@ from trainer.logging.base_dash_logger import DEFAULT_PROJECT, VendorLogger, safe
 
 
 class TrackioLogger(VendorLogger):
-    """Passes further keywords, such as `space_id`, to `trackio.init`."""
+    """Logs to Trackio.
+
+    Args:
+        project: The Trackio project.
+        name: The run's name in it.
+        **kwargs: For `trackio.init`, such as `space_id`.
+    """
 
     package = "trackio"
 

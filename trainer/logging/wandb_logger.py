@@ -18,7 +18,7 @@ def _media_key(title: str) -> str:
 
 
 class WandbLogger(VendorLogger):
-    """Passes its keywords to `wandb.init`. If the script has called that itself, logs to the script's run."""
+    """Passes its `kwargs` to `wandb.init`. If the script has called that itself, logs to the script's run."""
 
     package = "wandb"
 

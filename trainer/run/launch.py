@@ -19,12 +19,14 @@ from trainer.core import storage
 from trainer.core.notices import Notices
 from trainer.core.order import Order
 from trainer.core.starts import record_start, start_before
-from trainer.errors import CheckpointError, SettingError, unknown
+from trainer.errors import CheckpointError, SettingError
 from trainer.logging.messages import Messages
 from trainer.parallel import environment
 from trainer.parallel.processes import Processes
+from trainer.run import strays
 from trainer.scoring.target import Target
 from trainer.settings import flags
+from trainer.settings.names import unknown_setting
 from trainer.settings.values import as_data, assign, check_values, differences, field_types, merge
 
 log = logging.getLogger("trainer")
@@ -78,7 +80,7 @@ class Launch:
             "config": as_data(self.config),
             "grad_accum_steps": self.args.grad_accum_steps,
         }
-        argv = sys.argv[1:] if read_command_line else []
+        self._argv = argv = sys.argv[1:] if read_command_line else []
         if "--help" in argv:
             print(flags.help_text(self.args, self.config))
             raise SystemExit(0)
@@ -149,6 +151,7 @@ class Launch:
         """Open the run to continue, and settle the settings."""
         from_flag = "output_path" in self._config_flags
         self._output_path = self.config.output_path if output_path is None or from_flag else output_path
+        self._given_output_path = self._output_path
         if self.order is not None:
             self._output_path = self.order.folder
         elif self.dry_run and self.processes.is_main:
@@ -264,7 +267,7 @@ class Launch:
             - {*self.foreign.extra_settings, *(earlier["script"]["config"] if earlier else ())}
         ):
             if earlier:
-                raise SettingError(f"{CONFIG_FILE}: {unknown('setting', name, script)}")
+                raise SettingError(f"{CONFIG_FILE}: {unknown_setting(name, script)}")
             log.warning("The run's %s has the setting %r, which this config lacks.", CONFIG_FILE, name)
         wanted = merge(earlier["script"]["config"] if earlier and self._has_config else script, script, stored)
         for name, value in wanted.items():
@@ -318,6 +321,10 @@ class Launch:
         for flag in self._config_flags:
             if (name := flag.partition(".")[0].replace("-", "_")) in names and name in {*changed, *unlike}:
                 log.warning("--config.%s has no effect on the %s that the script has built.", flag, argument)
+
+    def warn_of_strays(self, in_force: strays.InForce) -> None:
+        own = {"output_path": [os.fspath(self._given_output_path)], "device": [str(self.device), self.device.type]}
+        strays.warn_of_strays(self._argv, self.args, self.config, {**own, **in_force})
 
     def record(self) -> dict[str, Any]:
         record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}

@@ -54,6 +54,11 @@ class RunLength:
         most = min(self._config.max_updates or math.inf, self.cut_off_at)
         return self._state.updates_done >= most or self._durations.has_trained_enough
 
+    @property
+    def is_ended_by_another_limit(self) -> bool:
+        """So that the default number of epochs means nothing."""
+        return self.epochs == TrainerConfig.epochs and bool(self._config.max_updates or self._config.train_for)
+
     def reached_setting(self) -> str | None:
         """The setting that has ended the run."""
         if self._state.epoch >= self._config.epochs:

@@ -129,7 +129,10 @@ class Reporter:
         self._epoch_began = time.perf_counter()
         self._speed_since = (self.clock.training_seconds, self._state.samples_seen, self._state.tokens_seen)
         if self._is_main:
-            self.console.print_epoch_start(self._state.epoch, self._length.epochs, output_path)
+            if type(self.console) is ConsoleLogger and self._length.is_ended_by_another_limit:
+                self.console.log_with_flush(f"Epoch {self._state.epoch + 1}")
+            else:
+                self.console.print_epoch_start(self._state.epoch, self._length.epochs, output_path)
             self.console.print_train_start()
 
     def before_update(self, steps: int) -> None:
@@ -238,8 +241,11 @@ class Reporter:
 
     # The first and the last words
 
-    def introduce(self, facts: Mapping[str, str], accumulation: int) -> None:
-        """`facts` holds the lines that the reporter cannot tell."""
+    def introduce(self, summary: Mapping[str, str]) -> None:
+        log.info("%s", "\n".join(f"{name + ':':<11}{text}" for name, text in summary.items()))
+
+    def summary(self, facts: Mapping[str, str], accumulation: int) -> dict[str, str]:
+        """The job in a few lines. `facts` holds those that the reporter cannot tell."""
         config, model, optimization = self._config, self._model, self._optimization
         total, trainable = count_parameters(model), count_parameters(model, trainable_only=True)
         rates = zip(optimization.optimizers, optimization.rates(unscheduled=True), strict=True)
@@ -261,14 +267,15 @@ class Reporter:
             "Update": f"{accumulation} batch(es) x {processes} process(es); {self._launch.device}, {precision}",
             "Length": ", at most ".join(each for each in limits if each),
         }
-        log.info(
-            "%s", without_credentials("\n".join(f"{name + ':':<11}{text}" for name, text in lines.items() if text))
-        )
+        return {name: without_credentials(text) for name, text in lines.items() if text}
+
+    def progress(self) -> str:
+        state = self._state
+        length = f"{state.epoch} epoch(s), {state.steps_done} steps, {state.updates_done} updates"
+        return length + (f", {state.tokens_seen:,} tokens" if state.tokens_seen else "")
 
     def summarise(self, store: CheckpointStore, last_checkpoint: str | None, was_over: bool) -> None:
-        state, seconds = self._state, self.clock.seconds
-        length = f"{state.epoch} epoch(s), {state.steps_done} steps, {state.updates_done} updates"
-        length += f", {state.tokens_seen:,} tokens" if state.tokens_seen else ""
+        length, seconds = self.progress(), self.clock.seconds
         lines = [f"Done: {length}."]
         if was_over:
             limit = self._length.reached_setting() or "the patience"

@@ -2,26 +2,27 @@
 
 import dataclasses
 import typing
+from collections.abc import Iterator
 from typing import Any
 
 from trainer.errors import SettingError, nearest
 from trainer.settings.files import parse_yaml
 from trainer.settings.values import BOOLEANS, NUMBER, assign, field_types, options, resolve, type_name
 
-_CONFIG_PREFIXES = ("config", "coqpit")
+CONFIG_PREFIXES = ("config", "coqpit")
 
 
 def read_flags(argv: list[str], args: Any, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values that `argv` gives to fields of `args` and of `config`, by dotted name."""
     for_args: dict[str, Any] = {}
     for_config: dict[str, Any] = {}
-    argv = argv[: argv.index("--")] if "--" in argv else argv
+    argv = _before_separator(argv)
     for position, token in enumerate(argv):
         if not token.startswith("--"):
             continue
         name, has_value, attached = token[2:].partition("=")
         prefix, dot, rest = name.partition(".")
-        ours = bool(dot) and prefix in _CONFIG_PREFIXES
+        ours = bool(dot) and prefix in CONFIG_PREFIXES
         name = rest if ours else name
         field = name.replace("-", "_")
         if field in field_types(type(args)) and not (ours and field in field_types(type(config))):
@@ -40,6 +41,21 @@ def read_flags(argv: list[str], args: Any, config: Any) -> tuple[dict[str, Any],
         except ValueError as error:
             raise SettingError(f"{token}: {error}") from None
     return for_args, for_config
+
+
+def others(argv: list[str], args: Any) -> Iterator[tuple[str, list[str]]]:
+    """The flags that `read_flags` leaves to the script, each with the words that follow it."""
+    argv = _before_separator(argv)
+    for position, token in enumerate(argv):
+        flag, has_value, attached = token.partition("=")
+        prefix, dot, _ = flag[2:].partition(".")
+        is_ours = (dot and prefix in CONFIG_PREFIXES) or flag[2:].replace("-", "_") in field_types(type(args))
+        if flag.startswith("--") and not is_ours:
+            yield flag, [attached] if has_value else _words_after(argv, position)
+
+
+def _before_separator(argv: list[str]) -> list[str]:
+    return argv[: argv.index("--")] if "--" in argv else argv
 
 
 def _is_the_scripts(args: Any, name: str, words: list[str]) -> bool:

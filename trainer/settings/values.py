@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 from trainer.core.duration import parse_duration
 from trainer.errors import SettingError, nearest, unknown
+from trainer.settings.names import unknown_setting
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NUMBER = re.compile(r"[-+]?(\d[\d_]*+\.?[\d_]*+|\.\d[\d_]*+)([eE][-+]?\d+)?")
@@ -153,7 +154,8 @@ def resolve(settings: Any, path: str) -> tuple[Any, Any, Any]:
             known = field_types(type(holder))
             key = part.replace("-", "_")
             if key not in known:
-                raise SettingError(unknown(f"{'.'.join(parts[:depth])} setting".strip(), part, known))
+                owner = ".".join(parts[:depth])
+                raise SettingError(unknown(f"{owner} setting", part, known) if owner else unknown_setting(part, known))
             hint = known[key]
         elif isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
             key, hint = int(part), Any
@@ -216,7 +218,7 @@ def check_values(settings: Any, base: type) -> None:
         raise SettingError(f"{cls.__name__}.{name} needs a type annotation, or its new default has no effect.")
     for name in vars(settings).keys() - declared.keys():
         if not name.startswith("_") and nearest(name, field_types(base), cutoff=0.85):
-            raise SettingError(unknown("setting", name, declared))
+            raise SettingError(unknown_setting(name, declared))
     for field in dataclasses.fields(base):
         name, value = field.name, getattr(settings, field.name)
         if value is None and (field.default == "" or cls.__dataclass_fields__[name].default is None):

@@ -14,7 +14,13 @@ _SMOOTHING = 0.8
 
 @dataclass(frozen=True)
 class RangeTest:
-    """`losses[i]` is the smoothed loss of the update that used `lrs[i]`."""
+    """What `find_lr` returns.
+
+    Args:
+        suggestion: A rate to train with.
+        lrs: The rate of each update.
+        losses: The smoothed loss of each.
+    """
 
     suggestion: float
     lrs: list[float]

@@ -43,11 +43,12 @@ def get_rank() -> int:
 
 
 def is_main_process() -> bool:
+    """Whether this is process 0."""
     return not get_rank()
 
 
 def rank_zero_only(fn: Callable[P, T]) -> Callable[P, T | None]:
-    """Make a function do nothing on all processes but the main one."""
+    """Make the function `fn` do nothing on all processes but the main one."""
 
     @functools.wraps(fn)
     def on_main(*args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -57,15 +58,17 @@ def rank_zero_only(fn: Callable[P, T]) -> Callable[P, T | None]:
 
 
 def rank_zero_print(message: str, *args: Any, **kwargs: Any) -> None:
+    """On the main process, `print` the `message`, with `args` and `kwargs`."""
     rank_zero_only(print)(message, *args, **kwargs)
 
 
 def rank_zero_logger_info(message: str, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
+    """On the main process, give `message`, `args` and `kwargs` to the `logger`'s `info`."""
     rank_zero_only(logger.info)(message, *args, **kwargs)
 
 
 def reduce_tensor(tensor: torch.Tensor, num_gpus: int) -> torch.Tensor:
-    """The sum over the processes, divided by `num_gpus`. The given tensor is left as it is."""
+    """The sum of `tensor` over the processes, divided by `num_gpus`. The given tensor is left as it is."""
     total = tensor.detach().clone()
     if is_dist_avail_and_initialized():
         dist.all_reduce(total)

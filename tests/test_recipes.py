@@ -1,0 +1,100 @@
+"""The scripts in the recipes, as they stand on the page. Those that it links to are in `test_examples.py`."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.kit import ROOT, run, same, torchrun
+
+
+def recipe(title):
+    text = (ROOT / "docs/recipes.md").read_text()
+    return re.search(rf"^## {title}.*?^```(?:python|bash)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
+
+
+@pytest.fixture
+def cook(warnings_of):
+    def execute(title):
+        exec(recipe(title), names := {"__name__": "recipe"})
+        assert warnings_of() == []
+        return names
+
+    return execute
+
+
+def test_the_gan_draws_digits(cook):
+    names = cook("A GAN")
+    fake = names["trainer"].model.generator(torch.randn(256, 16))
+    assert (fake.mean(0) - torch.stack(names["images"]).mean(0)).abs().mean() < 0.15
+
+
+def test_the_student_learns_and_the_teacher_is_not_saved(cook):
+    names = cook("Distillation")
+    assert names["trainer"].best["value"] > 0.9
+    assert torch.load(names["trainer"].last_checkpoint)["model"].keys() == names["student"].state_dict().keys()
+    same(cook("Distillation")["teacher"], names["teacher"])
+
+
+def test_the_sweep_prunes_and_records_every_trial(cook):
+    states = [trial.state.name for trial in cook("An Optuna sweep")["study"].trials]
+    assert set(states) == {"COMPLETE", "PRUNED"}
+    assert ["eval/loss" in each.read_text() for each in Path("output").glob("*/metrics.jsonl")] == [True] * 8
+
+
+def test_a_notebook_shows_the_summary_and_the_curves(cook):
+    trainer = cook("A notebook")["trainer"]
+    trainer.config.run_description = "<b>bold</b>"
+    shown = trainer._repr_html_()
+    assert ("20 epoch(s), 1140 steps" in shown, shown.count("<polyline"), "<b>" in shown) == (True, 2, False)
+    assert cook("A notebook")["trainer"].history == trainer.history
+
+
+@pytest.mark.slow
+def test_the_contrastive_loss_on_two_processes_is_that_of_the_joined_batch():
+    """Five batches, so that the second process has to borrow in the last update."""
+    Path("contrastive.py").write_text(recipe("A contrastive loss"))
+    flags = ["--small_run=160", "--config.shuffle=false", "--config.epochs=1", "--config.optimizer=sgd"]
+    done = run([*torchrun(2), "contrastive.py", *flags])
+    assert "Warning" not in done.stdout + done.stderr
+
+    exec(recipe("A contrastive loss").partition("config = ")[0], names := {})
+    model = names["model"]
+    for images in torch.stack(names["images"][:160]).split(64):
+        queries, keys = F.normalize(model["top"](images[:, :32])), F.normalize(model["bottom"](images[:, 32:]))
+        F.cross_entropy(10 * queries @ keys.T, torch.arange(len(images))).backward()
+        torch.optim.SGD(model.parameters(), lr=0.01).step()
+        model.zero_grad()
+    same(list(torch.load(next(Path("output").glob("*/checkpoint_3.pth")))["model"].values()), model, exact=False)
+
+
+@pytest.mark.slow
+def test_the_slurm_job_saves_on_its_signal_and_is_queued_again():
+    Path("job.sh").write_text(recipe("SLURM"))
+    Path("train.py").write_text(
+        "from tests.kit import *\n"
+        "limit = at_step(3, lambda trainer: (os.kill(os.getppid(), signal.SIGTERM), send()(trainer)))\n"
+        "fit(net(), task=Classifier(), train_dataset=data(), hooks=[limit])\n"
+    )
+    stand_ins = {
+        "srun": 'shift; exec "$@"',
+        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> calls; fi',
+    }
+    for name, code in stand_ins.items():
+        Path(name).write_text(f"#!/bin/sh\n{code}\n")
+        Path(name).chmod(0o755)
+    job = {"JOB_ID": os.getpid(), "NNODES": 1, "NODEID": 0, "GPUS_ON_NODE": 1}
+    env = os.environ | {f"SLURM_{name}": str(value) for name, value in job.items()}
+    env["PATH"] = os.pathsep.join([os.getcwd(), os.path.dirname(sys.executable), env["PATH"]])
+
+    def saved():
+        return sorted(each.name for each in Path("output").glob("big-run-*/checkpoint_*"))
+
+    run(["bash", "job.sh"], env=env)
+    assert (saved(), Path("calls").read_text()) == (["checkpoint_3.pth"], f"requeue {os.getpid()}\n")
+    run(["bash", "job.sh"], env=env)
+    assert (saved()[-1], Path("calls").read_text().count("requeue")) == ("checkpoint_6.pth", 1)
