@@ -114,6 +114,15 @@ def test_vits_on_two_processes_keeps_equal_replicas(tts_python, corpus, sampling
         assert seen[0][:5] != seen[0][5:]  # each epoch is shuffled anew
 
 
+def test_the_check_finds_nothing_in_a_recipe(tts_python, corpus):
+    job = json.dumps({"kind": "glow", "corpus": corpus, "config": QUICK})
+    command = [tts_python, "-m", "trainer.cli", "check", "--json", Path(__file__).with_name("recipe.py"), job]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    checks = json.loads(done.stdout)["checks"]
+    assert [each["holds"] for each in checks] == [True] * 5 + [None], checks
+    assert not Path("runs").exists()
+
+
 def test_tacotron_gradual_training_rebuilds_its_loaders_and_continues_exactly(train):
     # The third stage is due at step 4, inside the second epoch, and has to wait for that epoch's end.
     unbroken, continued = killed_and_continued(train, "tacotron", 5, GRADUAL, infer=True)

@@ -126,7 +126,7 @@ def _draw_panel(
             axes.plot(steps, [1] * len(steps), marker, color="black", transform=axes.get_xaxis_transform(), **_MARK)
     if export_curves.needs_log_axis(name, lines):
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(LogFormatter())
+        axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.3)
