@@ -11,8 +11,8 @@ from trainer.optim.rates import base_rate
 from trainer.probes.check import CheckProbe
 from trainer.probes.digests import Digests
 from trainer.probes.dry_run import DryRun
+from trainer.probes.ending import Ending
 from trainer.probes.gradients import GradientMeter
-from trainer.probes.probe import Ending
 from trainer.probes.replay import ReplayProbe
 from trainer.run.heartbeat import Heartbeat
 from trainer.run.monitor import Monitor
@@ -56,7 +56,7 @@ def _rollback(parts: Parts) -> Rollback | None:
         return None
 
     def scale_rate(factor: float) -> float:
-        parts.optimizer_state.set_rate(base_rate(optimization) * factor)
+        parts.set_rate(base_rate(optimization) * factor)
         return base_rate(optimization)
 
     rollback = Rollback(

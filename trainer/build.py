@@ -198,6 +198,10 @@ class Parts:
         self._adopted = list(self._criteria)
         self.modules[1:] = [each.to(self.launch.device) for each in self._criteria if isinstance(each, nn.Module)]
 
+    def set_rate(self, rate: float) -> None:
+        with self.audit.changing_rate():
+            self.optimizer_state.set_rate(rate)
+
     def use_criterion(self, given: Any) -> None:
         """One that the script assigns to the trainer, or puts into its list."""
         new, old = OneOrMany.of(given), self._adopted
@@ -515,7 +519,7 @@ class Parts:
             self.events,
             self._processes,
             state,
-            self.optimizer_state.set_rate,
+            self.set_rate,
             self.optimization.count,
         )
         self.control = Control(self._processes, self.hooks, self.context, self.checkpointer, state, self.commands)

@@ -105,6 +105,7 @@ class Trainer:
         result: The current step's dict, or an evaluation's means.
         training: False in an evaluation.
         is_padding: The batch is borrowed, at weight 0, so that every process runs the step.
+        is_throwaway: This is a check, a replay or a dry run. A hook should then publish and send nothing.
         optimizer_idx: Which optimizer the current step or update is for.
         optimizer: A list. A list of one also stands in for its item, as do `scheduler` and `criterion`.
         scaler: The `GradScaler` of fp16, or None.
@@ -134,6 +135,7 @@ class Trainer:
     result = Forwarded[dict[str, Any]]("_step_context.result", writable=True)
     training = Forwarded[bool]("_step_context.training", writable=True)
     is_padding = Forwarded[bool]("_step_context.is_padding")
+    is_throwaway = Forwarded[bool]("_launch.is_throwaway")
     optimizer_idx = Forwarded[int]("_step_context.optimizer_idx", writable=True)
     total_steps_done = Forwarded[int]("state.steps_done", writable=True)
     epochs_done = Forwarded[int]("state.epoch", writable=True)
@@ -290,9 +292,12 @@ class Trainer:
                     self.end_epoch()
                 self._finish()
                 self._run_length.warn_if_cut_short()
+                if not (self._run_control.is_stopping or self.is_throwaway):
+                    self._evaluations.warn_if_never_run()
             self._announce_end()
             was_over = was_over and self.state.has_begun and not self._run_control.is_stopping
-            self._reporter.summarise(self._checkpointer.store, self.last_checkpoint, was_over)
+            if not self.is_throwaway:
+                self._reporter.summarise(self._checkpointer.store, self.last_checkpoint, was_over)
             self._assigned.has_trained = True
             self._parts.opening.announce_end()
             self._run_control.save_if_requested()

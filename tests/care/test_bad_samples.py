@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from torch.utils.data import Subset
 
 from tests.care.jobs import JOB, Damaged, events, once
 from tests.kit import by_hand, data, files, fit, loss_of, make, net, outcome, same
@@ -48,7 +49,18 @@ def test_a_lost_mount_stops_the_run_with_a_checkpoint_that_has_lost_nothing():
     same(fit(net(), **job, continue_path=str(trainer.output_path)).model, fit(net(), **job).model)
 
 
-def test_so_does_a_long_stretch_of_failures():
+def test_failures_at_round_numbers_are_no_lost_mount():
+    job = {**JOB, "train_dataset": Damaged(3200, range(0, 3200, 100)), "batch_size": 200}
+    assert fit(net(), **job, on_bad_sample="skip").state.samples_seen == 3168
+
+
+def test_a_sample_of_a_subset_is_also_named_by_its_place_in_the_whole():
+    with pytest.raises(OSError, match="cannot identify") as error:
+        fit(net(), **{**JOB, "train_dataset": Subset(Damaged(22, [9]), range(5, 22))})
+    assert "sample 4 failed. It is sample 9 of the whole Damaged." in error.value.__notes__[0]
+
+
+def test_a_long_stretch_of_failures_stops_the_run():
     with pytest.raises(DataError):
         fit(net(), **{**JOB, "train_dataset": Damaged(1000, range(800, 1000))}, on_bad_sample="skip")
 

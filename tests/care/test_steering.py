@@ -75,6 +75,18 @@ def test_a_schedule_keeps_its_shape(schedule):
     assert sent.rates == pytest.approx([*usual.rates[:2], *(each / 2 for each in usual.rates[2:])])
 
 
+def test_a_schedules_floor_is_scaled_too():
+    job = {**JOB, "lr_scheduler": "CosineAnnealingLR", "lr_scheduler_params": {"eta_min": 0.05}}
+    trainer = fit(net(), **job, scheduler_after_epoch=False, hooks=[sending(2, "lr=0.01")])
+    assert trainer.learning_rates == pytest.approx([0.005])
+
+
+def test_a_rate_that_the_script_sets_back_is_warned_of(warnings_of):
+    own_schedule = LambdaHook(before_update=lambda trainer: trainer.optimizer[0].param_groups[0].update(lr=0.1))
+    fit(net(), **JOB, hooks=[own_schedule, sending(2, "lr=0.01")])
+    assert ["set it back to 0.1" in each for each in warnings_of()] == [True]
+
+
 @pytest.mark.parametrize("what", ["lr=0", "lr=nan", "lr=fast", "lr", "halt", "stop=1"])
 def test_a_malformed_command_is_refused_as_it_is_sent(what):
     folder = make(net(), **JOB).output_path

@@ -53,9 +53,11 @@ def test_a_live_run_can_be_branched():
 
 def test_the_same_command_continues_its_branch():
     command = {"continue_path": job(run_name="a").output_path / "checkpoint_4.pth", "branch": True, "run_name": "a"}
-    first = job(**command, auto_resume=True, max_updates=9)
+    first = job(**command, auto_resume=True, hooks=[at_step(9, Trainer.request_stop)])
+    other = job(**command, auto_resume=True, lr=0.01)
     second = make(net(0.2), **JOB, train_dataset=Noisy(), **command, auto_resume=True)
     assert (second.output_path, second.total_steps_done) == (first.output_path, 9)
+    assert other.output_path != first.output_path
 
 
 @pytest.mark.parametrize(

@@ -150,3 +150,34 @@ def test_the_wrong_task_for_a_model_points_to_the_right_one(warnings_of):
     assert ["Seq2Seq" in each for each in warnings_of()] == [True]
     with pytest.raises(SettingError, match="LanguageModel"):
         make(llama(), task=Seq2Seq(tokenizer()), train_dataset=chunks(data(), 4))
+
+
+def test_text_metrics_get_their_references_in_the_form_that_they_take(warnings_of):
+    from torchmetrics.functional.text import bleu_score
+    from torchmetrics.text import BLEUScore, ROUGEScore
+
+    seen = []
+    metrics = {"bleu": BLEUScore(n_gram=1), "rouge": ROUGEScore(rouge_keys="rouge1")}
+    hook = LambdaHook(after_step=lambda t: t.training or seen.append(t.result))
+    task = Seq2Seq(tokenizer(), max_new_tokens=3, num_beams=2, num_return_sequences=2, suppress_tokens=[0, 1])
+    trainer = fit(t5(), **seq2seq_job(task=task, metrics=metrics, target_loss="rouge_rouge1_fmeasure", hooks=[hook]))
+    made, wanted = ([text for each in seen for text in each[key]] for key in ("predictions", "references"))
+    assert len(made) == len(wanted) == 7
+    expected = bleu_score(made, [[each] for each in wanted], n_gram=1).item()
+    assert 0 < trainer.history[-1]["eval"]["bleu"] == pytest.approx(expected)
+    assert trainer.best["mode"] == "max" and warnings_of() == []
+
+
+def test_a_misspelt_generate_argument_is_refused_before_training():
+    with pytest.raises(SettingError, match="Did you mean 'num_beams'"):
+        make(t5(), **seq2seq_job(task=Seq2Seq(tokenizer(), num_beam=2)))
+
+
+def test_a_warm_up_with_a_unit_is_refused():
+    with pytest.raises(SettingError, match="without a unit"):
+        fit(net(), **JOB, lr_scheduler="WarmupCosine", lr_scheduler_params={"warmup_steps": "1k tokens"})
+
+
+def test_a_run_that_ends_before_its_first_evaluation_says_so(warnings_of):
+    fit(net(), **JOB, eval_dataset=data(4), run_eval=False, evaluate_every="50 updates")
+    assert ["never evaluated" in each for each in warnings_of()] == [True]

@@ -109,6 +109,68 @@ def test_the_command_exports_an_adapter_that_peft_opens(settings, save_frozen):
     assert AutoTokenizer.from_pretrained("export")("a b")["input_ids"] == [2, 3]
 
 
+def exported_logits_match(trainer, base, *flags):
+    from peft import PeftModel
+
+    assert cli.main(["export", str(trainer.output_path), "export", *flags]) == 0
+    batch = collate(texts(3))
+    same(PeftModel.from_pretrained(base, "export")(**batch).logits, trainer.model.eval()(**batch).logits)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_embeddings_that_were_resized_belong_to_the_adapter(tied):
+    def resized():
+        model = type(llama()).from_pretrained(os.path.abspath("base"))
+        model.resize_token_embeddings(20, mean_resizing=False)  # at random
+        return model
+
+    llama(tie_word_embeddings=tied).save_pretrained("base")
+    job = {**TEXT, "save_frozen": False}
+    stopped = fit(lora(resized()), **job, max_updates=2)
+    exported_logits_match(fit(lora(resized()), **job, max_updates=4, continue_path=stopped.output_path), resized())
+
+
+def test_a_new_head_under_peft_needs_no_seed():
+    def with_a_new_head():
+        model = llama()
+        torch.nn.init.normal_(model.lm_head.weight)
+        return lora(model, modules_to_save=["lm_head"])
+
+    stopped = fit(with_a_new_head(), **TEXT, save_frozen=False, max_updates=2)
+    same(make(with_a_new_head(), **TEXT, continue_path=stopped.output_path).model, stopped.model)
+
+
+def test_an_adapter_that_transformers_has_added_is_exported():
+    from peft import LoraConfig
+
+    model = llama()
+    model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+    exported_logits_match(fit(model, **TEXT, save_frozen=False), llama())
+
+
+def test_each_of_several_adapters_is_exported():
+    from peft import LoraConfig, PeftModel
+
+    model = lora(llama())
+    model.add_adapter("reference", LoraConfig(r=2, target_modules=["k_proj"], init_lora_weights=False))
+    exported_logits_match(fit(model, **TEXT, save_frozen=False), llama())
+    model.set_adapter("reference")
+    batch = collate(texts(3))
+    same(PeftModel.from_pretrained(llama(), "export/reference")(**batch).logits, model(**batch).logits)
+
+
+def test_an_adapter_that_peft_derives_is_exported_with_its_averages_or_not_at_all(capsys):
+    from peft import PeftModel, PrefixTuningConfig, get_peft_model
+
+    model = get_peft_model(llama(), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    trainer = fit(model, **TEXT, hooks=[EMAHook(0.5)], lr=50.0)
+    assert cli.main(["export", trainer.last_checkpoint, "export"]) == 1 and "--best" in capsys.readouterr().err
+    trainer.save("saved")
+    trainer.restore_best()
+    exported_logits_match(trainer, llama(), "--best")
+    same(*(PeftModel.from_pretrained(llama(), each) for each in ("saved", "export")))
+
+
 def test_the_command_exports_a_whole_model_that_transformers_opens():
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 

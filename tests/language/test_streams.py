@@ -4,12 +4,14 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from torch.utils.data import IterableDataset
 
 from tests.kit import Recorder, at_step, fit, make, same
 from tests.language.parts import Numbered, stream
 from trainer import Trainer
 from trainer.data import replay_progress
+from trainer.hooks import LambdaHook
 
 KINDS = ["plain", "mapped", "batched map", "shuffled", "shuffled and mapped", "interleaved"]
 
@@ -28,13 +30,36 @@ def test_a_datasets_stream_continues_exactly(kind, workers, caplog, warnings_of)
     unbroken, expected = seen(stream(kind), num_loader_workers=workers)
     per_epoch = unbroken.state.steps_before_epoch
     start, batches = {}, []
-    for stop in (3, per_epoch - 1, per_epoch, per_epoch + 2, None):
+    for stop in (3, 4, 5, per_epoch - 1, per_epoch, per_epoch + 2, None):
         trainer, more = seen(stream(kind), stop, num_loader_workers=workers, **start)
         start, batches = {"continue_path": str(trainer.output_path)}, batches + more
     assert batches == expected
     same(trainer.model, unbroken.model)
     assert ("Replaying" in caplog.text) == ("shuffled" in kind)
     assert warnings_of() == []
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_launch_that_saves_before_it_trains_keeps_its_place(workers):
+    job = {"num_loader_workers": workers, "epochs": 1}
+    stopped, first = seen(stream("plain"), 3, **job)
+    start = {"continue_path": str(stopped.output_path)}
+    hook = LambdaHook(before_epoch=Trainer.request_stop)
+    idle = fit(Numbered(), train_dataset=stream("plain"), batch_size=5, hooks=[hook], **job, **start)
+    assert idle.total_steps_done == 3
+    assert first + seen(stream("plain"), **job, **start)[1] == seen(stream("plain"), **job)[1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_samples_that_a_collator_packs_into_one_row_are_counted(workers):
+    def pack(rows):
+        return {"i": torch.tensor([[row["i"] for row in rows for _ in range(3)]])}
+
+    job = {"data_collator": pack, "num_loader_workers": workers, "epochs": 1}
+    unbroken, expected = seen(stream("plain"), **job)
+    stopped, first = seen(stream("plain"), 3, **job)
+    continued, rest = seen(stream("plain"), **job, continue_path=str(stopped.output_path))
+    assert first + rest == expected and unbroken.state.samples_seen == continued.state.samples_seen == 48
 
 
 def noted(row):

@@ -97,6 +97,36 @@ def test_state_in_a_hook():
     assert (resume["update"], resume["part"]) == (3, "3.bias") and "Fading.seen" in resume["detail"]
 
 
+def test_the_second_optimizers_loss_is_split_too_and_a_counter_without_effect_is_named():
+    write_script(
+        """
+        class Pair(TrainerModel):
+            def __init__(self):
+                super().__init__()
+                self.first, self.second = nn.Linear(4, 1), nn.Linear(4, 1)
+
+            def get_optimizer(self):
+                return [torch.optim.SGD(each.parameters(), lr=0.01) for each in (self.first, self.second)]
+
+            def train_step(self, batch, criterion, optimizer_idx):
+                losses = (self.first, self.second)[optimizer_idx](batch[0]).square()
+                return {}, {"loss": losses.sum() if optimizer_idx else losses.mean()}
+
+        class Counting(BaseHook):
+            seen = 0
+
+            def after_update(self, trainer):
+                self.seen += 1
+
+        model, args.grad_accum_steps = Pair(), 2
+        job = dict(train_dataset=rows(64, 0), hooks=[Counting()])
+        """
+    )
+    checks = check("train.py", status=1)
+    assert [name for name, holds in verdicts(checks).items() if holds is False] == ["split"]
+    assert "Counting.seen" in checks["resume"]["detail"]
+
+
 def test_an_unseeded_split():
     write_script('job["train_dataset"], _ = torch.utils.data.random_split(rows(64, 0), [0.8, 0.2])')
     checks = check("train.py", status=1)

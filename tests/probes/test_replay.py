@@ -76,3 +76,21 @@ def test_samples_are_ranked_by_their_own_gradient_and_what_cannot_be_rebuilt_is_
     write_script(changes)
     status, out, _ = command("replay", "--run", folder, "--step", 9, "train.py")
     assert status == 0 and "did NOT come out as recorded" in out
+
+
+def test_a_sample_that_failed_only_in_the_run_is_named_though_the_step_has_no_record():
+    write_script(
+        """
+        class Flaky(list):
+            def __getitem__(self, index):
+                if index == 5 and not __import__("os").path.exists("after_fit"):
+                    raise OSError("timed out")
+                return super().__getitem__(index)
+
+        config.shuffle, config.on_bad_sample, job["train_dataset"] = False, "skip", Flaky(rows(64, 0))
+        """,
+        seeded=True,
+    )
+    run([sys.executable, "train.py"])
+    found = answer("replay", "--run", *Path("output").iterdir(), "--step", 6, "train.py")
+    assert found["matches_record"] is False and "At step 1," in found["note"] and "sample(s) 5" in found["note"]

@@ -67,7 +67,8 @@ def _checks(options: argparse.Namespace, order: Order, first: Launched) -> Itera
         return
     middle = report["records"][half]["update"] - 1
     resumed = again("resume", repeat.reports[0]["checkpoint"])
-    yield findings.compared("resume", first, resumed, f"A new process goes on exactly after update {middle}.")
+    resume = findings.compared("resume", first, resumed, f"A new process goes on exactly after update {middle}.")
+    yield findings.with_forgotten(resume, first, repeat, resumed)
     if report["evaluates"]:
         agreement = f"An evaluation after update {middle} changes nothing."
         yield findings.compared("evaluation", first, again("evaluation"), agreement)

@@ -12,8 +12,8 @@ from trainer.core import storage
 from trainer.core.stored_tensor import StoredTensor, whole
 from trainer.core.text import printable
 from trainer.errors import CheckpointError
+from trainer.export import adapters, parts, pretrained
 from trainer.export import folder as export_folder
-from trainer.export import parts, pretrained
 from trainer.logging.files import CSV_FILE
 
 
@@ -45,6 +45,12 @@ def run(options: argparse.Namespace) -> str:
             "Build the trainer with continue_path, and call its save."
         )
     weights = best_weights or _evaluation_weights(source)
+    is_replaced = any(each is not saved["model"].get(name) for name, each in weights.items())
+    if is_replaced and adapters.has_derived_tensors(described):
+        raise CheckpointError(
+            f"{source.file} has this adapter only as it was last trained, not as it was evaluated. Give the run's "
+            "folder with --best, or build the trainer with continue_path and call its save."
+        )
     is_large = is_in_parts and parts.size_of(weights) >= parts.LARGE
     with_optimizer = with_optimizer and not is_large
     is_in_parts = is_in_parts and bool(described or is_large) and "adapter" not in described

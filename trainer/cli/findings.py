@@ -94,6 +94,22 @@ def compared(name: str, first: Launched, other: Launched, agreement: str) -> Che
     )
 
 
+def with_forgotten(resume: Check, first: Launched, repeat: Launched, resumed: Launched) -> Check:
+    """Adds the numbers that a resume has lost, though they have had no effect in these few updates."""
+    if not resume.holds:
+        return resume
+    expected, repeated, actual = map(_last_record, (first, repeat, resumed))
+    unsteady = _changed(expected, repeated, "attributes")  # such as a time
+    if not (lost := [name for name in _changed(expected, actual, "attributes") if name not in unsteady]):
+        return resume
+    note = f"These start over, and need a state_dict if they matter later: {', '.join(lost[:4])}."
+    return resume._replace(detail=f"{resume.detail} {note}")
+
+
+def _last_record(launched: Launched) -> Record:
+    return next(reversed(launched.reports[0]["records"]), {})
+
+
 def _changed(expected: Record, actual: Record, key: str) -> list[str]:
     return [name for name, value in expected.get(key, {}).items() if actual.get(key, {}).get(name, value) != value]
 

@@ -24,7 +24,8 @@ def _pinned(leaf: Any) -> Any:
     if not _is_dense_on_host(leaf) or leaf.is_pinned():
         return leaf
     try:
-        return leaf.pin_memory()
+        # Pinning keeps the strides: a column would take its whole table's room, and an expanded view would fail.
+        return (leaf if leaf.is_contiguous() else leaf.clone()).pin_memory()
     except RuntimeError:  # the driver has no more to give, which only makes the copy slower
         return leaf
 

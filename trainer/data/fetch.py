@@ -1,21 +1,20 @@
 """Loading given index batches the way a user's DataLoader would, in this process or in its workers."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from trainer.core import batches, rng, transfer
-from trainer.core.signals import shield_worker
+from trainer.core import rng, transfer
 from trainer.data.unreadable import PartialBatch, read_samples
+from trainer.data.workers import StandIn, StartWorker, has_own_collator
 
 Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
 
 
-class _Load:
+class _Load(StandIn):
     """Loads and collates one index batch. As a dataset, it is what a worker runs."""
 
     def __init__(self, loader: DataLoader[Any], skips: bool) -> None:
@@ -40,21 +39,6 @@ class _Load:
         return self(order[1])
 
 
-class _StartWorker:
-    """Sets a worker up, then runs the user's `worker_init_fn`. It can be pickled."""
-
-    def __init__(self, users_own: Callable[[int], None] | None) -> None:
-        self._users_own = users_own
-
-    def __call__(self, worker_id: int) -> None:
-        shield_worker()
-        info = get_worker_info()
-        if info is not None and isinstance(info.dataset, _Load):
-            object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own dataset here
-        if self._users_own is not None:
-            self._users_own(worker_id)
-
-
 class _Orders:
     """A sampler whose content is replaced for each pass, so that persistent workers can stay."""
 
@@ -76,7 +60,7 @@ def _whole_tensors(loader: DataLoader[Any]) -> Callable[[Sequence[Any]], Any] | 
     while type(dataset) is Subset:
         subsets.append(torch.as_tensor(dataset.indices))
         dataset = dataset.dataset
-    plain = loader.batch_sampler is not None and loader.collate_fn in (default_collate, batches.collate)
+    plain = loader.batch_sampler is not None and not has_own_collator(loader)
     if not plain or type(dataset) is not TensorDataset or any(x.layout != torch.strided for x in dataset.tensors):
         return None
 
@@ -119,14 +103,14 @@ class Fetcher:
         if self._workers is None:
             loader = self._loader
             # torch's pinning thread may change a container's type. A collator's batch is pinned as it is uploaded.
-            is_plain = loader.collate_fn in (default_collate, batches.collate)
+            is_plain = not has_own_collator(loader)
             self._workers = DataLoader(
                 _Load(loader, self.skips_bad_samples),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._orders,
                 collate_fn=_unchanged,
                 num_workers=loader.num_workers,
-                worker_init_fn=_StartWorker(loader.worker_init_fn),
+                worker_init_fn=StartWorker(loader.worker_init_fn),
                 # A worker that stays has a copy of the dataset, which `set_epoch` does not reach.
                 persistent_workers=loader.persistent_workers and not hasattr(loader.dataset, "set_epoch"),
                 prefetch_factor=loader.prefetch_factor,
@@ -141,12 +125,3 @@ class Fetcher:
     def close(self) -> None:
         """Let the workers end."""
         self._workers = None
-
-
-def with_fresh_workers(loader: Any) -> Any:
-    """A stream's loader whose workers start anew for each pass: a continued run cannot have the old ones."""
-    if type(loader) is not DataLoader or loader.num_workers == 0:
-        return loader
-    twin = copy.copy(loader)
-    vars(twin).update(persistent_workers=False, worker_init_fn=_StartWorker(loader.worker_init_fn))
-    return twin

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader
 from trainer.core import batches, rng, samples, transfer
 from trainer.core.signals import Interrupted
 from trainer.data.content import length_of
-from trainer.data.fetch import with_fresh_workers
 from trainer.data.replay_progress import ReplayProgress
 from trainer.data.source import Item, Source, has_state
 from trainer.data.stream_state import WorkerStream, has_shuffle_buffer, has_state_in_workers
 from trainer.data.stream_units import stream_units
+from trainer.data.workers import Counted, for_one_pass
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
@@ -55,6 +55,7 @@ class StreamSource(Source):
         self._at_start: dict[str, Any] = {}
         self._at_position: dict[str, Any] | None = None
         self._after_taken: dict[str, Any] | None = None  # what `_at_position` will be after the commit
+        self._just_loaded: dict[str, Any] | None = None  # a stream may not show its new state until it is read
         self._as_given: dict[str, Any] | None = None  # known once a pass has started from no saved state
 
     def rewind(self) -> None:
@@ -78,7 +79,7 @@ class StreamSource(Source):
 
     def _open(self, epoch: int, saved: dict[str, Any] | None) -> None:
         midway = saved is not None and saved["epoch"] == epoch
-        self._broken_off = self._first_batch = self._after_taken = None
+        self._broken_off = self._first_batch = self._after_taken = self._just_loaded = None
         self._ahead.start_over()
         self._loaded.clear()
         self._units.clear()
@@ -109,7 +110,7 @@ class StreamSource(Source):
             self._compare_first_batch(saved.get("first_batch"))
 
     def _iterate(self) -> Iterator[Any]:
-        return iter(self._in_workers or with_fresh_workers(self.loader))
+        return iter(self._in_workers or for_one_pass(self.loader))
 
     def _let_workers_go(self) -> None:
         if self._in_workers is not None:
@@ -140,6 +141,7 @@ class StreamSource(Source):
         at_position = saved["at_position"]
         if at_position and (self._can_jump_to(at_position) or saved["ended"]):
             self._restore(self._generators, self._stateful, at_position)
+            self._just_loaded = at_position
             self._samples_used = self._samples_read = saved["samples"]
             self._ended = saved["ended"]
             self._iterator = None if self._ended else self._iterate()
@@ -197,6 +199,7 @@ class StreamSource(Source):
         if len(self._loaded) >= count or self._ended or self._iterator is None:
             return
         iterator, self._iterator = self._iterator, None  # after an error it is replayed
+        self._just_loaded = None
         with self._own_rng():
             while len(self._loaded) < count:
                 try:
@@ -209,15 +212,22 @@ class StreamSource(Source):
                 except Interrupted as signalled:
                     self._broken_off, self._at_position = signalled, None  # it may have reset its state at its end
                     raise
-                size = samples.count(batch, self._hint).samples
-                if not self._samples_read and not self._restarts:
-                    self._first_batch = (size, batches.fingerprint(batch))
-                self._loaded.append((transfer.pinned(batch) if self._pin else batch, size, self._hint))
-                self._units.append(stream_units(batch))
-                self._samples_read += size
-                if self._workers > 1 and len(self._first_prints) <= self._workers:
-                    self._compare_workers(batch)
+                self._keep(batch)
         self._iterator = iterator
+
+    def _keep(self, batch: Any) -> None:
+        if isinstance(batch, Counted):
+            batch, size = batch
+            hint: int | None = size
+        else:
+            size, hint = samples.count(batch, self._hint).samples, self._hint
+        if not self._samples_read and not self._restarts:
+            self._first_batch = (size, batches.fingerprint(batch))
+        self._loaded.append((transfer.pinned(batch) if self._pin else batch, size, hint))
+        self._units.append(stream_units(batch))
+        self._samples_read += size
+        if self._workers > 1 and len(self._first_prints) <= self._workers:
+            self._compare_workers(batch)
 
     def _compare_workers(self, batch: Any) -> None:
         """The workers take turns, so the first batches are one of each. The next shows that batches differ at all."""
@@ -285,7 +295,7 @@ class StreamSource(Source):
         return not self._loaded
 
     def _snapshot(self) -> dict[str, Any]:
-        return {**self._capture(self._generators, self._stateful), "rng": self._rng}
+        return self._just_loaded or {**self._capture(self._generators, self._stateful), "rng": self._rng}
 
     def length(self) -> int | None:
         if not self._lengths:  # the answer is the same on every process, since a schedule may be sized by it

@@ -3,17 +3,29 @@
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core import rng
-from trainer.core.signals import shield_worker
 from trainer.data.source import has_state
+from trainer.data.workers import StandIn, for_one_pass
 
 _DEEPEST = 64
 _FEW = 64  # entries of a list or dict that may hold streams
+_LOADER_SETTINGS = (
+    "batch_size",
+    "drop_last",
+    "num_workers",
+    "collate_fn",
+    "worker_init_fn",
+    "pin_memory",
+    "timeout",
+    "generator",
+    "prefetch_factor",
+    "multiprocessing_context",
+)
 
 
 def has_shuffle_buffer(thing: object) -> bool:
@@ -45,42 +57,33 @@ def has_state_in_workers(loader: Any) -> bool:
     return is_stream and is_ordered and loader.num_workers > 0 and has_state(loader.dataset)
 
 
-class _InWorker(IterableDataset[Any]):
+class _InWorker(StandIn, IterableDataset[Any]):
     """A worker's stream. Its state also has the worker's random generators, and whether it has ended."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self._has_ended = False
+        self._just_loaded: dict[str, Any] | None = None  # a stream may not show its new state until it is read
 
     def __iter__(self) -> Iterator[Any]:
         return iter(()) if self._has_ended else self._until_the_end(iter(self.dataset))
 
     def _until_the_end(self, samples: Iterator[Any]) -> Iterator[Any]:
+        self._just_loaded = None
         yield from samples
         self._has_ended = True
 
     def state_dict(self) -> dict[str, Any]:
         """In a tuple, which torchdata passes on whole."""
+        if self._just_loaded is not None:
+            return self._just_loaded
         return {"whole": (copy.deepcopy(self.dataset.state_dict()), rng.capture(), self._has_ended)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         own, generators, self._has_ended = state["whole"]
         self.dataset.load_state_dict(copy.deepcopy(own))
         rng.restore(generators)
-
-
-class _StartWorker:
-    """Sets a worker up, then runs the user's `worker_init_fn`. It can be pickled."""
-
-    def __init__(self, users_own: Callable[[int], None] | None) -> None:
-        self._users_own = users_own
-
-    def __call__(self, worker_id: int) -> None:
-        shield_worker()
-        info: Any = get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own dataset here
-        if self._users_own is not None:
-            self._users_own(worker_id)
+        self._just_loaded = dict(state)
 
 
 class WorkerStream:
@@ -94,14 +97,11 @@ class WorkerStream:
     def __iter__(self) -> Iterator[Any]:
         from torchdata.stateful_dataloader import StatefulDataLoader
 
-        names = ("batch_size", "drop_last", "num_workers", "collate_fn", "pin_memory", "timeout", "generator")
-        settings = {
-            name: getattr(self._loader, name) for name in (*names, "prefetch_factor", "multiprocessing_context")
-        }
+        loader = for_one_pass(self._loader)
+        settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call
-            start = _StartWorker(self._loader.worker_init_fn)
-            running = StatefulDataLoader(_InWorker(self._loader.dataset), worker_init_fn=start, **settings)
+            running = StatefulDataLoader(_InWorker(loader.dataset), **settings)
         running.load_state_dict(copy.deepcopy(self._waiting.get("loader", {})))
         batches = iter(running)
         self._running, self._waiting = running, {}

@@ -5,11 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch.utils.data import Subset
+
 from trainer.core import rng
 from trainer.data.content import length_of
 
 _NOTE = re.compile(r"Reading sample .* failed\..*")
-_PLACES = [int(f"{number:05b}"[::-1], 2) / 32 for number in range(1, 32)]  # 1/2, 1/4, 3/4, 1/8 and so on
+# Steps of the golden ratio spread evenly, and fall in with no period, such as each hundredth sample.
+_PLACES = [number * (5**0.5 - 1) / 2 % 1 for number in range(1, 32)]
 _ENOUGH_IN_A_ROW = 4
 
 
@@ -46,13 +49,23 @@ def read_samples(dataset: Any, indices: Sequence[Any], skips: bool, together: bo
             samples.append(dataset[index])
         except Exception as error:
             if not skips or isinstance(error, MemoryError):
-                error.add_note(f'Reading sample {index} failed. With on_bad_sample="skip" it would be left out.')
+                remedy = 'With on_bad_sample="skip" it would be left out.'
+                error.add_note(f"Reading sample {index} failed. {_origin(dataset, index)}{remedy}")
                 raise
-            failed.append((index, repr(error)[:300]))
+            failed.append((index, _origin(dataset, index) + repr(error)[:300]))
     if failure is not None and not failed:  # no one sample is to blame
         raise failure
     is_gone = any(isinstance(index, numbers.Integral) for index, _ in failed) and _fails_mostly(dataset)
     return samples, [Unreadable(index, error, is_gone) for index, error in failed]
+
+
+def _origin(dataset: Any, index: Any) -> str:
+    """After `random_split`, the index is not the one by which the user knows the sample."""
+    inner: Any = dataset
+    while isinstance(inner, Subset) and isinstance(index, numbers.Integral) and 0 <= int(index) < len(inner):
+        index = inner.indices[int(index)]
+        inner = inner.dataset
+    return "" if inner is dataset else f"It is sample {index} of the whole {type(inner).__name__}. "
 
 
 def _fails_mostly(dataset: Any) -> bool:

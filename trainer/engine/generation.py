@@ -2,6 +2,7 @@
 
 import logging
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from trainer.core.methods import parameter_names
 from trainer.core.state import StepContext
 from trainer.core.text import printable
 from trainer.engine.protocols import Result, StepFunction
-from trainer.errors import SettingError
+from trainer.errors import SettingError, nearest
 from trainer.parallel.strategy import Strategy
 from trainer.tasks import LanguageModel, Seq2Seq, Task
 
@@ -21,6 +22,7 @@ TEXT_KEYS = ("predictions", "references")
 _NEW_TOKENS = 256
 _SHORT_BY_DEFAULT = 20  # Transformers' own max_length, at which most outputs would be cut off
 _EXAMPLES = 5
+_NEAR = 0.85
 
 
 def check_task(model: nn.Module, task: Task | None) -> None:
@@ -30,8 +32,23 @@ def check_task(model: nn.Module, task: Task | None) -> None:
             f"Seq2Seq is for an encoder-decoder with a generate method, unlike {type(model).__name__}. "
             "For a causal language model, pass task=LanguageModel()."
         )
+    if isinstance(task, Seq2Seq) and (config := getattr(model, "generation_config", None)) is not None:
+        _refuse_misspelt(task.generate_arguments, model, config)
     if type(task) is LanguageModel and is_encoder_decoder is True:
         log.warning("The model is an encoder-decoder. Pass task=Seq2Seq(tokenizer), which also generates.")
+
+
+def _refuse_misspelt(arguments: Iterable[str], model: Any, config: Any) -> None:
+    """`generate` would do so only in the first evaluation. It passes on names that we cannot list."""
+    base = _base_of(model)
+    known = {*vars(config), *parameter_names(base.generate), *parameter_names(base.forward)}
+    for name in arguments:
+        if name not in known and (meant := nearest(name, known, _NEAR)):
+            raise SettingError(f"Unknown generate argument {name!r}. Did you mean {meant!r}?")
+
+
+def _base_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 class Generation:
@@ -43,8 +60,8 @@ class Generation:
         self._context = context
         self._generate = strategy.around_step(model, self._generated)
         self._in_step = {"synced_gpus": True} if strategy.splits_weights else {}  # each token takes a collective
-        base = model.get_base_model() if hasattr(model, "peft_config") else model
-        self._inputs = {name for name in parameter_names(base.forward) if not name.startswith(("label", "decoder_"))}
+        accepted = parameter_names(_base_of(model).forward)
+        self._inputs = {name for name in accepted if not name.startswith(("label", "decoder_"))}
         self._examples: list[tuple[str, str]] = []
 
     def after(self, step: StepFunction) -> StepFunction:
@@ -52,7 +69,9 @@ class Generation:
             labels = self._task.labels(batch)
             labels = batches.labels_of(batch) if labels is None else labels
             result = step(batch)
-            texts = self._task.decode(self._generate(batch)), self._task.decode(labels)
+            generated = self._generate(batch)
+            first_of_each = generated[:: max(1, len(generated) // len(labels))]  # with num_return_sequences
+            texts = self._task.decode(first_of_each), self._task.decode(labels)
             if not self._context.is_padding:
                 self._examples += list(zip(*texts, strict=False))[: _EXAMPLES - len(self._examples)]
             return dict(zip(TEXT_KEYS, texts, strict=True)) | result

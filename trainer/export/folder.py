@@ -184,7 +184,9 @@ def _save_pretrained(folder: Path, model: nn.Module, weights: dict[str, Any]) ->
     if "state_dict" in accepted or hasattr(model, "peft_config"):
         # Transformers would go back to the names of its older releases, which `restore_path` could not match.
         options = {"save_original_format": False} if "save_original_format" in accepted else {}
-        save(str(folder), state_dict=dict(weights), **options)
+        is_derived = hasattr(model, "prompt_encoder")  # PEFT then runs the model, whatever the state_dict
+        with swapped_in(model, weights if is_derived else None):
+            save(str(folder), state_dict=dict(weights), **options)
     elif any(map(is_sharded, model.parameters())):  # it would write this process's shards
         return False
     else:

@@ -2,15 +2,15 @@
 
 import json
 import logging
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainer.core import storage
-from trainer.core.weights import is_sharded, plain_parameters, plain_state
+from trainer.core.weights import swapped_in
+from trainer.export import adapters
 from trainer.export import weights as export_weights
 from trainer.export.install import files_in
 
@@ -30,8 +30,8 @@ def _is_of(library: str, thing: object) -> bool:
 
 def describe(model: Any) -> dict[str, Any]:
     """For a checkpoint's `about_model`: the text of the model's config files, and the adapter's tensors."""
-    if hasattr(model, "peft_config") and isinstance(name := getattr(model, "active_adapter", None), str):
-        return {"pretrained": _describe_adapter(model, name)}
+    if (active := adapters.active_adapter(model)) is not None:
+        return {"pretrained": adapters.describe(model, active)}
     if not (_is_of("transformers", model) and _is_of("transformers", getattr(model, "config", None))):
         return {}
     name = type(model).__name__.removeprefix("FSDP")
@@ -42,21 +42,12 @@ def describe(model: Any) -> dict[str, Any]:
     return {"pretrained": {"files": {file: json.dumps(data, indent=2) for file, data in configs.items()}}}
 
 
-def _describe_adapter(model: Any, name: str) -> dict[str, Any]:
-    """Each of the adapter's tensors is given by its name in the model, or itself if PEFT derives it."""
-    import peft
-
-    # PEFT would gather a sharded tensor, and only its name is wanted.
-    state = {k: torch.empty(v.shape, device="meta") if is_sharded(v) else v for k, v in plain_state(model).items()}
-    names = {id(tensor): key for key, tensor in state.items()}
-    own = peft.get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
-    adapter = {key: names.get(id(tensor), tensor) for key, tensor in own.items()}
-    taken = {each for each in adapter.values() if isinstance(each, str)}
-    trained = (key for key, each in plain_parameters(model).items() if each.requires_grad)
-    adapter |= {key: key for key in trained if key not in taken and name not in key.split(".")}
-    config = model.peft_config[name].to_dict() | {"inference_mode": True}
-    text = json.dumps(config, indent=2, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
-    return {"files": {"adapter_config.json": text}, "adapter": adapter}
+def derived_anew(about: dict[str, Any], model: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """`about_model` for other weights than the model's own."""
+    if not adapters.has_derived_tensors(about.get("pretrained", {})):
+        return about
+    with swapped_in(model, weights):
+        return about | describe(model)
 
 
 def keep_tokenizer(tokenizer: Any, run_folder: str) -> None:
@@ -72,8 +63,7 @@ def keep_tokenizer(tokenizer: Any, run_folder: str) -> None:
 
 
 def only_adapter(described: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
-    names = (each for each in described["adapter"].values() if isinstance(each, str))
-    return {name: weights[name] for name in names if name in weights}
+    return {name: weights[name] for name in adapters.tensor_names(described) if name in weights}
 
 
 def write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
@@ -85,6 +75,9 @@ def write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Any]
         return
     tensors = {key: weights.get(each) if isinstance(each, str) else each for key, each in adapter.items()}
     export_weights.write(folder / _ADAPTER_FILE, {key: each for key, each in tensors.items() if each is not None})
+    for name, other in described.get("others", {}).items():  # where PEFT puts them
+        (inner := folder / re.sub(r"[^\w-]", "_", name)).mkdir()
+        write(inner, other, weights)
 
 
 def copy_tokenizer(run_folder: str, folder: Path) -> None:

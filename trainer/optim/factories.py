@@ -71,7 +71,10 @@ def _read(value: Any, parameter: inspect.Parameter, setting: str) -> Any:
         if word not in BOOLEANS:
             raise SettingError(f"{setting}: {parameter.name} must be true or false, not {value!r:.80}.")
         return BOOLEANS[word]
-    return value if isinstance(parameter.default, str) else parse_number(value)
+    number = value if isinstance(parameter.default, str) else parse_number(value)
+    if isinstance(number, str) and parameter.name.endswith("_steps"):
+        raise SettingError(f"{setting}: {parameter.name} must be a number, without a unit, not {value!r:.80}.")
+    return number
 
 
 def _construct(cls: type, first: Any, arguments: Mapping[str, Any], setting: str) -> Any:

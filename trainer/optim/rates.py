@@ -7,7 +7,7 @@ from trainer.core import torch_internals
 from trainer.optim.optimization import Optimization
 
 _GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
-_SCHEDULE_RATES = ("base_lrs", "max_lrs", "learning_rates")
+_SCHEDULE_RATES = ("base_lrs", "max_lrs", "min_lrs", "eta_min", "learning_rates")
 
 
 def base_rate(optimization: Optimization) -> float:
@@ -29,6 +29,8 @@ def change_rate(optimization: Optimization, old: float, new: float) -> None:
         for name in _SCHEDULE_RATES:
             if isinstance(rates := vars(scheduler).get(name), list | tuple):
                 setattr(scheduler, name, type(rates)(map(scaled, rates)))
+            elif isinstance(rates, float):
+                setattr(scheduler, name, scaled(rates))
         torch_internals.set_last_rates(scheduler, [group["lr"] for group in groups])
 
 

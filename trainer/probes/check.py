@@ -18,9 +18,9 @@ from trainer.engine.attempt import UpdateResult
 from trainer.hooks.dispatcher import Dispatcher, Listener
 from trainer.optim.optimization import Optimization
 from trainer.probes.digests import Digests
+from trainer.probes.ending import Ending
 from trainer.probes.gradients import Batch, GradientMeter
 from trainer.probes.learning import LearningWatch
-from trainer.probes.probe import Ending
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.model_state import OutsideParameters
 from trainer.run.observer import Observer
@@ -160,8 +160,9 @@ class CheckProbe(Observer):
                     whole, halves = meter.measure([batch]), meter.measure(meter.cut(batch, -(-size // 2)))
                     if whole.has_drawn:
                         return None, "The step draws random numbers even in eval mode."
-                    apart = meter.norm([a - b for a, b in zip(whole.gradient, halves.gradient, strict=True)])
-                    gaps += [apart / norm] if 0 < (norm := meter.norm(whole.gradient)) < math.inf else []
+                    for expected, actual in zip(whole.gradients, halves.gradients, strict=True):
+                        apart = meter.norm([a - b for a, b in zip(expected, actual, strict=True)])
+                        gaps += [apart / norm] if 0 < (norm := meter.norm(expected)) < math.inf else []
         except (UncuttableError, RuntimeError, ValueError) as error:
             return None, f"The halves of a batch could not be run in eval mode: {error}"
         if not gaps:

@@ -21,10 +21,10 @@ Batch = tuple[Any, int | None]  # with the number of samples that the loader put
 
 
 class Measured(NamedTuple):
-    """The gradient is the first optimizer's. With sharding, it is this process's part."""
+    """With sharding, the gradients are this process's part."""
 
-    loss: float
-    gradient: list[torch.Tensor]
+    loss: float  # the sum, if the optimizers have one each
+    gradients: list[list[torch.Tensor]]  # by optimizer, all at the same weights
     has_drawn: bool  # from a random generator
 
 
@@ -69,30 +69,41 @@ class GradientMeter:
         window = trial.weigher.window_of([(copy.deepcopy(batch), 1, hint) for batch, hint in batches], None)
         window.total_weight *= self._processes.world_size if self.is_joint else 1
         losses: list[float] = []
-        gradient: list[torch.Tensor] = []
+        gradients: dict[int, list[torch.Tensor]] = {}
         before, drawn = rng.RngSnapshot(optimization.device), set()
 
-        def take_gradient(trainer: object = None) -> None:
+        def take(index: int) -> None:
             drawn.update(rng.RngSnapshot(optimization.device).moved_since(before))
-            for each in optimization.parameters(0):
-                own = torch.zeros(()) if each.grad is None else local_part(each.grad).to_dense()
-                gradient.append(own.detach().to("cpu", copy=True))
-            raise _GradientIsComplete
+            gradients.setdefault(index, [_gradient_of(each) for each in optimization.parameters(index)])
+
+        def take_in_place_of_stepping(trainer: object) -> None:
+            take(index := self._context.optimizer_idx)
+            if len(gradients) == optimization.count:
+                raise _GradientIsComplete
+            for each in optimization.parameters(index):
+                each.grad = None  # so that it stays as it is
 
         listeners = {
             "after_loss": Listener(lambda _: losses.append(float(self._context.result["loss"].detach())), "meter"),
-            "before_update": Listener(take_gradient, "meter"),
+            "before_update": Listener(take_in_place_of_stepping, "meter"),
         }
         optimization.zero_all()
         with trial.hooks.listening(listeners), contextlib.suppress(_GradientIsComplete):
             start = trial.state.progress
             trial.updater.run(window)
             trial.state.enter_step(start, 0)
-            take_gradient()  # no optimizer has stepped, as in the middle of a model's own accumulation
+            for index in range(optimization.count):  # any that has not stepped, as in a model's own accumulation
+                take(index)
         optimization.update_scale(keep=True)
         optimization.zero_all()
-        return Measured(losses[0] if losses else math.nan, gradient, bool(drawn))
+        in_order = [gradients[index] for index in range(optimization.count)]
+        return Measured(sum(losses) if losses else math.nan, in_order, bool(drawn))
 
     def norm(self, tensors: list[torch.Tensor]) -> float:
         squares = sum(float(torch.linalg.vector_norm(each.abs(), dtype=torch.float64).square()) for each in tensors)
         return math.sqrt(self._processes.sum([squares])[0] / self._replicas if self.is_joint else squares)
+
+
+def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
+    own = torch.zeros(()) if parameter.grad is None else local_part(parameter.grad).to_dense()
+    return own.detach().to("cpu", copy=True)

@@ -20,10 +20,10 @@ from trainer.data.counter import UncuttableError
 from trainer.data.source import Feed
 from trainer.data.window import Window
 from trainer.engine.attempt import UpdateResult
-from trainer.logging.files import JSONL_FILE, read_rows
 from trainer.probes.digests import digest
+from trainer.probes.ending import Ending
 from trainer.probes.gradients import GradientMeter
-from trainer.probes.probe import Ending
+from trainer.probes.records import compared_rows, first_departure
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.commands import Commands
 from trainer.run.launch import Launch
@@ -31,7 +31,6 @@ from trainer.run.model_state import Weights
 from trainer.run.observer import Observer
 
 _OF_AN_UPDATE = ("nonfinite", "spike")
-_RECORDED_VALUES = ("train/loss", "train/grad_norm")
 
 
 class ReplayProbe(Observer):
@@ -58,6 +57,7 @@ class ReplayProbe(Observer):
         self._checkpointer = checkpointer
         self._commands = commands
         self._folder = launch.open_folder().local
+        self._first_step = 0
         self._start: int | None = None  # of the update that has the step
         self._has_saved = False
         self._has_updated = False
@@ -66,6 +66,7 @@ class ReplayProbe(Observer):
 
     def fit_opened(self) -> None:
         self._ending.note(has_begun=True)
+        self._first_step = self._state.steps_done
         self._commands.follow_record(read_events(self._order.run))
         recorded = next((each.get("weights") for each in read_starts(self._order.run) if not each["step"]), None)
         if not self._order.start and recorded not in (None, checksum_of_model(self._model)):
@@ -95,7 +96,7 @@ class ReplayProbe(Observer):
                     for number, single in enumerate(singles):
                         measured = self._meter.measure([single])
                         index = places[number] if len(places) == len(singles) else None
-                        norm = self._meter.norm(measured.gradient)
+                        norm = self._meter.norm([each for own in measured.gradients for each in own])
                         found.append({"index": index, "loss": measured.loss, "grad_norm": norm})
         except (UncuttableError, RuntimeError, ValueError) as error:
             self._ending.note(note=f"The samples cannot be run one by one, in eval mode: {error}")
@@ -128,7 +129,7 @@ class ReplayProbe(Observer):
 
     def at_safe_point(self) -> bool:
         if self._has_updated:
-            self._ending.finish(matches=self._matches())
+            self._finish(self._matches())
         if self._order.save and self._state.steps_done == self._order.step and not self._has_saved:
             self._save()
         return False
@@ -137,8 +138,16 @@ class ReplayProbe(Observer):
         step = self._state.steps_done
         if self._order.save and step == self._order.step:
             self._save()
-            self._ending.finish(step=step, samples=[], matches=None, note="The run ends here, so no update follows.")
+            self._ending.note(step=step, samples=[], note="The run ends here, so no update follows.")
+            self._finish(None)
         self._ending.finish(refusal=f"The run ends at step {step}, before any update with this step.")
+
+    def _finish(self, matches: bool | None) -> NoReturn:
+        """A step may have no record of its own, and still follow one that came out differently."""
+        steps = range(self._first_step, self._state.steps_done)
+        if self._processes.is_main and (departure := first_departure(self._order.run, self._folder, steps)):
+            self._ending.finish(matches=False, note=departure)
+        self._ending.finish(matches=matches)
 
     def _save(self) -> None:
         self._has_saved = True
@@ -160,10 +169,7 @@ class ReplayProbe(Observer):
         theirs, ours = self._events_in(run), self._events_in(self._folder)
         if theirs:
             agreements.append(bool(ours) and all(each in theirs for each in ours))
-        theirs_row, our_row = (_row_at(each, end) for each in (run, self._folder))
-        for name in _RECORDED_VALUES:
-            if name in theirs_row and name in our_row:
-                agreements.append(repr(theirs_row[name]) == repr(our_row[name]))
+        agreements += compared_rows(run, self._folder).get(end, [])
         if storage.is_file(after := storage.join(run, f"checkpoint_{end}.pth")):
             saved = checkpoint_format.read(after, with_shards=False, mapped=True)
             if not saved.get("shards") and str(saved["state"]["phase"]) == "training":
@@ -175,7 +181,3 @@ class ReplayProbe(Observer):
     def _events_in(self, folder: storage.Location) -> list[Event]:
         own = (each for each in read_events(folder) if each["step"] == self._start and each["kind"] in _OF_AN_UPDATE)
         return [{key: each.get(key) for key in ("kind", "samples", "grad_norm", "weights")} for each in own]
-
-
-def _row_at(folder: storage.Location, step: int) -> dict[str, Any]:
-    return {k: v for row in read_rows(storage.join(folder, JSONL_FILE)) if row["step"] == step for k, v in row.items()}

@@ -1,5 +1,8 @@
 """Checking that a run trains what it seems to. The checks run after an epoch's first update, and at its end."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +26,7 @@ class Audit:
         self.is_due = False  # after the next applied update
         self._sums: dict[int, float] = {}  # of each parameter without an optimizer, at the epoch's start
         self._zero_since: dict[int, int] = {}  # by optimizer: the update at which its rate was first seen at 0
+        self._change: tuple[float, float] | None = None  # the rate before and after, until an update has used it
 
     def start_epoch(self) -> None:
         self._sums = {id(each): _sum(each) for each in self._without_optimizer().values()}
@@ -36,6 +40,27 @@ class Audit:
         if not self._is_manual:  # a model that accumulates by itself may not have stepped all that it will
             self._check_parameters()
         self.check_rates()
+        self._check_change()
+
+    @contextlib.contextmanager
+    def changing_rate(self) -> Iterator[None]:
+        before = self._rate()
+        yield
+        if not self._optimization.schedules:  # which would move it on
+            self._change, self.is_due = (before, self._rate()), True
+
+    def _rate(self) -> float:
+        return float(self._optimization.optimizers[0].param_groups[0]["lr"])
+
+    def _check_change(self) -> None:
+        change, self._change = self._change, None
+        if change and abs(self._rate() - change[0]) < abs(self._rate() - change[1]):
+            self._notices.warn(
+                "The learning rate was changed to %.3g, and your own code has set it back to %.3g. Let that code scale "
+                "the optimizer's current rate, or use an lr_scheduler.",
+                change[1],
+                self._rate(),
+            )
 
     def end_epoch(self) -> None:
         self._check_optimizers()

@@ -231,6 +231,7 @@ class Checkpointer:
             trained = contents["model"]
             contents |= {"model": with_averages(self._model, trained, overrides), "training_model": trained}
             contents["evaluation_weights"] = {}
+            contents["about_model"] = pretrained.derived_anew(contents["about_model"], self._model, overrides)
         name = f"best_model_{state.steps_done}.pth"
         entry = {**vars(self._target), "value": value, "step": state.steps_done, "epoch": state.epoch, "file": name}
         best = ranking.joined(self.store.best, entry, self._target.improves, self._config.save_n_best)

@@ -1,12 +1,14 @@
 """What this launch is: its settings, its processes, and the run that it continues, if any."""
 
 import contextlib
+import json
 import logging
 import os
 import sys
 import tempfile
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -59,6 +61,8 @@ class _Start(NamedTuple):
 class Launch:
     """Owns the settled settings, the processes and the run folder. It makes no folder until asked to."""
 
+    _BRANCH_KEYS = ("branched_from", "branch_settings")
+
     def __init__(
         self,
         args: TrainerArgs | None,
@@ -98,7 +102,7 @@ class Launch:
         self.folder: RunFolder | None = None
         self.continues_in_place = False  # in the folder of an earlier launch
         self.is_branching = False  # into a new folder, from that of an earlier launch
-        self._origin: dict[str, Any] = {"started": time.time(), "branched_from": None}  # of the run
+        self._origin: dict[str, Any] = {"started": time.time(), **dict.fromkeys(self._BRANCH_KEYS)}  # of the run
         self.log_files: list[str] = []
         self.checkpoint_path: str | None = None
         self._saved: dict[str, Any] | None = None
@@ -165,7 +169,7 @@ class Launch:
         if path is not None and self.checkpoint_path is not None:
             self._origin = {key: (earlier or {}).get(key) for key in self._origin}
         elif self._wants_branch and self.checkpoint_path is not None:
-            self._origin["branched_from"] = self._branch_point
+            self._origin |= self._as_branch()
         if self.checkpoint_path is not None:
             self._merge(stored, earlier)
         if self.order is not None and self.order.run:
@@ -182,9 +186,12 @@ class Launch:
     def _wants_branch(self) -> bool:
         return bool(self._own_argument("branch"))
 
-    @property
-    def _branch_point(self) -> str:
-        return storage.without_credentials(storage.normalise(self.args.continue_path))
+    def _as_branch(self) -> dict[str, Any]:
+        """What tells this command's branch from others. Ask before the run's stored settings are merged in."""
+        start = storage.without_credentials(storage.normalise(self.args.continue_path))
+        settings = {name: value for name, value in as_data(self.config).items() if name not in _OF_THIS_LAUNCH}
+        text = json.dumps([settings, self.args.grad_accum_steps], sort_keys=True)
+        return dict(zip(self._BRANCH_KEYS, (start, zlib.crc32(text.encode())), strict=True))
 
     def _search(self) -> _Start:
         start, is_branching = self._starting_point()
@@ -229,7 +236,7 @@ class Launch:
         trial = self._trial_settings().items()
         runs = [each for each in named if all(each.launch.get(name, value) == value for name, value in trial)]
         if args.continue_path:  # the same command has made its branch before
-            made = [each for each in runs if each.step >= 0 and each.launch.get("branched_from") == self._branch_point]
+            made = [each for each in runs if each.step >= 0 and self._as_branch().items() <= each.launch.items()]
             return (made[0].path, False) if made else (storage.normalise(args.continue_path), True)
         # A branch has the name of its original, whose command this is.
         runs = [each for each in runs if not each.launch.get("branched_from")] or runs

@@ -16,7 +16,7 @@ from trainer.core.modes import taking_trained_state, trained_state
 from trainer.core.parts import Stateful
 from trainer.core.weights import load_plain_state, plain_name, plain_parameters, plain_state
 from trainer.errors import CheckpointError
-from trainer.export import pretrained
+from trainer.export import adapters, pretrained
 from trainer.optim.optimization import Optimization
 
 
@@ -51,7 +51,9 @@ class Weights(Stateful):
         state = trained_state(self._model)
         if self._config.save_frozen:
             return {"model": state}
-        frozen = [name for name, each in _plain_parameters(self._model).items() if not each.requires_grad]
+        parameters = _plain_parameters(self._model)
+        needed = {id(parameters.get(name)) for name in adapters.beyond_the_base(self._model)}  # under any tied name
+        frozen = [name for name, each in parameters.items() if not (each.requires_grad or id(each) in needed)]
         sums = {k: v for k, v in checksums_of(self._model, frozen).items() if v == self._base.get(k)}
         kept = {name: value for name, value in state.items() if name not in sums}
         return {"model": kept} | ({"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {})

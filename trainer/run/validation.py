@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator
 
 from trainer.config import TrainerConfig, quick_view
@@ -34,6 +35,9 @@ class Latest:
     running: Averages | None = None  # this process's
     means: dict[str, float] | None = None
     steps: int = 0
+
+
+log = logging.getLogger("trainer")
 
 
 class Validation:
@@ -87,6 +91,14 @@ class Validation:
         """Whether the current epoch ends with an evaluation."""
         is_due = self._config.run_eval or self._durations.is_due_after("evaluate_every", self._state.epoch + 1)
         return is_due and self.has_data
+
+    def warn_if_never_run(self) -> None:
+        history = self._state.history
+        if self.is_on and not self._config.run_eval and history and not any(each["eval"] for each in history):
+            log.warning(
+                "The run has ended before evaluate_every=%r came due. It was never evaluated, and has no best model.",
+                self._config.evaluate_every,
+            )
 
     def is_due(self, steps_before: int) -> bool:
         by_duration = self._durations.is_due("evaluate_every")

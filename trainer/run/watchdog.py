@@ -53,6 +53,8 @@ class Watchdog:
         self._folder = folder
         self._events = events
         self._signals = signals
+        if config.on_stall == "exit" and not config.stall_minutes:
+            log.warning('on_stall="exit" has no effect with stall_minutes=0.')
         self._thread_id = threading.get_ident()
         self._seen: object = None
         self._idle = 0.0  # seconds
@@ -127,6 +129,8 @@ class Watchdog:
 
     def _report(self, notes: dict[int, dict[str, Any]], frozen: list[int]) -> None:
         step, doing = self._state.steps_done, self._clock.now[0] or "running a hook or the script's own code"
+        if self._world_size > 1 and notes[self._rank]["waits"]:
+            doing = f"{doing}, or waiting for the others"
         lowest = min(note["step"] for note in notes.values())
         busy = [rank for rank, note in sorted(notes.items()) if not note["waits"]]
         behind = frozen or busy or [rank for rank, note in sorted(notes.items()) if note["step"] == lowest]

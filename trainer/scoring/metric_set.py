@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import logging
 import numbers
 import re
@@ -20,6 +21,7 @@ from trainer.scoring.averages import Term
 log = logging.getLogger("trainer")
 
 OPTIMIZER_LOSS = re.compile(r"loss_\d+")
+_NESTED_TEXTS = re.compile(r"([\w.]*(Sequence|[Ll]ist)\[){2}str]]")
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,11 @@ class MetricSet:
         return twin
 
     def update_objects(self, inputs: dict[str, Any]) -> None:
-        for name, pair in inputs.items():
-            self._objects[name].metric.update(*pair)
+        for name, (predictions, labels) in inputs.items():
+            metric = self._objects[name].metric
+            if isinstance(labels, list | tuple) and _takes_several_references(metric):
+                labels = [[each] if isinstance(each, str) else each for each in labels]
+            metric.update(predictions, labels)
 
     def reset_objects(self) -> None:
         for entry in self._objects.values():
@@ -143,15 +148,27 @@ class MetricSet:
     def mode_of(self, name: str) -> str:
         """Whether a measure is better at its "min" or its "max"."""
         name = name if name in self._direction else name.rpartition("/")[2]  # of one evaluation set
-        higher = self._direction.get(name)
+        owners = (each for each in self._objects if name.startswith(f"{each}_"))  # one may give several values
+        is_part = name not in self._direction and not _sounds_bad(name)
+        higher = self._direction.get(max(owners, key=len, default=name) if is_part else name)
         higher = getattr(BY_NAME.get(name), "higher_is_better", None) if higher is None else higher
-        if higher is None and "loss" not in name.lower() and "err" not in name.lower():
+        if higher is None and not _sounds_bad(name):
             log.warning("The lowest %s counts as the best. If higher is better, set target_mode='max'.", name)
         return "max" if higher else "min"
 
 
 def _is_loss(name: str) -> bool:
     return name == "loss" or OPTIMIZER_LOSS.fullmatch(name) is not None
+
+
+def _sounds_bad(name: str) -> bool:
+    return "loss" in name.lower() or "err" in name.lower()
+
+
+def _takes_several_references(metric: Any) -> bool:
+    """As BLEU does, which would take each letter of a bare string for a reference."""
+    parameters = list(inspect.signature(metric.update).parameters.values())
+    return len(parameters) > 1 and _NESTED_TEXTS.fullmatch(str(parameters[1].annotation)) is not None
 
 
 def _named(name: str) -> Any:

@@ -1,0 +1,86 @@
+"""Which of a PEFT model's tensors make up its adapters, and under which names PEFT reads them."""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from trainer.core.weights import is_sharded, plain_parameters, plain_state
+
+
+def active_adapter(model: Any) -> str | None:
+    """Of a `PeftModel`, or of a Transformers model after `add_adapter`."""
+    if getattr(model, "_hf_peft_config_loaded", False) is True:
+        return next(iter(model.active_adapters()), None)
+    name = getattr(model, "active_adapter", None) if hasattr(model, "peft_config") else None
+    return name if isinstance(name, str) else None
+
+
+def describe(model: Any, active: str) -> dict[str, Any]:
+    """The active adapter, with the `others` by name."""
+    others = {name: _describe_one(model, name) for name in model.peft_config if name != active}
+    return _describe_one(model, active) | ({"others": others} if others else {})
+
+
+def _describe_one(model: Any, name: str) -> dict[str, Any]:
+    """Each of the adapter's tensors is given by its name in the model, or itself if PEFT derives it."""
+    import peft
+
+    config = model.peft_config[name]
+    # PEFT would gather a sharded tensor, and only its name is wanted.
+    state = {k: torch.empty(v.shape, device="meta") if is_sharded(v) else v for k, v in plain_state(model).items()}
+    names = {id(tensor): key for key, tensor in state.items()}
+    is_resized = _is_resized(model, config.base_model_name_or_path)
+    own = peft.get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=is_resized)
+    adapter = {key: names.get(id(tensor), tensor) for key, tensor in own.items()}
+    taken = {each for each in adapter.values() if isinstance(each, str)}
+    trained = (key for key, each in plain_parameters(model).items() if each.requires_grad and key not in taken)
+    adapter |= {key: key for key in trained if model.peft_config.keys().isdisjoint(key.split("."))}
+    prefix = "base_model.model." * (getattr(model, "_hf_peft_config_loaded", False) is True)
+    text = json.dumps(config.to_dict() | {"inference_mode": True}, indent=2, default=_as_json)
+    return {"files": {"adapter_config.json": text}, "adapter": {prefix + key: each for key, each in adapter.items()}}
+
+
+def _as_json(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else str(value)
+
+
+def _is_resized(model: Any, base: str | None) -> bool:
+    """Whether the embeddings have rows that the base lacks. PEFT's own test would ask the Hub at each save."""
+    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    return bool(size and base) and _vocabulary_size(base) not in (None, size)
+
+
+@functools.cache
+def _vocabulary_size(base: str) -> int | None:
+    from transformers import PretrainedConfig
+
+    try:
+        stored, _ = PretrainedConfig.get_config_dict(base, local_files_only=True)
+    except (OSError, ValueError):  # it was not loaded from there
+        return None
+    size: int | None = stored.get("vocab_size")
+    return size
+
+
+def _tensors(described: Mapping[str, Any]) -> Iterator[Any]:
+    for each in (described, *described.get("others", {}).values()):
+        yield from each.get("adapter", {}).values()
+
+
+def tensor_names(described: Mapping[str, Any]) -> list[str]:
+    return [each for each in _tensors(described) if isinstance(each, str)]
+
+
+def has_derived_tensors(described: Mapping[str, Any]) -> bool:
+    return not all(isinstance(each, str) for each in _tensors(described))
+
+
+def beyond_the_base(model: Any) -> set[str]:
+    """The tensors that a pretrained base does not give, frozen or not. PEFT keeps the original of a new head."""
+    if (active := active_adapter(model)) is None:
+        return set()
+    originals = (name for name in plain_parameters(model) if ".original_module." in name)
+    return {*tensor_names(describe(model, active)), *originals}
