@@ -54,7 +54,7 @@ def test_every_event(event, order):
 
     def keep_folder(trainer):
         if not Path("copy").exists():
-            shutil.copytree(trainer.output_path, "copy")
+            shutil.copytree(trainer.output_path, "copy", ignore=shutil.ignore_patterns("*.partial"))
             saved.append(Path(trainer.last_checkpoint).name)
 
     answers, saved = [], []

@@ -39,6 +39,8 @@ class Counted(NamedTuple):
 
 
 class _CountingCollator:
+    """Tells how many samples went into each batch, from inside a worker too."""
+
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
 

@@ -17,7 +17,7 @@ class TorchCriterion:
     def __init__(self, criterion: object) -> None:
         self._criterion = criterion
         if isinstance(criterion, nn.Module):
-            function: object = type(criterion).forward
+            function: object = getattr(type(criterion), "forward", None)  # a scripted module's class has none
         else:
             function = criterion.func if isinstance(criterion, functools.partial) else criterion
         self.is_torchs = (getattr(function, "__module__", None) or "").startswith("torch.")

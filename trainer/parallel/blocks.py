@@ -17,7 +17,8 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
     """The outermost modules in a `ModuleList` or `Sequential` that have parameters and can be called."""
     found = []
     for child in module.children():
-        is_block = type(child).forward is not nn.Module.forward and any(True for _ in child.parameters())
+        forward = getattr(type(child), "forward", None)  # a scripted module's class has none
+        is_block = forward is not nn.Module.forward and any(True for _ in child.parameters())
         found += [child] if isinstance(module, nn.ModuleList | nn.Sequential) and is_block else blocks_of(child)
     return list(dict.fromkeys(found))
 
