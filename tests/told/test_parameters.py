@@ -107,8 +107,8 @@ def test_the_average_follows_a_new_head():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_module_with_buffers_trains_and_continues():
     def job(**more):
-        criterion = torch.jit.script(nn.CrossEntropyLoss())
-        return fit(nn.Sequential(torch.jit.script(net(norm=True))), criterion=criterion, **more)
+        model, criterion = torch.jit.script(net(norm=True)), torch.jit.script(nn.CrossEntropyLoss())
+        return fit(nn.Sequential(model), criterion=criterion, train_dataset=data(), shuffle=False, **more)
 
     same(
         job(continue_path=job(max_updates=3).output_path).model, by_hand(net(norm=True), chunks(data(), 4)), exact=False
