@@ -17,7 +17,7 @@ tokenizer = AutoTokenizer.from_pretrained(options.model)
 tokenizer.pad_token = tokenizer.eos_token
 lines = [line.strip() for line in options.text.expanduser().read_text("utf-8-sig").splitlines() if line.strip()]
 with torch.device("meta"):  # shapes only: each process reads its own part of the weights
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.float32)
 weights = options.model if Path(options.model).is_dir() else f"hf://{options.model}"
 
 config = TrainerConfig(

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -678,13 +678,12 @@ class Parts:
         launch, args = self.launch, self.launch.args
         self.opening.start_construction()
         self.optimizer_state.note_groups()
-        loaded = None
         if launch.checkpoint_path is not None:
             self._continue_from(launch.checkpoint_path)
         elif args.restore_path:
-            loaded = self._restore_weights(args.restore_path)
+            self._restore_weights(args.restore_path, self._meta.to_load if self._meta else ())
         if self._meta is not None:
-            self._meta.check(loaded, self._processes)
+            self._meta.check(self._processes)
         if launch.checkpoint_path is None:
             self.model_weights.note_base(args.restore_path)
         if args.best_path and self.store.best is None:
@@ -697,8 +696,8 @@ class Parts:
             if not self._processes.is_main:  # its own dropout and augmentation
                 rng.seed_all(rng.derive_seed(self._config.training_seed, self._processes.rank), launch.device)
 
-    def _restore_weights(self, path: str) -> list[str]:
-        return restore.restore_weights(self.model, path, self.adapter.layers_to_reinit(self._config), self.strategy)
+    def _restore_weights(self, path: str, needed: Collection[str] = ()) -> None:
+        restore.restore_weights(self.model, path, self.adapter.layers_to_reinit(self._config), self.strategy, needed)
 
     def _continue_from(self, path: str) -> None:
         launch = self.launch

@@ -1,7 +1,7 @@
 """The errors that the trainer raises on its own account, and the wording for a name that it does not know."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class CheckpointError(OSError):
@@ -38,3 +38,7 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     if choices and (match is None or len(choices) <= 12):
         message += f" Choose from: {', '.join(choices)}."
     return message
+
+
+def listed(names: Collection[str], most: int = 5) -> str:
+    return ", ".join(sorted(names)[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -26,6 +26,11 @@ def lora(model, **settings):
         return get_peft_model(model, config)
 
 
+def on_meta(build, *arguments, **settings):
+    with torch.device("meta"):
+        return build(*arguments, **settings)
+
+
 def t5():
     from transformers import T5Config, T5ForConditionalGeneration
 

@@ -13,7 +13,7 @@ from torch import nn
 from tests.distributed.checks import everyones, full
 from tests.distributed.harness import main
 from tests.kit import at_step, data, files, fit, make, same
-from tests.language.parts import batches_of, collate, llama, lora, t5, texts, trained_by_hand
+from tests.language.parts import batches_of, collate, llama, lora, on_meta, t5, texts, trained_by_hand
 from tests.language.test_evaluation import seq2seq_job
 from trainer import Classifier, LanguageModel, SettingError, Trainer, cli
 from trainer.checkpoints import shards
@@ -23,11 +23,6 @@ RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 TEXT = {"task": LanguageModel(), "train_dataset": texts(), "data_collator": collate, "shuffle": False}
 JOB = {**TEXT, "batch_size": 4 // COUNT, "sharding": "fsdp"}
 HSDP = {"sharding": "hsdp", "shard_size": COUNT // 2}
-
-
-def on_meta(build, *arguments, **settings):
-    with torch.device("meta"):
-        return build(*arguments, **settings)
 
 
 def by_hand(model, **settings):
@@ -146,6 +141,16 @@ def check_shards_are_written_in_the_background_and_show_only_when_all_are_done()
     assert seen == [[]] and files(trainer) == [3, 6]
     at_three = make(llama(), **JOB, restore_path=str(trainer.output_path / "checkpoint_3.pth"))
     same(full(at_three.model), full(fit(llama(), **JOB, max_updates=3).model))
+
+
+def check_a_blocks_output_may_be_changed_in_place():
+    def build():
+        torch.manual_seed(0)
+        layers = nn.Linear(2, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Flatten()
+        return nn.Sequential(nn.Unflatten(1, (2, 2)), *layers, nn.Linear(16, 3))
+
+    job = {"task": Classifier(), "train_dataset": data()}
+    same(full(fit(build(), **job, sharding="fsdp").model), full(fit(build(), **job).model), exact=False)
 
 
 def check_generation():

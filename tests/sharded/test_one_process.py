@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests.kit import data, fit, make, net, same
-from tests.language.parts import collate, llama, texts
+from tests.language.parts import collate, llama, lora, on_meta, texts
 from trainer import Classifier, LanguageModel, SettingError
 
 JOB = {"task": Classifier(), "train_dataset": data()}
@@ -80,3 +80,64 @@ def test_a_tensor_that_nothing_fills_is_an_error(kind):
         model[0].extra = nn.Parameter(value) if kind == "parameter" else value
     with pytest.raises(SettingError, match=r"nothing gave a value to 0\.extra\."):
         make(model, **JOB)
+
+
+@pytest.mark.parametrize("in_a_method", [False, True])
+def test_an_initialisation_in_the_constructor_is_made_again_or_warned_of(in_a_method, warnings_of):
+    class Constructed(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(4, 8), nn.Linear(8, 3))
+            nn.init.zeros_(self[1].bias)
+
+    class WithMethod(Constructed):
+        def reset_parameters(self):
+            nn.init.zeros_(self[1].bias)
+
+    with torch.device("meta"):
+        model = WithMethod() if in_a_method else Constructed()
+    make(model, **JOB)
+    assert bool(model[1].bias.any()) != in_a_method
+    assert [each.split(" on ")[0] for each in warnings_of()] == ["The model's constructor set 1.bias"] * (
+        not in_a_method
+    )
+
+
+def test_a_tie_that_the_file_does_not_have_is_told(warnings_of):
+    llama().save_pretrained("untied")
+    with pytest.raises(SettingError, match=r"ties lm_head\.weight to model\.embed_tokens\.weight"):
+        make(on_meta(llama, tie_word_embeddings=True), **TEXT, restore_path="untied")
+    make(llama(tie_word_embeddings=True), **TEXT, restore_path="untied")
+    assert ["Give lm_head.weight a parameter of its own" in each for each in warnings_of()] == [True]
+
+
+def test_weights_that_transformers_renames_load_by_the_errors_advice():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2)
+    MixtralForCausalLM(config).save_pretrained("older")
+    with pytest.raises(SettingError, match="save_original_format=False"):
+        make(on_meta(MixtralForCausalLM, config), **TEXT, restore_path="older")
+    (expected := MixtralForCausalLM.from_pretrained("older")).save_pretrained("newer", save_original_format=False)
+    same(make(on_meta(MixtralForCausalLM, config), **TEXT, restore_path="newer").model, expected)
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"init_lora_weights": "olora"}])
+def test_adapters_that_need_the_bases_values_are_refused(settings):
+    with pytest.raises(SettingError, match="only plain LoRA"):
+        make(on_meta(lambda: lora(llama(), **settings)), **TEXT)
+
+
+def test_an_adapter_alone_cannot_fill_a_meta_model():
+    trainer = fit(lora(llama()), **TEXT, save_frozen=False)
+    trainer.save("adapter")
+    for path in ("adapter", str(trainer.output_path)):
+        with pytest.raises(SettingError, match="has the trained weights only"):
+            make(lora(on_meta(llama)), **TEXT, restore_path=path)
+
+
+def test_mixed_precision_without_fp32_weights_is_warned_of(warnings_of):
+    for model in (llama(), lora(llama().bfloat16()), llama().bfloat16()):
+        assert warnings_of() == []
+        make(model, **TEXT, mixed_precision=True, precision="bf16", save_frozen=False)
+    assert ["keeps no float32 copy" in each for each in warnings_of()] == [True]

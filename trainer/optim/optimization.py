@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,8 @@ from trainer.errors import SettingError
 from trainer.optim.reach import Reach
 from trainer.optim.schedules import Schedule
 from trainer.optim.shared_gradients import SharedGradients
+
+log = logging.getLogger("trainer")
 
 _NO_AUTOCAST = contextlib.nullcontext()
 
@@ -42,6 +45,12 @@ class Optimization:
         self._scaler_has_news = False
         if scaled:
             _refuse_half_weights(self.all_parameters(), device)
+        if self.dtype and any(each.requires_grad and each.dtype is self.dtype for each in self.all_parameters()):
+            log.warning(
+                "The trained weights are %s, and mixed_precision keeps no float32 copy of them, so small updates are "
+                "lost to rounding. Build the model in float32, or turn mixed_precision off to train in bf16 alone.",
+                self.dtype,
+            )
         if isinstance(config.grad_clip, list) and len(config.grad_clip) not in (0, 1, self.count):
             raise SettingError(f"grad_clip has {len(config.grad_clip)} values, for {self.count} optimizer(s).")
         self.norms: dict[int, torch.Tensor | float] = {}  # of each optimizer's last measured gradient, unclipped

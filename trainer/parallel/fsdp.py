@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import TrainerConfig
+from trainer.core.batches import map_tensors
+from trainer.core.torch_internals import is_view
 from trainer.errors import CheckpointError, SettingError
 from trainer.parallel.blocks import blocks_of
 from trainer.parallel.meta import MetaModel
@@ -101,6 +103,7 @@ class Fsdp(FsdpAlone):
             if meta is not None:
                 meta.fill(block)
             if block in untied:  # tied weights must stay in one unit
+                block.register_forward_hook(_without_views)
                 fully_shard(block, **settings)
         if meta is not None:
             meta.fill_rest(self.processes, self.mesh.get_local_rank(self.mesh.ndim - 1))
@@ -142,6 +145,15 @@ class Fsdp(FsdpAlone):
 
     def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
         return _InEachBackward()
+
+
+def _without_views(block: nn.Module, inputs: object, output: Any) -> Any:
+    """FSDP gathers for backward in a hook on the output, and a view loses its hooks when it is changed in place."""
+
+    def own(leaf: Any) -> Any:
+        return leaf.clone() if isinstance(leaf, Tensor) and leaf.requires_grad and is_view(leaf) else leaf
+
+    return map_tensors(output, own)
 
 
 class _InEachBackward(Reducer):

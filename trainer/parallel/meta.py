@@ -1,6 +1,8 @@
 """Giving memory and values to a model that was built under `torch.device("meta")`, a block at a time."""
 
 import functools
+import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -9,13 +11,16 @@ from torch import Tensor, nn
 
 from trainer.core import rng
 from trainer.core.methods import takes_positional
-from trainer.core.torch_internals import buffers_of, parameters_of, unsaved_buffer_names
+from trainer.core.torch_internals import buffers_of, parameters_of, unsaved_buffer_names, version_of
 from trainer.core.weights import local_part, plain_name
-from trainer.errors import SettingError
+from trainer.errors import SettingError, listed
 from trainer.parallel.processes import Processes
 
+log = logging.getLogger("trainer")
+
+Place = tuple[nn.Module, str]  # of a tensor, which sharding replaces with another object
+
 _UNFILLED = 0xFF  # in each byte. As a float of any size, that is NaN.
-_MOST_NAMES = 5
 
 
 def has_meta_tensors(model: nn.Module) -> bool:
@@ -25,6 +30,11 @@ def has_meta_tensors(model: nn.Module) -> bool:
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     named = (*parameters_of(module).items(), *buffers_of(module).items())
     return ((name, each) for name, each in named if each is not None)
+
+
+def _writes_to(part: nn.Module) -> Counter[Place]:
+    """How often each tensor has been changed in place. torch counts that on the meta device too."""
+    return Counter({(module, own): version_of(each) for module in part.modules() for own, each in _own_tensors(module)})
 
 
 def _replace(tensor: Tensor, values: Tensor) -> None:
@@ -48,9 +58,10 @@ class MetaModel:
         self._device = device
         self._seed = seed
         self._done: set[nn.Module] = set()
-        self._to_initialise: set[str] = set()
-        self._to_load: set[str] = set()
+        self._to_initialise: dict[str, Place] = {}
+        self.to_load: set[str] = set()
         self._marked: set[int] = set()
+        self._writes = _writes_to(model)  # those of the constructor that have not been made again
         self._initialisers = dict(_initialisers(model, None, _lora_settings(model)))
         for prefix, module in model.named_modules(remove_duplicate=False):
             for own, tensor in _own_tensors(module):
@@ -63,10 +74,10 @@ class MetaModel:
                     or "lora_" in name
                     or any(x in name for x in reinit)
                 ):
-                    self._to_initialise.add(name)
+                    self._to_initialise[name] = module, own
                     self._marked.add(id(tensor))
                 else:
-                    self._to_load.add(name)
+                    self.to_load.add(name)
         self._had_values = {
             id(each) for module in model.modules() for _, each in _own_tensors(module) if not each.is_meta
         }
@@ -85,6 +96,7 @@ class MetaModel:
         if is_built and part is not self._model:
             return
         kept = [(each, each.detach().clone()) for key, each in tensors.items() if key in self._had_values]
+        self._writes.update(_writes_to(part))
         with torch.no_grad():
             for module in modules:
                 is_needed = not self._from_file or self._has_marked(module)
@@ -92,6 +104,7 @@ class MetaModel:
                     initialise()
             for tensor, value in kept:
                 tensor.copy_(value)
+        self._writes.subtract(_writes_to(part))
 
     def _has_marked(self, module: nn.Module) -> bool:
         own = (each for _, each in _own_tensors(module))
@@ -104,31 +117,27 @@ class MetaModel:
         whole = (*self._model.parameters(), *self._model.buffers())
         processes.broadcast_tensors(each for each in whole if local_part(each) is each)
 
-    def check(self, loaded: Collection[str] | None, processes: Processes) -> None:
-        """`loaded` has the names that a file has filled. None stands for all that a checkpoint has."""
+    def check(self, processes: Processes) -> None:
         tensors = (*self._model.named_parameters(), *self._model.named_buffers())
         named = {plain_name(self._model, name): each for name, each in tensors}
         own = [name for name, each in named.items() if name in self._to_initialise and _is_unfilled(each)]
         unfilled = {name for each in processes.gather(own) for name in each} | set(self._plain_attributes())
         if unfilled:
             raise SettingError(
-                f"The model was built on the meta device, and nothing gave a value to {_listed(unfilled)}. Make it a "
+                f"The model was built on the meta device, and nothing gave a value to {listed(unfilled)}. Make it a "
                 "parameter or buffer that its module's reset_parameters fills, or create it with device='cpu'."
             )
-        if loaded is not None and (missing := self._to_load - set(loaded)):
-            raise SettingError(
-                f"The model was built on the meta device, and restore_path has no value for {_listed(missing)}. "
-                "Create a new layer with device='cpu', so that it has values of its own."
+        if unrepeated := [name for name, (module, own) in self._to_initialise.items() if self._writes[module, own] > 0]:
+            log.warning(
+                "The model's constructor set %s on the meta device, where it has no effect. Move that code into a "
+                "reset_parameters method, and call it from the constructor.",
+                listed(unrepeated),
             )
 
     def _plain_attributes(self) -> Iterator[str]:
         for prefix, module in self._model.named_modules():
             meta = (name for name, value in vars(module).items() if isinstance(value, Tensor) and value.is_meta)
             yield from (f"{prefix}.{name}".lstrip(".") for name in meta)
-
-
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -147,8 +156,16 @@ def _children_first(module: nn.Module) -> list[nn.Module]:
 
 
 def _lora_settings(model: nn.Module) -> dict[str, Any]:
+    """The other adapters of PEFT are initialised in their constructors, or from the base's values."""
     configs = getattr(model, "peft_config", {})
-    return {name: getattr(config, "init_lora_weights", True) for name, config in configs.items()}
+    settings = {name: getattr(config, "init_lora_weights", None) for name, config in configs.items()}
+    for name, config in configs.items():
+        if config.peft_type != "LORA" or config.use_dora or settings[name] not in (True, False, "gaussian"):
+            raise SettingError(
+                "Of PEFT's adapters, only plain LoRA can be put on a model that was built on the meta device. For "
+                "DoRA, PiSSA, IA3 and the others, build the base with from_pretrained."
+            )
+    return settings
 
 
 def _initialisers(

@@ -3,16 +3,17 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import storage, torch_internals
 from trainer.core.stored_tensor import whole
 from trainer.core.weights import is_sharded, load_plain_state, plain_state
-from trainer.errors import CheckpointError
+from trainer.errors import CheckpointError, SettingError, listed
 from trainer.export import hub, pretrained
 from trainer.export import weights as export_weights
 from trainer.parallel.strategy import Strategy
@@ -22,6 +23,11 @@ from trainer.scoring.target import Target
 log = logging.getLogger("trainer")
 
 _ADAPTER_WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.\w+")
+_COMPARED_ROWS = 64
+_NEEDS_ITS_BASE = (
+    "{} has the trained weights only, and a model built on the meta device has no base for them. Go on from the run "
+    "with continue_path and branch=True, or build the base with from_pretrained."
+)
 
 
 def fitting_weights(own: Mapping[str, Any], saved: Mapping[str, Any], reinit: Iterable[str] = ()) -> dict[str, Any]:
@@ -79,11 +85,15 @@ def best_to_beat(path: str, target: Target, foreign_best: Callable[[dict[str, An
     return {**vars(target), "value": best["value"], "step": None, "epoch": None, "file": None}
 
 
-def restore_weights(model: nn.Module, path: str, reinit: Iterable[str], strategy: Strategy) -> list[str]:
-    """Returns the names that it has filled."""
+def restore_weights(
+    model: nn.Module, path: str, reinit: Iterable[str], strategy: Strategy, needed: Collection[str] = ()
+) -> None:
+    """`needed` names the tensors that have no values of their own, having been built on the meta device."""
     file = _read(path, strategy)
     saved, left_out = file["model"], file.get("frozen", {}).get("checksums", {})
     own, path = plain_state(model), storage.without_credentials(os.fspath(path))
+    if needed and left_out:
+        raise SettingError(_NEEDS_ITS_BASE.format(path))
     if name := first_difference(model, left_out):
         raise CheckpointError(
             f"{path} leaves out its frozen parameters (save_frozen=False), and this model's {name} is not the one "
@@ -91,17 +101,50 @@ def restore_weights(model: nn.Module, path: str, reinit: Iterable[str], strategy
         )
     own = {name: value for name, value in own.items() if name not in left_out}
     if hasattr(model, "peft_config") and _load_adapter(model, own, saved):
+        if needed:
+            raise SettingError(_NEEDS_ITS_BASE.format(path))
         log.info("Restored the adapter from %s.", path)
-        return []
+        return
     own, saved = _as_pretrained(model, own, saved)
     fitting = fitting_weights(own, saved, reinit)
     if own and not fitting:
         raise CheckpointError(
             f"No tensor in {path} fits this model. It has {list(saved)[:3]}, the model {list(own)[:3]}."
         )
+    if missing := set(needed) - set(fitting):
+        raise SettingError(_without_values(missing, saved.keys() - fitting.keys()))
+    if untied := _untied_in_the_file(own, fitting):
+        problem = (
+            f"The model ties {untied[0]} to {untied[1]}, and {path} has different values for them, of which one would "
+            f"be lost. Give {untied[0]} a parameter of its own."
+        )
+        if needed:
+            raise SettingError(problem)
+        log.warning("%s", problem)
     load_plain_state(model, fitting, strict=False)
     log.info("Restored weights from %s.", path)
-    return list(fitting)
+
+
+def _without_values(missing: Collection[str], unused: Collection[str]) -> str:
+    problem = f"The model was built on the meta device, and restore_path has no value for {listed(missing)}."
+    renamed = (
+        f" The file has {listed(unused)}, which the model did not take. If these are the same weights under older "
+        "names, open the folder once with from_pretrained, and save_pretrained it with save_original_format=False."
+    )
+    return f"{problem}{renamed if unused else ''} Create a layer that is new with device='cpu', so that it has values."
+
+
+def _untied_in_the_file(own: Mapping[str, Any], fitting: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Two names of one tensor of the model, whose saved values differ in their first rows."""
+    first_names: dict[object, str] = {}
+    for name in (each for each in own if each in fitting and isinstance(own[each], Tensor)):
+        first = first_names.setdefault(export_weights.identity(own[name]), name)
+        if fitting[first] is fitting[name] or is_sharded(fitting[name]):
+            continue
+        rows = slice(min(len(own[name]), _COMPARED_ROWS)) if own[name].ndim else ...
+        if not torch.equal(*(fitting[each][rows].to(own[name].dtype) for each in (first, name))):
+            return name, first
+    return None
 
 
 def _as_pretrained(
