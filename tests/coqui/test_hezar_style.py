@@ -80,6 +80,13 @@ def test_its_names_of_schedules(name, arguments, kind):
     assert make(net()).lr_scheduler is None
 
 
+def test_linear_is_another_schedule_in_transformers(warnings_of):
+    for name in ("LinearLR", "linear"):
+        assert warnings_of() == []
+        assert make(net(), train_dataset=data(), lr_scheduler=name).learning_rates == [pytest.approx(0.1 / 3)]
+    assert ["write 'WarmupLinear'" in each for each in warnings_of()] == [True]
+
+
 def test_the_models_own_preprocessor_is_exported_one_level_deep():
     class Tokenizer:
         def save(self, path):

@@ -44,10 +44,11 @@ def test_the_tutorial_from_top_to_bottom(hub, monkeypatch, warnings_of):
 
     for line in re.findall(r"^\$ trainer (?!check)(.*)", PAGE, re.MULTILINE):
         status, out, _ = command(*(glob.glob(word)[0] if "*" in word else word for word in line.split()))
-        assert (status, "NOT" in out) == (0, False)
+        assert (status, "as recorded" in out, "NOT" in out) == (0, line.startswith("replay"), False)
 
     Path("train.py").write_text(Path("train.py").read_text() + push.replace("your-name", "tester"))
     model = python("train.py")["model"]
     same(load_file("digits-model/model.safetensors"), dict(model.state_dict()))
     assert {"README.md", "model.safetensors"} <= hub.repositories["tester/digits"].files.keys()
+    assert b"| Weights | the best model, from step " in hub.repositories["tester/digits"].files["README.md"]
     assert [each for each in warnings_of() if "SIGINT" not in each] == []

@@ -184,7 +184,7 @@ class Exporter:
         facts = {
             "Class": type(self._model).__name__,
             "Parameters": f"{sum(each.numel() for each in self._model.parameters()):,}",
-            "Weights": "a moving average" if self._weights.overrides() else "as trained",
+            "Weights": self._describe_weights(),
             "Optimizer": ", ".join(optimizers),
             "Batches per update": f"{self._args.grad_accum_steps} on each of {self._processes.world_size} process(es)",
             "Software": f"steady-trainer {__version__}, torch {torch.__version__}",
@@ -193,6 +193,12 @@ class Exporter:
         library = "transformers" if from_transformers else "pytorch"
         card = model_card.render(redact(as_data(self._config)), redact(as_data(contents.state)), facts, curve, library)
         storage.write_bytes(folder / model_card.CARD_FILE, card.encode())
+
+    def _describe_weights(self) -> str:
+        is_averaged, best = bool(self._weights.overrides()), self._store.best
+        if best and self._weights.best_restored_at == self._state.steps_done:
+            return f"{'a moving average, ' * is_averaged}the best model, from step {best['step']}"
+        return "a moving average" if is_averaged else "as trained"
 
     def _keep_unsent(self, folder: Path) -> str:
         """A script often ends with the push, and its weights would end with it."""

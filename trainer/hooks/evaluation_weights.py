@@ -18,6 +18,7 @@ class EvaluationWeights:
         self._model = model
         self._hooks = hooks
         self._optimizer_modes = optimizer_modes
+        self.best_restored_at: int | None = None  # the step at which the best model's weights were last loaded
 
     def overrides(self) -> Mapping[str, Tensor]:
         """The parameters that differ, by name."""

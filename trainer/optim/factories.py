@@ -168,5 +168,10 @@ def refuse_other_protocols(optimizer: Any, steps_it: bool, saves_it: bool) -> No
 
 
 def make_scheduler(name: str, arguments: Mapping[str, Any] | None, optimizer: Any) -> Any:
+    if name == "linear" and not arguments:
+        log.warning(
+            "lr_scheduler='linear' is torch's LinearLR, which rises from a third of the rate. For Transformers' decay "
+            "to zero, write 'WarmupLinear'. To keep this one, write 'LinearLR'."
+        )
     defaults = {"factor": 1.0} if name.lower() == "constant" else {}  # ConstantLR's own would start at a third
     return _construct(scheduler_class(name), optimizer, {**defaults, **(arguments or {})}, "lr_scheduler_params")

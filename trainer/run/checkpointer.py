@@ -364,6 +364,7 @@ class Checkpointer:
                 raise CheckpointError(f"The file of the best model, {self.store.best['file']}, is gone.")
             raise CheckpointError("There is no best model yet: no finite target value has been saved in this run.")
         self._weights.load(self._model_weights.completed(self._read(path)))
+        self._weights.best_restored_at = self._state.steps_done
 
     def _read(self, path: str) -> dict[str, Any]:
         if self._strategy.splits_weights:

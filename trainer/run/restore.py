@@ -113,7 +113,7 @@ def restore_weights(
         )
     if missing := set(needed) - set(fitting):
         raise SettingError(_without_values(missing, saved.keys() - fitting.keys()))
-    if untied := _untied_in_the_file(own, fitting):
+    if untied := _untied_in_the_file(own, {name: fitting[name] for name in fitting.keys() & saved.keys()}):
         problem = (
             f"The model ties {untied[0]} to {untied[1]}, and {path} has different values for them, of which one would "
             f"be lost. Give {untied[0]} a parameter of its own."

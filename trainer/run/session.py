@@ -114,7 +114,8 @@ class Session:
             checkpointer.finish(save=True)
             if checkpointer.last_checkpoint:
                 folder = storage.without_credentials(storage.split(checkpointer.last_checkpoint)[0])
-                log.info("Saved. Go on with --continue_path '%s'", folder)
+                way = "the same command" if self._launch.args.auto_resume else f"--continue_path '{folder}'"
+                log.info("Saved. Go on with %s", way)
         self._hooks.fire("after_cancel")
         self._control.save_if_requested()
 
