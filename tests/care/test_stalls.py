@@ -1,10 +1,13 @@
+import contextlib
 import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.care.jobs import JOB, Damaged, events, once
@@ -51,6 +54,36 @@ def test_exit_saves_and_fails_so_that_a_restart_goes_on_exactly():
     assert files(trainer) == [3] and events(trainer)[0]["activity"] == "waiting for data"
     assert answer("status", trainer.output_path)[0]["state"] == "failed"
     same(fit(net(), **job, continue_path=str(trainer.output_path)).model, fit(net(), **JOB).model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("workers", "fault"),
+    [(1, "os.kill(os.getpid(), signal.SIGSTOP)"), (0, "ThreadPoolExecutor().submit(time.sleep, 600).result()")],
+    ids=["worker", "thread"],
+)
+def test_what_hangs_does_not_keep_the_process_from_exiting(workers, fault):
+    script(
+        f"""
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+
+        class Hanging(torch.utils.data.Subset):
+            def __getitems__(self, indices):
+                if 90 in indices:
+                    Path("pid").write_text(str(os.getpid()))
+                    {fault}
+                return super().__getitems__(indices)
+
+        settings = dict(stall_minutes=0.03, on_stall="exit", shuffle=False, num_loader_workers={workers})
+        fit(net(), task=Classifier(), train_dataset=Hanging(data(99), range(99)), **settings)
+        """
+    )
+    assert subprocess.run([sys.executable, "train.py"], stderr=subprocess.DEVNULL, timeout=90).returncode == 75
+    assert list(Path("output").glob("*/checkpoint_*.pth"))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        hung = psutil.Process(int(Path("pid").read_text()))
+        until(lambda: hung.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_a_long_evaluation_or_save_that_moves_is_no_stall(monkeypatch, warnings_of):

@@ -46,6 +46,7 @@ class Monitor:
             is_signal = isinstance(error, SystemExit) and error.code in [128 + each for each in HANDLED]
             is_stop = is_signal or isinstance(error, KeyboardInterrupt)
             self._end("stopped" if is_stop else "failed", None if is_stop else self._describe(error))
+            self._watchdog.see_out()
             raise
         finally:
             self._is_in_call = False

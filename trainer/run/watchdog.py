@@ -14,10 +14,11 @@ from trainer.checkpoints.run_folder import RunFolder
 from trainer.config import TrainerConfig, quick_view
 from trainer.core import pulse, storage
 from trainer.core.events import EventLog
-from trainer.core.signals import STALL_STATUS, Signals
+from trainer.core.signals import Signals
 from trainer.core.state import RunState
 from trainer.core.status import read_note, write_note
 from trainer.parallel.processes import Processes
+from trainer.run import last_resort
 from trainer.run.activity import ActivityClock
 
 log = logging.getLogger("trainer")
@@ -70,6 +71,15 @@ class Watchdog:
     def seconds_between(self) -> float:
         return min(1.0, self.limit / _NOTES_PER_LIMIT or 1.0)
 
+    @property
+    def _seconds_to_exit(self) -> float:
+        return min(max(self.limit, _SECONDS_TO_EXIT[0]), _SECONDS_TO_EXIT[1])
+
+    def see_out(self) -> None:
+        """When the call that trains has raised. Nobody looks after that, and the process may still hang."""
+        if self._is_exiting:
+            last_resort.limit_exit(self._seconds_to_exit)
+
     def start_over(self) -> None:
         """From the thread that trains."""
         self._thread_id = threading.get_ident()
@@ -90,8 +100,8 @@ class Watchdog:
         self._since_note += self.seconds_between
         if self._since_note >= self.limit / _NOTES_PER_LIMIT:
             self.leave_note()
-        if self._is_exiting and self._idle >= min(max(self.limit, _SECONDS_TO_EXIT[0]), _SECONDS_TO_EXIT[1]):
-            os._exit(STALL_STATUS)
+        if self._is_exiting and self._idle >= self._seconds_to_exit:
+            last_resort.end_process()
         if self._idle >= self.limit and not self.is_stalled:
             self._look_at_all()
 
