@@ -115,11 +115,12 @@ class Watchdog:
 
     def leave_note(self) -> None:
         self._since_note = 0.0
-        if self._world_size > 1 and self.limit:
+        if self._world_size > 1 and self.limit and not self._is_exiting:
             _briefly(lambda: write_note(self._note_path(self._rank), self._note()))
 
     def remove_note(self) -> None:
-        if self._world_size > 1:
+        """A process that exits for a stall leaves its last note, which the others may not have read yet."""
+        if self._world_size > 1 and not self._is_exiting:
             _briefly(lambda: storage.remove(self._note_path(self._rank)))
 
     def _look_at_all(self) -> None:
@@ -131,6 +132,7 @@ class Watchdog:
             return
         frozen = [rank for rank in notes if silence[rank] > self.limit / 2]
         self.is_stalled = True
+        self.leave_note()
         self._report({**notes, self._rank: self._note()}, frozen)
         if self._config.on_stall == "exit":
             self._is_exiting = True
