@@ -85,6 +85,11 @@ def test_the_summary_points_to_the_setting(capsys):
     assert "save_frozen" not in capsys.readouterr().out
 
 
+def test_checksums_keep_the_values_that_checkpoints_hold():
+    tensors = [torch.arange(count, dtype=torch.int32) * 7919 for count in (5, 3000, 1_000_003)]
+    assert [checksum(each) for each in tensors] == [2526132181, 1113077180, 3460552095]
+
+
 def test_a_checksum_sees_order_and_sign_and_not_the_layout():
     table = torch.randn(300, 512)
     others = [table.flip(0), table.flip(1), -table, table.view(512, 300), table.roll(2), table[[1, 0, *range(2, 300)]]]

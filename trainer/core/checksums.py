@@ -9,6 +9,7 @@ from trainer.core.weights import is_sharded
 
 _ROW = 1021  # words. A prime, so that rows of a weight that change places move both sums.
 _ROW_BYTES = 8 * _ROW
+_CACHED_ROWS = 128  # A CPU sums columns several times faster in blocks that fit its cache.
 
 
 def checksum(tensor: Tensor) -> int:
@@ -22,9 +23,15 @@ def checksum(tensor: Tensor) -> int:
     parts = [raw[end:]]
     if end:
         table = (raw.clone() if raw.storage_offset() % 8 else raw)[:end].view(torch.int64).view(-1, _ROW)
-        parts += [table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8)]
+        parts += [sums.view(torch.uint8) for sums in _column_and_row_sums(table)]
     start = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     return zlib.crc32(torch.cat(parts).cpu().numpy().tobytes(), start)
+
+
+def _column_and_row_sums(table: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = table.split(_CACHED_ROWS if table.is_cpu else len(table))
+    columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)
+    return torch.stack(columns).sum(0), torch.cat(rows)
 
 
 def has_checksum(value: object) -> bool:
