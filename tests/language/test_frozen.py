@@ -7,7 +7,7 @@ from tests.kit import at_step, data, fit, make, net, outcome, same
 from tests.language.parts import batches_of, collate, llama, lora, t5, texts, tokenizer, trained_by_hand
 from tests.language.test_evaluation import seq2seq_job
 from trainer import CheckpointError, Classifier, LanguageModel, Trainer, cli
-from trainer.core.checksums import checksum
+from trainer.core.checksums import checksum, checksums_by_name
 from trainer.hooks import EMAHook, LambdaHook
 
 TEXT = {"task": LanguageModel(), "train_dataset": texts(), "data_collator": collate, "shuffle": False}
@@ -96,6 +96,14 @@ def test_a_checksum_sees_order_and_sign_and_not_the_layout():
     assert len({checksum(each) for each in (table, *others)}) == 7
     assert checksum(table.T.contiguous().T) == checksum(table)
     assert checksum(table.flatten()[1:]) == checksum(table.flatten()[1:].clone())
+
+
+def test_tensors_that_share_memory_each_get_their_own_checksum():
+    table = torch.randn(64, 64)
+    views = {"own": table, "tied": table.detach(), "turned": table.T, "top": table[:8], "bits": table.view(torch.int32)}
+    sums = checksums_by_name(views)
+    assert sums == {name: checksum(each) for name, each in views.items()}
+    assert len(set(sums.values())) == 4
 
 
 @pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}], ids=str)

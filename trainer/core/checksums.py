@@ -1,6 +1,7 @@
 """A tensor's checksum, computed on its own device at the speed of a sum."""
 
 import zlib
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,18 @@ def _column_and_row_sums(table: Tensor) -> tuple[Tensor, Tensor]:
     blocks = table.split(_CACHED_ROWS if table.is_cpu else len(table))
     columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)
     return torch.stack(columns).sum(0), torch.cat(rows)
+
+
+def checksums_by_name(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Tied weights are read once."""
+    places = {name: name if is_sharded(each) else _place_in_memory(each) for name, each in tensors.items()}
+    distinct = dict(zip(places.values(), tensors.values(), strict=True))
+    sums = {place: checksum(each) for place, each in distinct.items()}
+    return {name: sums[place] for name, place in places.items()}
+
+
+def _place_in_memory(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
 def has_checksum(value: object) -> bool:

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,10 @@ class Stateful(abc.ABC):
 
     @abc.abstractmethod
     def load_state_dict(self, state: Any) -> None: ...
+
+    def state_to_inspect(self) -> Any:
+        """For a check that keeps nothing. It may have more than `state_dict`, if leaving that out is costly."""
+        return self.state_dict()
 
     def reshard(self, states: Sequence[Any], rank: int) -> None:
         """Load from the states of another number of processes."""
@@ -76,9 +80,15 @@ class StateTable:
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on all processes."""
+        return self._joined(lambda owner: owner.state_dict())
+
+    def shared_state_to_inspect(self) -> dict[str, Any]:
+        return self._joined(lambda owner: owner.state_to_inspect())
+
+    def _joined(self, state_of: Callable[[Stateful], Any]) -> dict[str, Any]:
         state: dict[str, Any] = {}
         for part in self._shared:
-            own = part.owner.state_dict()
+            own = state_of(part.owner)
             state |= {part.key: own} if isinstance(part.key, str) else own
         return state
 

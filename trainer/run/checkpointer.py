@@ -120,11 +120,11 @@ class Checkpointer:
 
     def watch_weights(self) -> None:
         """From now on, what turns non-finite is noticed."""
-        self.store.watch_health(self._model, self._table.shared_state())
+        self.store.watch_health(self._model, self._table.shared_state_to_inspect())
 
     def check_state(self, data: Stateful | None = None) -> None:
         """Fail now, and not at the first save. It copies no tensor."""
-        state = self._table.shared_state() | {"data": data and data.state_dict()}
+        state = self._table.shared_state_to_inspect() | {"data": data and data.state_dict()}
         try:
             serialization.encode(state, "checkpoint", lambda tensor, where: None)
         except CheckpointError as error:
@@ -188,7 +188,7 @@ class Checkpointer:
             self.announce(wait=True, insist=True)
             self._deliver()
             if not save and self._writes:
-                self.store.check_health({**self._table.shared_state(), "step": self._state.steps_done})
+                self.store.check_health({**self._table.shared_state_to_inspect(), "step": self._state.steps_done})
 
     def save_alone(self) -> None:
         """After an error, when the other processes may be gone."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainer.checkpoints import format as checkpoint_format
 from trainer.config import TrainerConfig, quick_view
 from trainer.core import serialization, storage
-from trainer.core.checksums import checksum, has_checksum
+from trainer.core.checksums import checksums_by_name, has_checksum
 from trainer.core.modes import taking_trained_state, trained_state
 from trainer.core.parts import Stateful
 from trainer.core.weights import load_plain_state, plain_name, plain_parameters, plain_state
@@ -58,6 +58,9 @@ class Weights(Stateful):
         kept = {name: value for name, value in state.items() if name not in sums}
         return {"model": kept} | ({"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {})
 
+    def state_to_inspect(self) -> dict[str, Any]:
+        return {"model": trained_state(self._model)}
+
     def completed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A file's weights, with the model's own for those that it has left out."""
         sums = saved.get("frozen", {}).get("checksums", {})
@@ -103,7 +106,7 @@ def _plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def checksums_of(model: nn.Module, names: Iterable[str]) -> dict[str, int]:
     state = trained_state(model)
-    return {name: checksum(state[name]) for name in names if has_checksum(state.get(name))}
+    return checksums_by_name({name: state[name] for name in names if has_checksum(state.get(name))})
 
 
 def first_difference(model: nn.Module, sums: Mapping[str, int]) -> str | None:
