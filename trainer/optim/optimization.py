@@ -15,6 +15,7 @@ from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
+from trainer.optim import fused_adam
 from trainer.optim.reach import Reach
 from trainer.optim.schedules import Schedule
 from trainer.optim.shared_gradients import SharedGradients
@@ -169,7 +170,7 @@ class Optimization:
             torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, torch.as_tensor(norm))
 
     def step(self, index: int) -> None:
-        torch_internals.step(self._each[index], self.foreign_step_hook)
+        torch_internals.step(self._each[index], self.foreign_step_hook, fused_adam.step)
 
     def scale_gradients(self, factor: float) -> None:
         for gradient in (*(each.grad for each in self.all_parameters()), *self.shared_gradients.held()):
