@@ -14,7 +14,7 @@ from torch.optim import Adam, AdamW
 
 from trainer.core import torch_internals
 
-_IS_TESTED_TORCH = torch.__version__ < (2, 14)  # a later one may have options that this file would ignore
+_IS_TESTED_TORCH = torch.__version__ < "2.14"  # a later one may have options that this file would ignore
 _TORCHS_FILES = {inspect.getfile(each) for each in (torch.optim.Optimizer, Adam, AdamW)}
 
 
