@@ -34,7 +34,7 @@ os.environ.update(
     MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     MPLBACKEND="Agg",
     OMP_NUM_THREADS="1",
-    PYTHONPATH=str(Path(__file__).parents[1]),
+    PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[1]), str(Path(__file__).with_name("startup"))]),
     TRACKIO_DIR=str(_scratch / "trackio"),
     TRAINER_TELEMETRY="0",
     WANDB_CACHE_DIR=str(_scratch / "wandb"),

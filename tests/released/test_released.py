@@ -31,7 +31,8 @@ def run_jobs(processes, command, folder, code=ROOT):
     """Run `jobs.py` in `folder` on the `trainer` package in `code`, and return what it wrote."""
     launcher = torchrun(processes) if processes > 1 else [sys.executable]
     Path(folder).mkdir(exist_ok=True)
-    environment = {**os.environ, "PYTHONPATH": f"{code}{os.pathsep}{ROOT}", "ACCELERATE_USE_CPU": "1"}
+    paths = os.pathsep.join([str(code), os.environ["PYTHONPATH"]])
+    environment = {**os.environ, "PYTHONPATH": paths, "ACCELERATE_USE_CPU": "1"}
     run([*launcher, HERE / "jobs.py", command, "results.json"], cwd=folder, env=environment)
     return None if command == "stop" else json.loads(Path(folder, "results.json").read_text())
 
