@@ -10,6 +10,8 @@ from tests.kit import by_hand, chunks, data, fit, loss_of, net, same
 from trainer import Classifier
 from trainer.optim import fused_adam
 
+pytestmark = pytest.mark.skipif(torch.__version__ >= "2.14", reason="a later torch takes its own step")
+
 OPTIONS = {
     "defaults": {},
     "decay": {"weight_decay": 0.3, "betas": (0.5, 0.9), "eps": 1e-3},
@@ -50,6 +52,21 @@ def test_weights_and_state_equal_those_of_the_optimizers_own_step(kind, options,
 @pytest.mark.parametrize("options", UNUSUAL)
 def test_unusual_options_are_left_to_the_optimizer(options):
     assert not any(trained(Adam, UNUSUAL[options], fused_adam.step)[1])
+
+
+@pytest.mark.parametrize("name", ["grad_scale", "found_inf"])
+def test_what_a_gradient_scaler_left_on_the_optimizer_is_obeyed(name):
+    def scaled(step):
+        def scaled_step(optimizer):
+            if len(optimizer.state) == 4:  # each parameter has had a step
+                setattr(optimizer, name, torch.tensor({"grad_scale": 64.0, "found_inf": 1.0}[name]))
+            return step(optimizer)
+
+        return trained(Adam, {}, scaled_step)[0]
+
+    expected, unscaled = scaled(lambda _: False), trained(Adam, {}, lambda _: False)[0]
+    assert not torch.equal(expected[0]["0.weight"], unscaled[0]["0.weight"])
+    same(scaled(fused_adam.step), expected)
 
 
 def test_a_subclass_is_left_alone():

@@ -19,9 +19,14 @@ _TORCHS_FILES = {inspect.getfile(each) for each in (torch.optim.Optimizer, Adam,
 
 
 def step(optimizer: Any) -> bool:
-    """Do what the optimizer's own `step` would, bit for bit. Returns False, with nothing done, for any unusual case."""
+    """Do what the optimizer's own `step` would, bit for bit. Returns False, with nothing done, for any unusual case.
+
+    The caller must have ruled out step hooks and a `step` set on the instance, as `torch_internals.step` does.
+    """
     kind = type(optimizer)
     if not (_IS_TESTED_TORCH and (kind is Adam or kind is AdamW) and _is_torchs_own(kind.step)):
+        return False
+    if hasattr(optimizer, "grad_scale") or hasattr(optimizer, "found_inf"):  # a gradient scaler's instructions
         return False
     groups = optimizer.param_groups
     work = [_parameters_and_states(group, optimizer.state) for group in groups]
