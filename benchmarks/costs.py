@@ -84,7 +84,7 @@ def growing(folder):
         trainer = steady_trainer(job, folder, hooks=[LambdaHook(after_epoch=lambda _: memory.append(resident_mb()))])
         before = resident_mb()
         trainer.fit()
-        return f"+{max(memory) - before:.0f} MB"
+        return f"{max(memory) - before:+.0f} MB"
 
     measure(1, 1)
     return f"2,500 steps {measure(1, 1)}; ten times the steps {measure(1, 10)}; ten times the data {measure(10, 1)}"

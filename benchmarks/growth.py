@@ -73,7 +73,7 @@ def epoch_order(folder):
         small_trainer(folder, samples, hooks=[hook], batch_size=32, max_updates=1, shuffle=shuffle).fit()
         return (memory[1] - memory[0]) / 2**20
 
-    return f"+{gained_mb(False):.0f} MB in order, +{gained_mb(True):.0f} MB shuffled"
+    return f"{gained_mb(False):+.0f} MB in order, {gained_mb(True):+.0f} MB shuffled"
 
 
 MEASURES = {
