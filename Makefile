@@ -7,8 +7,9 @@ BIN := .venv/bin
 demo: .venv/examples.ready
 	$(BIN)/python examples/quickstart.py
 
+# Three workers keep two cores busy while tests wait for processes and timers.
 test: .venv/dev.ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile
 
 test-quick: .venv/dev.ready
 	$(BIN)/python -m pytest -n 2 -m "not slow and not tts"
