@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -49,8 +50,12 @@ os.environ.update(
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
+from tests.preloaded import interpreter  # noqa: E402
+
 
 def pytest_runtest_setup(item):
+    mark = item.get_closest_marker("preloaded")  # here and not in a fixture, so that it holds for a module's fixtures
+    sys.executable = interpreter.executable(*mark.args) if mark else interpreter.PYTHON
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

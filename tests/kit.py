@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import fields
 from pathlib import Path
 
@@ -239,6 +240,14 @@ def run(command, status=0, **options):
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=400, **options)
     assert status is None or done.returncode == status, (done.returncode, done.stdout[-3000:], done.stderr[-6000:])
     return done
+
+
+def until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    raise AssertionError("it never happened")
 
 
 def free_port():

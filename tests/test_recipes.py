@@ -55,6 +55,7 @@ def test_a_notebook_shows_the_summary_and_the_curves(cook):
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_the_contrastive_loss_on_two_processes_is_that_of_the_joined_batch():
     """Five batches, so that the second process has to borrow in the last update."""
     Path("contrastive.py").write_text(recipe("A contrastive loss"))

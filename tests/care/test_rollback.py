@@ -81,6 +81,7 @@ KILLED = """
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_a_run_that_is_killed_at_each_stage_of_a_rollback_ends_the_same():
     command = script(KILLED)
     assert [run(command, status=None).returncode for _ in range(5)] == [-signal.SIGKILL] * 4 + [os.EX_OK]

@@ -11,21 +11,13 @@ import psutil
 import pytest
 
 from tests.care.jobs import JOB, Damaged, events, once
-from tests.kit import data, files, fit, make, net, same, script, torchrun
+from tests.kit import data, files, fit, make, net, same, script, torchrun, until
 from tests.probes.scripts import answer
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import pulse
 from trainer.hooks import LambdaHook
 
 QUICK = {"stall_minutes": 1 / 60}
-
-
-def until(condition):
-    for _ in range(1200):
-        if condition():
-            return
-        time.sleep(0.05)
-    raise AssertionError("it never happened")
 
 
 def test_a_stall_is_logged_once_with_its_stack_and_the_run_goes_on(warnings_of):
@@ -98,6 +90,7 @@ def test_a_long_evaluation_or_save_that_moves_is_no_stall(monkeypatch, warnings_
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 @pytest.mark.parametrize("fault", ["time.sleep(600)", "os.kill(os.getpid(), signal.SIGSTOP)"])
 def test_the_process_that_is_behind_is_named_and_the_job_fails(fault):
     script(

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from tests.care.jobs import JOB, events, once
-from tests.care.test_stalls import until
 from tests.kit import (
     Crash,
     Gan,
@@ -29,6 +28,7 @@ from tests.kit import (
     run,
     same,
     script,
+    until,
 )
 from tests.probes.scripts import answer, command
 from trainer import Trainer

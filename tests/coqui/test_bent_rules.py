@@ -310,6 +310,7 @@ torch.save((model.state_dict(), distributed.reduce_tensor(torch.tensor(rank), 2)
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_a_loader_that_shards_itself_is_not_sharded_again():
     Path("train.py").write_text(SHARDING_ITSELF)
     subprocess.run([sys.executable, "-m", "trainer.distribute", "--nproc", "2", "--script", "train.py"], check=True)

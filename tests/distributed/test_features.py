@@ -6,8 +6,9 @@ import pytest
 
 from tests.distributed.harness import Launch, checks_in
 from tests.kit import ROOT
+from tests.language.parts import LIBRARIES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded(*LIBRARIES)]
 
 FILES = {folder: ROOT / "tests" / folder / "checks.py" for folder in ("care", "language")}
 

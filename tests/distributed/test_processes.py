@@ -46,6 +46,7 @@ def test_one_process_then_two_then_one_repeats_and_drops_nothing(launched, name)
     assert trainer.history[0]["train"] == pytest.approx(unbroken.history[0]["train"])
 
 
+@pytest.mark.preloaded
 def test_three_processes():
     run([*torchrun(3), CHECKS_FILE, *ON_THREE])
     assert len(list(Path().glob("*.passed*"))) == 3 * len(ON_THREE)
@@ -98,6 +99,7 @@ def test_accelerate_launch(monkeypatch):
     assert_equals_one_process(8)
 
 
+@pytest.mark.preloaded
 def test_an_accelerator_that_contradicts_the_config_is_refused():
     run(
         script("""

@@ -5,6 +5,13 @@ import random
 import torch
 from torch.nn import functional as F
 
+LIBRARIES = (  # for the mark `preloaded`
+    "datasets",
+    "peft",
+    "torchmetrics",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.t5.modeling_t5",
+)
 WORDS = ["<pad>", "<end>", *"abcdefghijklmn"]
 
 

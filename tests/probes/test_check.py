@@ -29,6 +29,7 @@ def test_a_clean_script_without_a_seed_passes_and_nothing_of_the_users_is_touche
     assert contents(".") == before
 
 
+@pytest.mark.preloaded
 def test_state_in_a_dataset_and_a_parameter_without_an_optimizer():
     write_script(
         """
@@ -47,6 +48,7 @@ def test_state_in_a_dataset_and_a_parameter_without_an_optimizer():
     assert all(words in lines["resume"] for words in ("update 4, in the batch", "state_dict", "Counting.reads"))
 
 
+@pytest.mark.preloaded
 def test_state_in_a_module_a_buffer_that_evaluation_changes_and_a_masked_mean():
     write_script(
         """
@@ -80,6 +82,7 @@ def test_state_in_a_module_a_buffer_that_evaluation_changes_and_a_masked_mean():
     assert "Drifting.calls" in checks["resume"]["detail"] and "batch_weight" in checks["split"]["detail"]
 
 
+@pytest.mark.preloaded
 def test_state_in_a_hook():
     write_script(
         """
@@ -97,6 +100,7 @@ def test_state_in_a_hook():
     assert (resume["update"], resume["part"]) == (3, "3.bias") and "Fading.seen" in resume["detail"]
 
 
+@pytest.mark.preloaded
 def test_the_second_optimizers_loss_is_split_too_and_a_counter_without_effect_is_named():
     write_script(
         """
@@ -127,6 +131,7 @@ def test_the_second_optimizers_loss_is_split_too_and_a_counter_without_effect_is
     assert "Counting.seen" in checks["resume"]["detail"]
 
 
+@pytest.mark.preloaded
 def test_an_unseeded_split():
     write_script('job["train_dataset"], _ = torch.utils.data.random_split(rows(64, 0), [0.8, 0.2])')
     checks = check("train.py", status=1)
@@ -134,6 +139,7 @@ def test_an_unseeded_split():
     assert checks["resume"]["holds"] is None
 
 
+@pytest.mark.preloaded
 def test_a_failing_evaluation_is_a_finding_and_the_script_does_not_go_on():
     write_script('job["eval_dataset"] = [(torch.ones(5), 0)]')
     checks = check("train.py", status=1)
@@ -141,6 +147,7 @@ def test_a_failing_evaluation_is_a_finding_and_the_script_does_not_go_on():
     assert not Path("after_fit").exists()
 
 
+@pytest.mark.preloaded
 @pytest.mark.parametrize("text", [None, "raise KeyError('no such data')", "print('no trainer here')"])
 def test_a_script_that_cannot_start(text):
     if text:

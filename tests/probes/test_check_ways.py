@@ -5,7 +5,7 @@ import pytest
 from tests.kit import script
 from tests.probes.scripts import check
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 
 JOBS = {
     "optimize in an own loop": "Optimizing(net(0.1, True)), cls=OwnLoop, train_dataset=data(), epochs=9",

@@ -9,7 +9,7 @@ import torch
 from tests.kit import run, same, torchrun
 from tests.probes.scripts import answer, command, contents, write_script
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 
 PLANTED = """
 from trainer import cli

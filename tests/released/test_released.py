@@ -19,6 +19,8 @@ import torch
 from tests.kit import ROOT, Noisy, data, fit, make, net, run, same, torchrun
 from trainer import Classifier
 
+pytestmark = pytest.mark.preloaded
+
 HERE = Path(__file__).parent
 RELEASE = "e3231ca"
 

@@ -4,10 +4,10 @@ import pytest
 
 from tests.distributed.harness import Launch, checks_in
 from tests.kit import by_hand, chunks, data, make, net, run, same, script, torchrun
-from tests.language.parts import llama
+from tests.language.parts import LIBRARIES, llama
 from trainer import Classifier
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded(*LIBRARIES)]
 
 FILE = Path(__file__).with_name("checks.py")
 ON_FOUR = [

@@ -287,6 +287,7 @@ def test_importing_the_package_leaves_the_heavy_libraries_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_two_processes_export_whole_weights_with_and_without_sharding(hub, capsys):
     from trainer.cli import main
 

@@ -19,6 +19,7 @@ PAGE = (ROOT / "docs/tutorial.md").read_text()
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_the_tutorial_from_top_to_bottom(hub, monkeypatch, warnings_of):
     *files, push = re.findall(r"^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
     for name, code in zip(("digits.py", "plain.py", "train.py"), files, strict=True):
