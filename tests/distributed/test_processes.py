@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 CHECKS_FILE = Path(__file__).with_name("checks.py")
 CHECKS = checks_in(CHECKS_FILE)
 ON_THREE = ["check_every_way_equals_the_large_batch", "check_streams", "check_two_optimizers", "check_token_weights"]
-LAUNCH = [sys.executable, "-m", "trainer.distribute", "--script", "train.py"]
+LAUNCH = ["-m", "trainer.distribute", "--script", "train.py"]
 RESIZED = {"task": Classifier(), "train_dataset": data(61), "optimizer_params": {"momentum": 0.9}, "batch_size": 6}
 
 
@@ -61,9 +61,11 @@ def assert_equals_one_process(batch_size):
     same(torch.load(checkpoint, weights_only=True)["model"], expected.state_dict(), exact=False)
 
 
+@pytest.mark.preloaded
 def test_two_nodes_equal_one_process_and_flags_reach_the_script():
     script(SIMPLE)
-    command = [*LAUNCH, "--nproc=1", "--nnodes=2", f"--master_port={free_port()}", "--config.batch_size", "3", "--r"]
+    nodes = ["--nproc=1", "--nnodes=2", f"--master_port={free_port()}"]
+    command = [sys.executable, *LAUNCH, *nodes, "--config.batch_size", "3", "--r"]
     with subprocess.Popen([*command, "--node_rank=1"]) as second:
         run(command)
     assert second.returncode == 0
@@ -87,7 +89,7 @@ def test_a_finished_job_exits_cleanly_when_gloo_lags_behind(start):
                     Path("slowed").touch()
         trainer.evaluate()
         """)
-    run([*LAUNCH, "--nproc", 2])
+    run([sys.executable, *LAUNCH, "--nproc", 2])
     assert Path("slowed").exists()
 
 
@@ -128,11 +130,12 @@ def test_one_failing_process_ends_the_job(failure, message, saved):
         Path(f"{{os.getpid()}}.pid").touch()
         fit(net(), task=Classifier(), train_dataset=data(), eval_dataset=data(), {failure})
         """)
-    assert message in run([*LAUNCH, "--nproc", 2], status=1).stderr
+    assert message in run([sys.executable, *LAUNCH, "--nproc", 2], status=1).stderr
     assert [psutil.pid_exists(int(path.stem)) for path in Path().glob("*.pid")] == [False, False]
     assert len(list(Path("output").glob("*/checkpoint_3.pth"))) == saved
 
 
+@pytest.mark.preloaded
 def test_a_job_whose_worker_is_killed_finishes_on_its_own():
     script("""
         def job(name, *hooks):
@@ -143,7 +146,7 @@ def test_a_job_whose_worker_is_killed_finishes_on_its_own():
         continued = job("killed", at_step(7, lambda t: restarted or t.is_main or send(signal.SIGKILL)(t)))
         assert restarted and outcome(continued) == outcome(job("unbroken"))
         """)
-    assert "Continuing from" in run([*LAUNCH, "--nproc", 2, "--max_restarts", 1]).stdout
+    assert "Continuing from" in run([sys.executable, *LAUNCH, "--nproc", 2, "--max_restarts", 1]).stdout
 
 
 @pytest.mark.parametrize(
