@@ -31,7 +31,8 @@ def checksum(tensor: Tensor) -> int:
 
 def _column_and_row_sums(table: Tensor) -> tuple[Tensor, Tensor]:
     blocks = table.split(_CACHED_ROWS if table.is_cpu else len(table))
-    columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)
+    # Rows come first: their sum reads memory in order, and leaves the block in the cache for the columns.
+    rows, columns = zip(*((block.sum(1), block.sum(0)) for block in blocks), strict=True)
     return torch.stack(columns).sum(0), torch.cat(rows)
 
 
