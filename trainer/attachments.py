@@ -1,4 +1,4 @@
-"""Making what follows the loop from outside: the monitor's threads, a rollback, a check, a replay or a dry run."""
+"""Making what follows the loop from outside: the monitor's threads and the observers."""
 
 import functools
 
@@ -17,6 +17,7 @@ from trainer.probes.replay import ReplayProbe
 from trainer.run.heartbeat import Heartbeat
 from trainer.run.monitor import Monitor
 from trainer.run.observer import Observer
+from trainer.run.packing_watch import PackingWatch
 from trainer.run.rollback import Rollback
 from trainer.run.watchdog import Watchdog
 
@@ -24,7 +25,8 @@ from trainer.run.watchdog import Watchdog
 def attach(parts: Parts) -> list[Observer]:
     """Returns the observers, in the order in which the loop is to call them."""
     parts.session.monitoring = _monitor(parts).watching
-    return [each for each in (_rollback(parts), _probe(parts)) if each is not None]
+    packing_watch = PackingWatch(parts.defaults.packing) if parts.defaults.packing.applies else None
+    return [each for each in (packing_watch, _rollback(parts), _probe(parts)) if each is not None]
 
 
 def _monitor(parts: Parts) -> Monitor:

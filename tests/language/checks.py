@@ -10,6 +10,7 @@ from tests.distributed.harness import main
 from tests.kit import at_step, data, files, fit, loss_of, net, same
 from tests.language.parts import batches_of, collate, collate_pairs, llama, lora, stream, t5, texts, trained_by_hand
 from tests.language.test_evaluation import SETS, seq2seq_job
+from tests.language.test_packing import pack
 from tests.language.test_streams import seen
 from trainer import Classifier, LanguageModel, Trainer
 from trainer.hooks import LambdaHook, MainProcessHook
@@ -27,6 +28,11 @@ def check_a_budget_in_tokens_with_an_adapter():
     tokens = [int(each["attention_mask"].sum()) for each in batches]
     assert sum(tokens[:-1]) < 150 <= sum(tokens) == trainer.state.tokens_seen
     same(trainer.model, trained_by_hand(lora(llama()), batches), exact=False)
+
+
+def check_packed_rows_equal_padded_ones():
+    trainer = fit(llama(), **{**TEXT, "data_collator": pack})
+    same(trainer.model, trained_by_hand(llama(), batches_of(texts(), 4)), exact=False)
 
 
 def check_time_is_the_main_processs():

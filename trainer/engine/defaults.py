@@ -16,6 +16,7 @@ from trainer.data.counter import SampleCounter
 from trainer.engine.criteria import TorchCriterion
 from trainer.engine.labels import Labels
 from trainer.engine.model_loss import TaskLoss
+from trainer.engine.packing import Packing
 from trainer.tasks import CountingTask, LanguageModel, Task, count_input_ids, count_labels, logits_of
 
 _BATCHES_TO_CHECK = 100
@@ -57,7 +58,8 @@ class Defaults:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
         self._is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
         self._task_loss = None if task is None else TaskLoss(task, "labels" in self._keywords, self._is_encoder_decoder)
-        self._guesses_its_loss = _is_classification_head_of_transformers(model)
+        self._guesses_its_loss = _is_classification_head_of_transformers(_base_of(model))
+        self.packing = Packing(_base_of(model))
         self._count_items: Callable[[Any], float | None] | None = None
         if isinstance(task, CountingTask) and getattr(self._task_weigh, "__func__", None) is CountingTask.batch_weight:
             self._task_weigh = None
@@ -157,7 +159,7 @@ class Defaults:
                 "Rename them, or override Trainer.forward."
             )
         self._gave_labels = "labels" in given
-        return self._call(**given)
+        return self._call(**given | self.packing.keywords_for(given))
 
     def _withholds_labels(self) -> bool:
         """Only where the model would use them for nothing but a loss that is not wanted."""
@@ -216,8 +218,14 @@ def _count_all(labels: Any) -> float | None:
     return count_labels(labels) if isinstance(labels, torch.Tensor) else None
 
 
+def _base_of(model: Any) -> nn.Module:
+    """The model inside PEFT's wrapper."""
+    is_wrapped = hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+    base: nn.Module = model.get_base_model() if is_wrapped else model
+    return base
+
+
 def _is_classification_head_of_transformers(model: nn.Module) -> bool:
     """Such a model picks its loss by the look of the labels: one logit makes it a regression. A task knows better."""
-    base = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model  # type: ignore[operator]
-    owner = next(cls for cls in type(base).__mro__ if "forward" in vars(cls))
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     return owner.__module__.startswith("transformers.") and owner.__name__.endswith("Classification")
