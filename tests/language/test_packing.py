@@ -5,17 +5,18 @@ import torch
 from torch import nn
 
 from tests.kit import fit, make, same
-from tests.language.parts import batches_of, collate, llama, lora, next_token_loss, texts, trained_by_hand
+from tests.language.parts import batches_of, collate, llama, lora, next_token_loss, padded, texts, trained_by_hand
 from trainer import LanguageModel, Trainer
 
 
-def pack(rows):
+def pack(rows, **options):
     from transformers import DataCollatorWithFlattening
 
-    return DataCollatorWithFlattening()([{"input_ids": row} for row in rows])
+    return DataCollatorWithFlattening(**options)([{"input_ids": row} for row in rows])
 
 
 PACKED = {"train_dataset": texts(), "data_collator": pack, "shuffle": False}
+EVALUATED_FIRST = {"eval_dataset": texts(4), "start_with_eval": True}
 MODELS = {"whole": llama, "adapter": lambda: lora(llama())}
 
 
@@ -27,6 +28,11 @@ def test_packed_rows_equal_padded_ones(kind, cut, warnings_of):
     trainer = fit(MODELS[kind](), task=LanguageModel(), **PACKED, **cut, **given)
     same(trainer.model, trained_by_hand(MODELS[kind](), batches_of(texts(), 4)), exact=False)
     assert trainer.model.config.use_cache and warnings_of() == []
+
+
+def test_positions_need_not_start_at_zero():
+    trainer = fit(llama(), task=LanguageModel(), **{**PACKED, "data_collator": lambda x: pack(x, position_ids_start=2)})
+    same(trainer.model, trained_by_hand(llama(), batches_of(texts(), 4)), exact=False)
 
 
 def test_an_evaluation_of_packed_rows_is_that_of_the_whole_set():
@@ -56,10 +62,18 @@ class Calling(Trainer):
         return self.model(**input_batch)
 
 
+class Stepping(Trainer):
+    def training_step(self, input_batch):
+        loss = self.model(**input_batch).loss
+        self.backward(loss)
+        return {"loss": loss}
+
+
 WAYS = {
     "function": lambda model: {"model": model, "train_step": lambda batch, _: {"loss": model(**batch).loss}},
     "wrapper": lambda model: {"model": Wrapper(model), "task": LanguageModel()},
     "override": lambda model: {"model": model, "cls": Calling, "task": LanguageModel()},
+    "training only": lambda model: {"model": model, "cls": Stepping, "task": LanguageModel(), **EVALUATED_FIRST},
 }
 
 
@@ -73,6 +87,55 @@ def test_a_call_of_the_users_own_is_warned_of_if_it_mixes_the_documents(way, use
     assert sum("use_cache = False" in each for each in warnings_of()) == use_cache
 
 
-def test_one_document_to_a_row_gives_no_warning(warnings_of):
-    fit(**WAYS["wrapper"](llama()), **PACKED, batch_size=1)
+def with_a_prompt():
+    from peft import PromptTuningConfig, get_peft_model
+
+    return get_peft_model(llama(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
+def built(kind, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **settings))
+
+
+def with_a_convolution():
+    return built("lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"], initializer_range=0.5)
+
+
+def pack_with_a_mask(rows):
+    return (batch := pack(rows)) | {"attention_mask": torch.ones_like(batch["input_ids"])}
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize(
+    ("build", "collator", "words"),
+    [
+        (with_a_prompt, pack, "prompt"),
+        (lambda: built("bloom"), pack, "no position_ids"),
+        (with_a_convolution, pack, "seq_idx"),
+        (llama, pack_with_a_mask, "attention_mask"),
+    ],
+)
+def test_what_cannot_keep_documents_apart_is_named(build, collator, words, warnings_of):
+    trainer = fit(build(), task=LanguageModel(), **{**PACKED, "data_collator": collator}, max_updates=2)
+    one, other = (trainer.forward(collator([first, [5, 6]])).logits[0, -2:] for first in ([2, 3], [8, 9]))
+    assert not torch.equal(one, other)
+    assert [words in each for each in warnings_of()] == [True]
+
+
+def padded_on_the_right(rows):
+    positions = padded([list(range(len(row))) for row in rows])
+    return {"input_ids": padded(rows), "labels": padded(rows, -100), "position_ids": positions}
+
+
+def padded_on_the_left(rows):
+    batch = {name: each.flip(1) for name, each in collate(rows).items()}
+    return batch | {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(0)}
+
+
+@pytest.mark.parametrize("collator", [lambda rows: pack(rows[:1]), padded_on_the_right, padded_on_the_left])
+def test_one_document_to_a_row_gives_no_warning(collator, warnings_of):
+    fit(**WAYS["override"](llama()), **{**PACKED, "data_collator": collator})
     assert warnings_of() == []

@@ -59,7 +59,7 @@ class Defaults:
         self._is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
         self._task_loss = None if task is None else TaskLoss(task, "labels" in self._keywords, self._is_encoder_decoder)
         self._guesses_its_loss = _is_classification_head_of_transformers(_base_of(model))
-        self.packing = Packing(_base_of(model))
+        self.packing = Packing(model, _base_of(model))
         self._count_items: Callable[[Any], float | None] | None = None
         if isinstance(task, CountingTask) and getattr(self._task_weigh, "__func__", None) is CountingTask.batch_weight:
             self._task_weigh = None

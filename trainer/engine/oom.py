@@ -125,7 +125,7 @@ class OomPolicy:
         elif any(batches.versions(batch) != seen for batch, seen in versions):
             reason = "the step has changed its batch in place"
         elif smallest_tried <= 1:
-            reason = "even a single sample does not fit"
+            reason = "even a single sample, or a single row of packed ones, does not fit"
         else:
             return -(-smallest_tried // 2)
         raise torch.OutOfMemoryError(

@@ -12,48 +12,76 @@ from torch import Tensor, nn
 from trainer.core import batches
 from trainer.core.methods import parameter_names
 
+_TRANSFORMERS_BASE = ("transformers.modeling_utils", "PreTrainedModel")
 _OVERRULING = ("attention_mask", "past_key_values", "use_cache")
+_RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}  # they go by `seq_idx`, and not by the positions
 
 
 class Packing:
     """Turns the cache off in the trainer's own call of the model. `base` is the model without PEFT's wrapper."""
 
-    def __init__(self, base: nn.Module) -> None:
-        attentions = [each for each in base.modules() if _is_causal_attention(each)]
-        self._configs: list[Any] = list({id(each.config): each.config for each in attentions}.values())
-        self._takes_switch = self.applies and "use_cache" in parameter_names(base.forward)
-        self._has_switched = False
+    def __init__(self, model: nn.Module, base: nn.Module) -> None:
+        self._decoders: list[Any] = [each for each in base.modules() if _is_decoder_of_transformers(each)]
+        self._takes_switch = base in self._decoders and "use_cache" in parameter_names(base.forward)
+        self._has_prompt = base is not model and any(
+            each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()
+        )
+        self.has_switched = False  # since it was last reset
 
     @property
     def applies(self) -> bool:
-        return bool(self._configs)
+        return bool(self._decoders)
 
     def keywords_for(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """What to add to the keywords that the model is `given`."""
-        if not (self._takes_switch and _is_packed(given)):
+        is_left_open = self._takes_switch and all(given.get(name) is None for name in _OVERRULING)
+        if not (is_left_open and self._is_mixed_by_cache() and _is_packed(given)):
             return {}
-        self._has_switched = True
+        self.has_switched = True
         return {"use_cache": False}
 
-    def has_mixed(self, batch: Any) -> bool:
-        """After a step on this `batch`: whether its documents saw each other, unless the user's own call saw to it."""
-        may_mix = not self._has_switched and any(map(_mixes_documents, self._configs))
-        return may_mix and _is_packed(batches.named_parts(batch) or {})
+    def why_mixed(self, batch: Any) -> str | None:
+        """After a step on this `batch`: why its documents saw each other, with the remedy."""
+        named = batches.named_parts(batch) or {}
+        if not _is_packed(named):
+            return None
+        layers = {kind for each in self._decoders for kind in getattr(each.config, "layer_types", None) or ()}
+        if self._has_prompt:
+            return "PEFT's prompt and prefix tuning drop the borders between them. Pad the documents instead."
+        if not any("position_ids" in parameter_names(each.forward) for each in self._decoders):
+            return "this model takes no position_ids. Pad the documents instead."
+        if layers & _RECURRENT_LAYERS and named.get("seq_idx") is None:
+            return "the model's recurrent layers need seq_idx. Set return_seq_idx=True on the collator."
+        if named.get("attention_mask") is not None:
+            is_flash = all(_has_flash_attention(each.config) for each in self._decoders)
+            return None if is_flash else "the attention_mask overrules their positions. Leave it out."
+        if self._is_mixed_by_cache() and not self.has_switched and named.get("use_cache") is not False:
+            return "the model's cache is on, unless your own call turns it off. Set use_cache = False on its config."
+        return None
+
+    def _is_mixed_by_cache(self) -> bool:
+        configs = (each.config for each in self._decoders)
+        return any(getattr(each, "use_cache", False) and not _has_flash_attention(each) for each in configs)
 
 
-def _is_causal_attention(module: nn.Module) -> bool:
-    is_of_transformers = type(module).__module__.startswith("transformers")
-    return is_of_transformers and getattr(module, "is_causal", None) is True and hasattr(module, "config")
+def _is_decoder_of_transformers(module: Any) -> bool:
+    if not any((cls.__module__, cls.__name__) == _TRANSFORMERS_BASE for cls in type(module).__mro__):
+        return False
+    return module.can_generate() or any(getattr(each, "is_causal", None) is True for each in module.modules())
+
+
+def _has_flash_attention(config: Any) -> bool:
+    """It reads the positions itself."""
+    return "flash" in str(getattr(config, "_attn_implementation", ""))
 
 
 def _is_packed(named: Mapping[str, Any]) -> bool:
-    """Positions that start again at 0, in a batch that says nothing else of what attends to what."""
-    positions = named.get("position_ids")
-    if not isinstance(positions, Tensor) or any(named.get(name) is not None for name in _OVERRULING):
+    """Whether positions go back and count up again within a row. A mask of pairs sets borders of its own."""
+    positions, mask = named.get("position_ids"), named.get("attention_mask")
+    if not isinstance(positions, Tensor) or positions.ndim != 2:
         return False
-    return positions.ndim == 2 and bool((positions[:, 1:] == 0).any())
-
-
-def _mixes_documents(config: Any) -> bool:
-    """FlashAttention reads the positions itself."""
-    return bool(getattr(config, "use_cache", False)) and "flash" not in str(getattr(config, "_attn_implementation", ""))
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == positions.shape):
+        return False
+    steps = positions.diff()
+    restarts = (steps[:, :-1] <= 0) & (steps[:, 1:] == 1)
+    return bool((restarts if mask is None else restarts & (mask[:, :-2] != 0)).any())  # not the end of left padding

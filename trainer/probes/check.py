@@ -166,7 +166,9 @@ class CheckProbe(Observer):
         except (UncuttableError, RuntimeError, ValueError) as error:
             return None, f"The halves of a batch could not be run in eval mode: {error}"
         if not gaps:
-            return None, "No batch has two samples and a finite gradient. Check with a batch_size of 2 or more."
+            return None, (
+                "No batch has two rows and a finite gradient. Check with a batch_size of 2 or more, not packed."
+            )
         if max(gaps) <= _TOLERANCES[bool(is_half)]:
             return True, "A batch's gradient equals that of its halves."
         return False, (

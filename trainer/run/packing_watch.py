@@ -1,6 +1,7 @@
-"""The warning for packed documents that a step of the user's own lets attend to each other."""
+"""The warning for packed documents that the model does not keep apart."""
 
 from trainer.core.notices import Notices
+from trainer.data.source import Feed
 from trainer.data.window import Window
 from trainer.engine.attempt import UpdateResult
 from trainer.engine.packing import Packing
@@ -15,11 +16,11 @@ class PackingWatch(Observer):
         self._checks_left = _UPDATES_TO_CHECK
         self._notices = Notices()
 
+    def before_update(self, source: Feed, window: Window) -> None:
+        self._packing.has_switched = False  # an evaluation may call the model in another way than training does
+
     def after_update(self, window: Window, result: UpdateResult) -> None:
-        self._checks_left -= 1
-        if self._checks_left >= 0 and any(map(self._packing.has_mixed, window.batches)):
-            self._notices.warn(
-                "The batches pack several documents into a row, and your own code calls the Transformers model. "
-                "Unless that call has use_cache=False, each document attends to those before it. "
-                "Set use_cache = False on that model's config."
-            )
+        if self._checks_left:
+            self._checks_left -= 1
+            for reason in filter(None, map(self._packing.why_mixed, window.batches)):
+                self._notices.warn("Documents that are packed into one row see each other: %s", reason)
