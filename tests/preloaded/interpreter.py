@@ -28,7 +28,7 @@ ALWAYS = ("torch", "torch._dynamo", "torch.distributed.launcher", "numpy.random"
 @functools.cache
 def executable(*modules):
     """The path of a program that runs like `python`, with these modules imported too."""
-    folder = Path(tempfile.mkdtemp(prefix="preloaded-"))
+    folder = Path(tempfile.mkdtemp(prefix="preloaded-", dir="/tmp"))  # a socket's path must be short
     program, address = folder / "python", str(folder / "socket")
     client = shlex.join([PYTHON, "-I", "-S", str(HERE / "client.py"), address])
     program.write_text(f'#!/bin/sh\nexec {client} "$@"\n')

@@ -50,6 +50,7 @@ def supervise(pid, connection):
             connection.recv(1)
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+            os.killpg(pid, signal.SIGKILL)  # its loaders' workers
 
     threading.Thread(target=kill_with_the_client).start()
     with contextlib.suppress(ConnectionError):
