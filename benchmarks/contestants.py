@@ -161,8 +161,10 @@ def as_tokens(samples):
 
 
 def steady_lora(job, folder):
+    """With the settings that are the defaults of Transformers' trainer, so that both do the same work."""
     from trainer import LanguageModel, Trainer, TrainerConfig
 
+    job.model.config.use_cache = False
     settings = {"optimizer": "AdamW", "grad_clip": 1.0, "lr_scheduler": "WarmupLinear", "save_frozen": False}
     config = TrainerConfig(epochs=1, batch_size=job.batch_size, device=job.device, save_step=10, **settings)
     given = {"task": LanguageModel(), "train_dataset": job.data, "data_collator": as_tokens}
