@@ -11,6 +11,8 @@ _UPDATES_TO_CHECK = 100
 
 
 class PackingWatch(Observer):
+    """Looks at the first updates of a launch, and warns once."""
+
     def __init__(self, packing: Packing) -> None:
         self._packing = packing
         self._checks_left = _UPDATES_TO_CHECK
