@@ -23,7 +23,6 @@ RACES = {  # the workload, the number of processes, and the contestants
     "gan": ("gan", 1, ["plain", "steady", "ignite", "coqui", "lightning"]),  # Transformers' trainer has one optimizer
     "processes": ("transformer", 2, ["plain_ddp", "steady"]),
     "lora": ("lora", 1, ["transformers_lora", "steady_lora"]),
-    "longer_lora": ("longer_lora", 1, ["transformers_lora", "steady_lora"]),
     "growth": ("mlp", 1, ["steady", "steady_ten_times_the_epochs", "steady_ten_times_the_data"]),
 }
 

@@ -7,8 +7,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-LORA_STEPS = {"lora": 30, "longer_lora": 120}  # two lengths tell the cost of starting from that of going on
-
 
 class Transformer(nn.Module):
     def __init__(self):
@@ -71,9 +69,8 @@ def gpt2_with_adapter():
 
 def make_job(name, device="cpu", scale=1.0):
     torch.manual_seed(0)
-    if name in LORA_STEPS:
-        inputs = torch.randint(50257, (int(2 * LORA_STEPS[name] * scale), 32))
-        model, batch_size, epochs = gpt2_with_adapter(), 2, 1
+    if name == "lora":
+        model, inputs, batch_size, epochs = gpt2_with_adapter(), torch.randint(50257, (int(2 * 30 * scale), 32)), 2, 1
     elif name == "convnet":  # the layers of examples/train_mnist.py
         model = nn.Sequential(
             *(nn.Conv2d(1, 32, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU()),
