@@ -1,10 +1,12 @@
 """A live trainer that loads one of its checkpoints goes on as if it had never been further."""
 
+import functools
+
 import pytest
 import torch
 
 from tests.checkpoints.jobs import DATA, Meddler
-from tests.kit import WAYS, Gan, Noisy, at_step, chunks, data, files, fit, make, net, outcome, same, written_as
+from tests.kit import WAYS, Gan, Noisy, at_step, chunks, data, files, fit, make, net, outcome, written_as
 from trainer import CheckpointError, Classifier
 from trainer.hooks import EarlyStoppingHook, EMAHook, LambdaHook
 
@@ -22,11 +24,16 @@ def job(way, source, *hooks):
     return make(Gan(), **given) if way == "gan" else written_as(way, net(dropout=0.2, norm=True), **given)
 
 
-def assert_same_run(trainer, unbroken):
-    assert outcome(trainer) == outcome(unbroken)
-    best = [torch.load(each.output_path / "best_model.pth", weights_only=True) for each in (trainer, unbroken)]
-    same(best[0]["model"], best[1]["model"])
-    assert files(trainer) == files(unbroken)
+def what_it_left(trainer):
+    best = torch.load(trainer.output_path / "best_model.pth", weights_only=True)["model"]
+    return outcome(trainer), {name: each.tolist() for name, each in best.items()}, files(trainer)
+
+
+@functools.cache
+def what_an_unbroken_run_leaves(way, source):
+    unbroken = job(way, source)
+    unbroken.fit()
+    return what_it_left(unbroken)
 
 
 def go_back(way, source, event, step, file):
@@ -40,10 +47,8 @@ def go_back(way, source, event, step, file):
     count = LambdaHook(on_train_step_end=lambda trainer: steps.append(trainer.total_steps_done))
     trainer = job(way, source, count, LambdaHook(**{event: ask}))
     trainer.fit()
-    unbroken = job(way, source)
-    unbroken.fit()
     assert len(steps) > trainer.total_steps_done, "steps were taken again"
-    assert_same_run(trainer, unbroken)
+    assert what_it_left(trainer) == what_an_unbroken_run_leaves(way, source)
     assert files(trainer, "superseded-*/checkpoint_*")
 
 

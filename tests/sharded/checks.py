@@ -23,6 +23,8 @@ RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 TEXT = {"task": LanguageModel(), "train_dataset": texts(), "data_collator": collate, "shuffle": False}
 JOB = {**TEXT, "batch_size": 4 // COUNT, "sharding": "fsdp"}
 HSDP = {"sharding": "hsdp", "shard_size": COUNT // 2}
+# Four processes are there for HSDP's grid of two by two. `check_another_layout...` gives them plain FSDP too.
+LAYOUTS = [HSDP] if COUNT == 4 else [{}, HSDP]
 
 
 def by_hand(model, **settings):
@@ -30,7 +32,7 @@ def by_hand(model, **settings):
 
 
 def check_a_meta_model_filled_from_files_equals_one_process():
-    for layout in ({}, HSDP, {"activation_checkpointing": True}):
+    for layout in (*LAYOUTS, {"activation_checkpointing": True}):
         trainer = fit(on_meta(llama), **{**JOB, **layout}, restore_path="base")
         same(full(trainer.model), by_hand(llama()), exact=False)
         weight = trainer.model.lm_head.weight
@@ -57,7 +59,7 @@ def check_a_rule_of_the_whole_model_gives_each_shard_its_own_values():
 
 
 def check_a_resume_is_bit_for_bit():
-    for layout in ({}, HSDP):
+    for layout in LAYOUTS:
         job = {**JOB, **layout, "optimizer": "adamw", "lr": 0.01, "weight_decay_on": "matrices", "epochs": 2}
         job |= {"eval_dataset": texts(5), "restore_path": "base"}
         stopped = fit(on_meta(llama), **job, hooks=[EMAHook(0.5), at_step(4, Trainer.request_stop)])
