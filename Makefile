@@ -8,8 +8,9 @@ demo: .venv/examples.ready
 	$(BIN)/python examples/quickstart.py
 
 # Three workers keep two cores busy while tests wait for processes and timers.
+# Ordered by their number of tests, the files with a few long ones would come last and leave a core idle.
 test: .venv/dev.ready
-	$(BIN)/python -m pytest -n 3 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-quick: .venv/dev.ready
 	$(BIN)/python -m pytest -n 2 -m "not slow and not tts"
