@@ -203,6 +203,7 @@ def test_a_real_notebook_kernel_runs_twice_and_goes_on_after_an_interrupt(tmp_pa
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.preloaded
 def test_a_hydra_app():
     Path("settings.yaml").write_text("trainer:\n  lr: 1e-2\n  epochs: 1\n")
     command = script("""

@@ -137,6 +137,7 @@ def test_an_export_takes_the_weights_that_a_hook_offers_and_no_others():
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_the_lock_survives_a_copy_of_the_folder():
     def copy_and_start_another(trainer):
         shutil.copytree(trainer.output_path, "backup")

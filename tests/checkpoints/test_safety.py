@@ -273,6 +273,7 @@ def test_sigterm_to_the_whole_job_while_a_second_job_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_a_file_size_limit():
     limit = "at_step(5, lambda t: (t.save_checkpoint(), resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))))"
     assert "File too large" in run(job_script("import resource", limit), status=1).stderr

@@ -93,6 +93,7 @@ def test_a_finished_job_exits_cleanly_when_gloo_lags_behind(start):
     assert Path("slowed").exists()
 
 
+@pytest.mark.preloaded
 def test_accelerate_launch(monkeypatch):
     script(SIMPLE)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")

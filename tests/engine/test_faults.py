@@ -188,6 +188,7 @@ def test_what_cannot_be_redone_says_so():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+@pytest.mark.preloaded
 def test_a_real_allocation_failure_is_survived():
     run(
         script("""

@@ -133,6 +133,7 @@ def test_vendors_leave_the_process_alone_and_are_finished_at_exit(store, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_a_killed_run_is_continued_on_every_dashboard(store, tmp_path, caplog):
     (tmp_path / "script.py").write_text(FRESH_PROCESS + "import os; os.kill(os.getpid(), signal.SIGKILL)")
     result = subprocess.run([sys.executable, "script.py", ",".join(VENDORS), store], timeout=300)
