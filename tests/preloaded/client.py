@@ -10,15 +10,28 @@ import sys
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
-def main(address, *arguments):
+def next_server(folder):
+    with open(f"{folder}/servers") as file:
+        addresses = file.read().splitlines()
+    with open(f"{folder}/launches", "ab", buffering=0) as launches:  # appending counts safely beside other clients
+        launches.write(b".")
+        return addresses[launches.tell() % len(addresses)]
+
+
+def main(folder, *arguments):
     words = arguments[1:] if arguments[:1] == ("-u",) else arguments
     if not words or (words[0].startswith("-") and words[0] != "-m"):  # such as the helpers of multiprocessing
         os.execv(sys.executable, [sys.executable, *arguments])
 
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(address)
+    connection.connect(next_server(folder))
     socket.send_fds(connection, [b"."], [0, 1, 2])
-    request = {"arguments": arguments, "environment": dict(os.environ), "folder": os.getcwd()}
+    request = {
+        "executable": f"{folder}/python",
+        "arguments": arguments,
+        "environment": dict(os.environ),
+        "folder": os.getcwd(),
+    }
     connection.sendall(json.dumps(request).encode() + b"\n")
     answers = connection.makefile()
     pid = int(answers.readline())

@@ -14,17 +14,21 @@ import threading
 import types
 from pathlib import Path
 
+import psutil
 
-def serve(listener):
+
+def serve(listener, owner):
     """Returns a request, and only in the process that is to carry it out."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:  # its input ends when pytest does
+    while psutil.pid_exists(owner):
+        if not select.select([listener], [], [], 0.2)[0]:
+            continue
         with listener.accept()[0] as connection:
             if not os.fork():
                 listener.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 return take_request(connection)
-    sys.exit()
+    os._exit(0)
 
 
 def take_request(connection):
@@ -67,6 +71,7 @@ def become(request):
     """Take on what a new interpreter would have started with."""
     installed = [each for each in sys.path[1:] if each not in python_path()]
     os.setsid()
+    sys.executable = request["executable"]
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["environment"])
@@ -91,13 +96,12 @@ def run(arguments):
         exec(compile(script.read_bytes(), script, "exec"), vars(module))
 
 
-def main(descriptor, executable, *modules):
+def main(descriptor, owner, *modules):
     for name in modules:
         importlib.import_module(name)
     gc.freeze()  # or each process's collector would copy the pages that it shares with the server
-    request = serve(socket.socket(fileno=int(descriptor)))
+    request = serve(socket.socket(fileno=int(descriptor)), int(owner))
     become(request)
-    sys.executable = executable
     run(request["arguments"])
 
 

@@ -43,6 +43,11 @@ def test_torch_is_imported_already_and_each_process_draws_its_own_numbers():
     assert len({*run(command).stdout.split(), *run(command).stdout.split()}) == 6
 
 
+def test_one_process_and_the_next_hash_strings_differently():
+    command = job("print(hash('word'))")
+    assert run(command).stdout != run(command).stdout
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_the_process(number):
     command = job("print(os.getpid(), flush=True)\ntime.sleep(600)")
