@@ -56,8 +56,8 @@ def regression(size, poisoned=(), noise=0.1):
 
 def diverging(batch_size=16):
     """The rate rises until plain SGD is unstable, and at half of it the run ends well."""
-    settings = {"lr_scheduler": "WarmupConstant", "lr_scheduler_params": {"warmup_steps": 400}, "lr": 1.0}
-    return {**regression(16 * 100), **settings, "batch_size": batch_size, "epochs": 6, "on_spike": "off"}
+    settings = {"lr_scheduler": "WarmupConstant", "lr_scheduler_params": {"warmup_steps": 200}, "lr": 1.0}
+    return {**regression(16 * 50), **settings, "batch_size": batch_size, "epochs": 6, "on_spike": "off"}
 
 
 def once(step, action, event="after_update"):

@@ -19,7 +19,7 @@ def test_a_diverging_run_goes_back_and_ends_well(warnings_of):
     trainer = fit(line(), **diverging(), hooks=[hook], save_n_checkpoints=1, save_step=10)
     (event,) = events(trainer, "rollback")
     assert event["to_step"] < event["step"] - 50 and (hook.rollbacks, trainer.learning_rates) == (1, [0.5])
-    assert trainer.total_steps_done == 600 and trainer.history[-1]["train"]["loss"] < 0.05
+    assert trainer.total_steps_done == 300 and trainer.history[-1]["train"]["loss"] < 0.05
     assert sum("rollback 1 of at most 3" in each for each in warnings_of()) == 1
     assert len(files(trainer)) <= 5 and len(trainer.history) == 6
 

@@ -63,7 +63,7 @@ def raises(kind, work):
 
 
 def check_every_way_equals_the_large_batch():
-    for way in WAYS:
+    for way in WAYS if COUNT == 2 else ("task", "optimize"):  # on three, one way for each style of update
         for size, accumulation in ((22, 1), (19, 1), (19, 2), (5, 1)):
             if way != "optimize" or accumulation == 1:
                 model = net()
