@@ -48,12 +48,13 @@ os.environ.update(
 )
 
 import pytest  # noqa: E402
-import torch  # noqa: E402
 
 from tests.preloaded import interpreter  # noqa: E402
 
 
 def pytest_runtest_setup(item):
+    import torch  # not at the top, where pytest's main process would import it before it starts the workers
+
     mark = item.get_closest_marker("preloaded")  # here and not in a fixture, so that it holds for a module's fixtures
     sys.executable = interpreter.executable(*mark.args) if mark else interpreter.PYTHON
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -54,6 +54,7 @@ def test_exit_saves_and_fails_so_that_a_restart_goes_on_exactly():
     [(1, "os.kill(os.getpid(), signal.SIGSTOP)"), (0, "ThreadPoolExecutor().submit(time.sleep, 600).result()")],
     ids=["worker", "thread"],
 )
+@pytest.mark.preloaded
 def test_what_hangs_does_not_keep_the_process_from_exiting(workers, fault):
     script(
         f"""

@@ -10,6 +10,7 @@ import torch
 
 from tests.distributed.harness import Launch, checks_in
 from tests.kit import by_hand, chunks, data, fit, free_port, make, net, run, same, script, torchrun
+from tests.language.parts import LIBRARIES
 from trainer import Classifier, distribute
 
 pytestmark = pytest.mark.slow
@@ -32,11 +33,13 @@ def launched(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.preloaded(*LIBRARIES)
 def test_two_processes(launched, name):
     launched.assert_passed(name)
 
 
 @pytest.mark.parametrize("name", ["none", "fsdp"])
+@pytest.mark.preloaded(*LIBRARIES)
 def test_one_process_then_two_then_one_repeats_and_drops_nothing(launched, name):
     trainer = make(net(), **RESIZED, run_name=name, auto_resume=True, output_path=launched.folder / "output")
     assert trainer.state.updates_done == 5
@@ -75,6 +78,7 @@ def test_two_nodes_equal_one_process_and_flags_reach_the_script():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
 @pytest.mark.parametrize("start", ["", "torch.distributed.init_process_group('gloo')"], ids=["our group", "own group"])
 def test_a_finished_job_exits_cleanly_when_gloo_lags_behind(start):
+    """In new interpreters: a preloaded one does not abort, with or without our wait for gloo."""
     script(f"""
         import contextlib
 
@@ -126,6 +130,7 @@ def test_an_accelerator_that_contradicts_the_config_is_refused():
         ("hooks=[LambdaHook(after_backward=lambda t: t.is_main or torch.empty(1 << 60))]", "exchanging gradients", 0),
     ],
 )
+@pytest.mark.preloaded
 def test_one_failing_process_ends_the_job(failure, message, saved):
     script(f"""
         Path(f"{{os.getpid()}}.pid").touch()

@@ -13,6 +13,7 @@ def verdicts(checks):
     return {name: each["holds"] for name, each in checks.items()}
 
 
+@pytest.mark.preloaded
 def test_a_clean_script_without_a_seed_passes_and_nothing_of_the_users_is_touched():
     write_script(
         """

@@ -7,7 +7,7 @@ from tests.kit import by_hand, chunks, data, make, net, run, same, script, torch
 from tests.language.parts import LIBRARIES, llama
 from trainer import Classifier
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded(*LIBRARIES)]
 
 FILE = Path(__file__).with_name("checks.py")
 ON_FOUR = [
@@ -30,14 +30,12 @@ def test_two_processes(launched, name):
     launched.assert_passed(name)
 
 
-@pytest.mark.preloaded(*LIBRARIES)
 def test_four_processes(tmp_path):
     launched = launch(4, tmp_path, ON_FOUR)
     for name in ON_FOUR:
         launched.assert_passed(name)
 
 
-@pytest.mark.preloaded(*LIBRARIES)
 def test_a_kill_during_a_background_save_leaves_a_good_checkpoint():
     script(
         """
