@@ -1,8 +1,9 @@
 """Every private name of torch that the trainer relies on. Each has a test, so that a new torch shows what broke."""
 
 import operator
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -159,6 +160,23 @@ def closed_form_rates(scheduler: LRScheduler) -> list[float] | None:
 def set_last_rates(scheduler: LRScheduler, rates: Sequence[Any]) -> None:
     """Set what `get_last_lr` returns."""
     scheduler._last_lr = list(rates)
+
+
+# Loaders
+
+_queues_to_workers: "weakref.WeakKeyDictionary[object, object]" = weakref.WeakKeyDictionary()
+
+
+def iterate(loader: Iterable[Any]) -> Iterator[Any]:
+    """`iter(loader)`, for an iterator that may be left to the garbage collector, as all of a trainer is.
+
+    The collector would close the queues to its workers before it has told them to end, and torch would then wait five
+    seconds for each. So the queues are held from outside until the iterator is gone.
+    """
+    iterator = iter(loader)
+    if (queues := getattr(iterator, "_index_queues", None)) is not None:
+        _queues_to_workers[iterator] = queues
+    return iterator
 
 
 # Sharded checkpoints

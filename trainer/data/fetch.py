@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from trainer.core import rng, transfer
+from trainer.core import rng, torch_internals, transfer
 from trainer.data.unreadable import PartialBatch, read_samples
 from trainer.data.workers import StandIn, StartWorker, has_own_collator
 
@@ -93,7 +93,7 @@ class Fetcher:
     def fetch(self, orders: Iterator[Order]) -> Iterator[Any]:
         if self.uses_workers:
             self._orders.orders = ((seed, list(indices)) for seed, indices in orders)  # a view cannot be pickled
-            return iter(self._worker_loader())
+            return torch_internals.iterate(self._worker_loader())
         # Made anew, as a hook may have changed the dataset.
         load = _whole_tensors(self._loader) or _Load(self._loader, self.skips_bad_samples)
         loaded = (load(indices) for _, indices in orders)

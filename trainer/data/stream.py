@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from trainer.core import batches, rng, samples, transfer
+from trainer.core import batches, rng, samples, torch_internals, transfer
 from trainer.core.signals import Interrupted
 from trainer.data.content import length_of
 from trainer.data.replay_progress import ReplayProgress
@@ -110,7 +110,7 @@ class StreamSource(Source):
             self._compare_first_batch(saved.get("first_batch"))
 
     def _iterate(self) -> Iterator[Any]:
-        return iter(self._in_workers or for_one_pass(self.loader))
+        return torch_internals.iterate(self._in_workers or for_one_pass(self.loader))
 
     def _let_workers_go(self) -> None:
         if self._in_workers is not None:

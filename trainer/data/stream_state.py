@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainer.core import rng
+from trainer.core import rng, torch_internals
 from trainer.data.source import has_state
 from trainer.data.workers import StandIn, for_one_pass
 
@@ -103,7 +103,7 @@ class WorkerStream:
             warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call
             running = StatefulDataLoader(_InWorker(loader.dataset), **settings)
         running.load_state_dict(copy.deepcopy(self._waiting.get("loader", {})))
-        batches = iter(running)
+        batches = torch_internals.iterate(running)
         self._running, self._waiting = running, {}
         return self._until_the_end(batches)
 
