@@ -48,6 +48,11 @@ def test_a_foreign_name_gets_ours_in_one_short_line(theirs, ours, monkeypatch):
         assert len(str(error.value)) < 140
 
 
+def test_a_model_in_the_first_place_is_told_its_keyword():
+    with pytest.raises(TypeError, match=r"Trainer\(args, config, model=model\)"):
+        Trainer(net(), TrainerConfig(), train_dataset=data())
+
+
 def test_each_renamed_setting_exists():
     assert set(RENAMED.values()) <= TrainerConfig.__dataclass_fields__.keys()
     assert not RENAMED.keys() & {*TrainerConfig.__dataclass_fields__, *TrainerArgs.__dataclass_fields__}

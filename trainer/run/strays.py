@@ -7,6 +7,8 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec
 
+from torch import nn
+
 from trainer.config import TrainerArgs, TrainerConfig, misplaced
 from trainer.core.text import printable
 from trainer.errors import SettingError, nearest
@@ -26,7 +28,7 @@ _FLAGS |= {each.name: f"--config.{each.name}" for each in dataclasses.fields(Tra
 
 
 def explaining_keywords(constructor: Callable[P, None]) -> Callable[P, None]:
-    """Lightning's `Trainer` takes its settings as keywords, and Python would only call them unexpected."""
+    """Lightning's `Trainer` takes its settings as keywords, and Transformers' takes the model first."""
     known = inspect.signature(constructor).parameters
 
     @functools.wraps(constructor)
@@ -35,6 +37,8 @@ def explaining_keywords(constructor: Callable[P, None]) -> Callable[P, None]:
             ours, near = our_way(name), nearest(name, known)
             advice = f" Use {ours}." if ours else f" Did you mean {near!r}?" * bool(near)
             raise SettingError(misplaced(name, type(args[0])) or f"Trainer has no argument {name!r}.{advice}")
+        if "model" not in kwargs and any(isinstance(each, nn.Module) for each in args[1:]):
+            raise SettingError("The model goes by keyword: Trainer(args, config, model=model). args may be None.")
         constructor(*args, **kwargs)
 
     return explained
