@@ -30,6 +30,21 @@ def test_packed_rows_equal_padded_ones(kind, cut, warnings_of):
     assert trainer.model.config.use_cache and warnings_of() == []
 
 
+def test_packed_rows_equal_padded_ones_with_two_optimizers(warnings_of):
+    def optimizers(model):
+        return [torch.optim.SGD(model.model.parameters(), lr=0.1), torch.optim.SGD(model.lm_head.parameters(), lr=0.3)]
+
+    model, expected = llama(), llama()
+    fit(model, task=LanguageModel(), **PACKED, optimizer=optimizers(model))
+    for batch in batches_of(texts(), 4):
+        next_token_loss(expected, batch).backward()
+        for each in optimizers(expected):
+            each.step()
+            each.zero_grad()
+    same(model, expected, exact=False)
+    assert warnings_of() == []
+
+
 def test_positions_need_not_start_at_zero():
     trainer = fit(llama(), task=LanguageModel(), **{**PACKED, "data_collator": lambda x: pack(x, position_ids_start=2)})
     same(trainer.model, trained_by_hand(llama(), batches_of(texts(), 4)), exact=False)
