@@ -56,11 +56,13 @@ def executable(*modules):
 @functools.cache  # keeps the `Popen`, which would warn if it were dropped while the server runs
 def _start_server(address, modules):
     own = {"PYTHONPATH": str(HERE.with_name("startup")), "PYTHONHASHSEED": "random"}
-    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+    with socket.create_server(address, family=socket.AF_UNIX) as listener, open(f"{address}.log", "w") as log:
         command = [PYTHON, HERE / "server.py", listener.fileno(), os.environ["PRELOADED_OWNER"], *ALWAYS, *modules]
         return subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,
+            stdout=log,  # a caller that reads pytest's output to its end must not wait for the server
+            stderr=log,
             pass_fds=[listener.fileno()],
             cwd=FOLDER,
             env=os.environ | own,

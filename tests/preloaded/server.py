@@ -20,7 +20,7 @@ import psutil
 def serve(listener, owner):
     """Returns a request, and only in the process that is to carry it out."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
-    while psutil.pid_exists(owner):
+    while is_alive(owner):
         if not select.select([listener], [], [], 0.2)[0]:
             continue
         with listener.accept()[0] as connection:
@@ -29,6 +29,12 @@ def serve(listener, owner):
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 return take_request(connection)
     os._exit(0)
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def take_request(connection):
