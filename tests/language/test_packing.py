@@ -55,6 +55,13 @@ def test_an_evaluation_of_packed_rows_is_that_of_the_whole_set():
     assert loss == pytest.approx(next_token_loss(llama(), collate(texts())).item(), rel=1e-6)
 
 
+@pytest.mark.parametrize(("collator", "entries"), [(pack, 2), (collate, 8)])
+def test_a_prediction_by_rows_and_not_by_documents_is_told(collator, entries, warnings_of):
+    trainer = make(llama(), task=LanguageModel(), data_collator=collator, eval_batch_size=4)
+    assert len(trainer.predict(texts(8))["logits"]) == entries
+    assert ["an entry per row" in each for each in warnings_of()] == [True] * (entries < 8)
+
+
 def test_other_batches_keep_their_cache():
     trainer = make(llama(), task=LanguageModel())
     assert trainer.forward(collate(texts(2))).past_key_values is not None
@@ -119,6 +126,15 @@ def with_a_convolution():
     return built("lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"], initializer_range=0.5)
 
 
+def with_hybrid_layers():
+    sizes = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4, "mamba_d_ssm": 32}
+    return built("falcon_h1", num_key_value_heads=2, intermediate_size=16, initializer_range=0.5, **sizes)
+
+
+def deaf_to_seq_idx():
+    return built("recurrent_gemma", num_key_value_heads=2, intermediate_size=16, block_types=["recurrent", "attention"])
+
+
 def pack_with_a_mask(rows):
     return (batch := pack(rows)) | {"attention_mask": torch.ones_like(batch["input_ids"])}
 
@@ -129,7 +145,9 @@ def pack_with_a_mask(rows):
     [
         (with_a_prompt, pack, "prompt"),
         (lambda: built("bloom"), pack, "no position_ids"),
-        (with_a_convolution, pack, "seq_idx"),
+        (with_a_convolution, pack, "'conv' layers"),
+        (with_hybrid_layers, pack, "'hybrid' layers"),
+        (deaf_to_seq_idx, lambda rows: pack(rows, return_seq_idx=True), "'linear_attention' layers"),
         (llama, pack_with_a_mask, "attention_mask"),
     ],
 )

@@ -14,7 +14,11 @@ from trainer.core.methods import parameter_names
 
 _TRANSFORMERS_BASE = ("transformers.modeling_utils", "PreTrainedModel")
 _OVERRULING = ("attention_mask", "past_key_values", "use_cache")
-_RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}  # they go by `seq_idx`, and not by the positions
+# The kinds of layer that follow the mask which Transformers makes from the positions, or see one token at a time.
+_SEPARATING_LAYERS = {
+    *("attention", "full_attention", "sliding_attention", "chunked_attention", "window_attention", "indexed_attention"),
+    *("mlp", "moe", "dense", "sparse"),
+}
 
 
 class Packing:
@@ -35,7 +39,7 @@ class Packing:
     def keywords_for(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """What to add to the keywords that the model is `given`."""
         is_left_open = self._takes_switch and all(given.get(name) is None for name in _OVERRULING)
-        if not (is_left_open and self._is_mixed_by_cache() and _is_packed(given)):
+        if not (is_left_open and self._is_mixed_by_cache() and is_packed(given)):
             return {}
         self.has_switched = True
         return {"use_cache": False}
@@ -43,15 +47,18 @@ class Packing:
     def why_mixed(self, batch: Any) -> str | None:
         """After a step on this `batch`: why its documents saw each other, with the remedy."""
         named = batches.named_parts(batch) or {}
-        if not _is_packed(named):
+        if not is_packed(named):
             return None
         layers = {kind for each in self._decoders for kind in getattr(each.config, "layer_types", None) or ()}
         if self._has_prompt:
             return "PEFT's prompt and prefix tuning drop the borders between them. Pad the documents instead."
         if not any("position_ids" in parameter_names(each.forward) for each in self._decoders):
             return "this model takes no position_ids. Pad the documents instead."
-        if layers & _RECURRENT_LAYERS and named.get("seq_idx") is None:
-            return "the model's recurrent layers need seq_idx. Set return_seq_idx=True on the collator."
+        if others := sorted(layers - _SEPARATING_LAYERS):
+            return (
+                f"the model's {others[0]!r} layers do not go by position_ids, and only some models' GPU kernels go by "
+                "seq_idx. Pad the documents instead."
+            )
         if named.get("attention_mask") is not None:
             is_flash = all(_has_flash_attention(each.config) for each in self._decoders)
             return None if is_flash else "the attention_mask overrules their positions. Leave it out."
@@ -75,7 +82,7 @@ def _has_flash_attention(config: Any) -> bool:
     return "flash" in str(getattr(config, "_attn_implementation", ""))
 
 
-def _is_packed(named: Mapping[str, Any]) -> bool:
+def is_packed(named: Mapping[str, Any]) -> bool:
     """Whether positions go back and count up again within a row. A mask of pairs sets borders of its own."""
     positions, mask = named.get("position_ids"), named.get("attention_mask")
     if not isinstance(positions, Tensor) or positions.ndim != 2:

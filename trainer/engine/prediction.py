@@ -15,6 +15,7 @@ from trainer.data.counter import UncuttableError
 from trainer.data.source import Source
 from trainer.data.window import Weigher
 from trainer.engine.evaluation import Evaluator
+from trainer.engine.packing import is_packed
 from trainer.engine.protocols import Overrides
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
@@ -46,11 +47,13 @@ class Predictor:
     def predict(self, source: Source) -> Any:
         own: list[list[Output]] = []
         first: tuple[Any, int | None] | None = None
+        has_packed_rows = False
         with self._evaluator.measuring():
             self._context.is_predicting = True
             for window in self._evaluator.windows(source, weighted=False):
                 if window.batches:
                     first = first or (window.batches[0], window.hints[0])
+                    has_packed_rows = has_packed_rows or is_packed(batches.named_parts(window.batches[0]) or {})
                     own.append(self._evaluator.in_pieces(window.batches[0], window.hints[0], self._forward))
                 else:
                     own.append([])
@@ -64,6 +67,10 @@ class Predictor:
             lender = next(rank for rank, turns in enumerate(everyones) if any(turns))
             if joiner.is_ambiguous and (probe := self._probe(first, lender)):
                 joined, joiner = _joined(outputs, probe)
+        if has_packed_rows:
+            log.warning(
+                "Documents are packed into rows, so predict has an entry per row. Pad them to get one for each."
+            )
         if joiner.without_axis:
             log.warning(
                 "%s has no axis with an entry per sample, so its batches were joined along the first. To join them "
