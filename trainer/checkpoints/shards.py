@@ -1,5 +1,6 @@
 """Sharded tensors. Each process writes its own parts, and the checkpoint file, written last, refers to them."""
 
+import enum
 import functools
 import io
 import pickle
@@ -9,7 +10,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -157,12 +158,21 @@ def _parse_index(index: bytes) -> Any:
                 return super().find_class(module, name)
             if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
                 return vars(torch)[name]
+            if (module, name) == ("builtins", "getattr"):
+                return _enum_member
             raise pickle.UnpicklingError(f"{module}.{name}")
 
     try:
         return Checked(io.BytesIO(index)).load()
     except Exception as error:
         raise DamagedShardsError(f"the index of its shards is damaged, or names code ({error})") from error
+
+
+def _enum_member(owner: object, name: str) -> enum.Enum:
+    """Early releases of Python 3.11 pickle a member as a call of `getattr`, which must reach nothing else."""
+    if isinstance(owner, enum.EnumType) and type(member := getattr(owner, name)) is owner:
+        return cast(enum.Enum, member)
+    raise pickle.UnpicklingError(f"the attribute {name}")
 
 
 _INDEX_CLASSES = {
