@@ -10,7 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -97,11 +97,11 @@ def test_stored_runs_end_as_unbroken_ones_did(continued):
 
 @pytest.mark.slow
 def test_a_run_that_the_release_stopped_continues_bit_for_bit(processes, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "trainer"], capture_output=True)
+    archive = subprocess.run(["git", "-C", ROOT, "archive", "--format=zip", RELEASE, "trainer"], capture_output=True)
     if archive.returncode:
         pytest.skip(f"needs a clone that has commit {RELEASE}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall("release", filter="data")
+    with zipfile.ZipFile(io.BytesIO(archive.stdout)) as files:
+        files.extractall("release")
     unbroken = run_jobs(processes, "finish", "unbroken", tmp_path / "release")
     run_jobs(processes, "stop", "stopped", tmp_path / "release")
     assert run_jobs(processes, "finish", "stopped") == {name: {**each, "from": 7} for name, each in unbroken.items()}
