@@ -1,5 +1,6 @@
 """Finding the values in a checkpoint that training has made non-finite."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ def _non_finite(state: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in _tensors(state.get(key), key):
             part = local_part(tensor.detach())
             # A sum needs no temporary of the tensor's size, and is finite in nearly every healthy case.
-            if not (part.sum().isfinite() or part.isfinite().all()):
+            if not (math.isfinite(part.sum()) or part.isfinite().all()):
                 yield name, part
 
 

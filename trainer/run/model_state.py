@@ -38,7 +38,7 @@ class Weights(Stateful):
     def note_base(self, path: str) -> None:
         self._base_path = path and storage.without_credentials(_lasting(path))
         if not self._config.save_frozen:
-            self._base = checksums_of(self._model, _plain_parameters(self._model))
+            self._base = _checksums_in(trained_state(self._model), _plain_parameters(self._model))
 
     def base_to_restore(self, saved: Mapping[str, Any], restore_path: str) -> str:
         """What must be read again before this checkpoint can be loaded, if anything."""
@@ -54,7 +54,7 @@ class Weights(Stateful):
         parameters = _plain_parameters(self._model)
         needed = {id(parameters.get(name)) for name in adapters.beyond_the_base(self._model)}  # under any tied name
         frozen = [name for name, each in parameters.items() if not (each.requires_grad or id(each) in needed)]
-        sums = {k: v for k, v in checksums_of(self._model, frozen).items() if v == self._base.get(k)}
+        sums = {k: v for k, v in _checksums_in(state, frozen).items() if v == self._base.get(k)}
         kept = {name: value for name, value in state.items() if name not in sums}
         return {"model": kept} | ({"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {})
 
@@ -104,13 +104,12 @@ def _plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {plain_name(model, name): each for name, each in named if has_checksum(each)}
 
 
-def checksums_of(model: nn.Module, names: Iterable[str]) -> dict[str, int]:
-    state = trained_state(model)
+def _checksums_in(state: Mapping[str, Any], names: Iterable[str]) -> dict[str, int]:
     return checksums_by_name({name: state[name] for name in names if has_checksum(state.get(name))})
 
 
 def first_difference(model: nn.Module, sums: Mapping[str, int]) -> str | None:
-    own = checksums_of(model, sums) if sums else {}
+    own = _checksums_in(trained_state(model), sums) if sums else {}
     return next((name for name, value in sums.items() if own.get(name) != value), None)
 
 
