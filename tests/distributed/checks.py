@@ -624,20 +624,6 @@ def check_accelerate():
         check(trainer.model, by_hand(net(), chunks(data(), 4 * COUNT)))
 
 
-def check_a_loader_that_accelerate_has_prepared():
-    from accelerate import Accelerator
-
-    for size in (8 * COUNT, 8 * COUNT + 2):
-        loader = Accelerator(cpu=True).prepare(DataLoader(data(size), 4))
-        with warnings_heard() as heard:
-            trainer = fit(net(), task=Classifier(), train_loader=loader)
-        has_repeated = trainer.state.samples_seen > size
-        assert has_repeated == bool(size % 4)
-        assert ["repeats samples" in each for each in heard] == [True] * (has_repeated and RANK == 0)
-        if not has_repeated:
-            check(trainer.model, by_hand(net(), chunks(data(size), 4 * COUNT)))
-
-
 def check_going_on_with_another_number_of_processes():
     """The test has started these runs on one process, and finishes them on one."""
     for sharding in ("none", "fsdp"):

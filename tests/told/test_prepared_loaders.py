@@ -1,30 +1,38 @@
-"""Loaders from `accelerator.prepare`, on one process."""
+"""Loaders from `accelerator.prepare`, which read ahead and share out the data by rules of their own."""
 
 import pytest
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 
-from tests.kit import Noisy, by_hand, chunks, data, fit, loss_of, net, same
+from tests.kit import by_hand, chunks, data, fit, make, net, same
 from trainer import Classifier
 
 
-def prepared(dataset, **options):
-    return prepare_data_loader(DataLoader(dataset, 4, **options), num_processes=1, process_index=0)
+def prepared(**options):
+    return prepare_data_loader(DataLoader(data(), 4), num_processes=1, process_index=0, **options)
 
 
-def test_they_train_evaluate_and_predict_as_plain_ones(warnings_of):
-    trainer = fit(net(), task=Classifier(), train_loader=prepared(data()), eval_loader=prepared(data(5)), epochs=2)
-    expected = by_hand(net(), chunks(data(), 4), epochs=2)
-    same(trainer.model, expected)
-    assert trainer.history[-1]["eval"]["loss"] == pytest.approx(loss_of(expected, data(5).tensors).item())
-    same(trainer.predict(prepared(data(5))), expected(data(5).tensors[0]).detach(), exact=False)
-    assert trainer.state.samples_seen == 44 and warnings_of() == []
+WAYS = {
+    "train_loader": lambda loader: make(net(), task=Classifier(), train_loader=loader),
+    "train_dataset": lambda loader: make(net(), task=Classifier(), train_dataset=loader),
+    "named set": lambda loader: make(net(), task=Classifier(), eval_loader={"news": loader}),
+    "assigned": lambda loader: setattr(make(net(), task=Classifier()), "train_loader", loader),
+    "evaluate": lambda loader: make(net(), task=Classifier()).evaluate(loader),
+    "predict": lambda loader: make(net(), task=Classifier()).predict(loader),
+}
 
 
-@pytest.mark.parametrize("stop", [2, 6, 8])
-def test_a_shuffled_one_continues_exactly(stop):
-    def job(**more):
-        return fit(net(0.2), task=Classifier(), train_loader=prepared(Noisy(), shuffle=True), epochs=2, **more)
+@pytest.mark.parametrize("way", WAYS)
+def test_one_is_refused_with_the_remedy(way):
+    with pytest.raises(TypeError, match="Pass it unprepared"):
+        WAYS[way](prepared())
 
-    continued = job(continue_path=str(job(max_updates=stop).output_path), max_updates=99)
-    same(continued.model, job().model)
+
+def test_one_with_a_state_trains_and_is_warned_of_once(warnings_of):
+    loader = prepared(use_stateful_dataloader=True)
+    stopped = fit(net(), task=Classifier(), train_loader=loader, epochs=2, max_updates=2)
+    stopped.evaluate(prepared(use_stateful_dataloader=True))
+    assert ["Pass it unprepared" in each for each in warnings_of()] == [True]
+    given = {"train_loader": prepared(use_stateful_dataloader=True), "continue_path": str(stopped.output_path)}
+    continued = fit(net(), task=Classifier(), **given, epochs=2, max_updates=99)
+    same(continued.model, by_hand(net(), chunks(data(), 4), epochs=2))

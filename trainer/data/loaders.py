@@ -18,6 +18,10 @@ from trainer.data.source import Source, has_state
 log = logging.getLogger("trainer")
 
 _COLUMN_NAMES = {"input_ids", "labels", "label"}
+PREPARED_LOADER = (
+    "is from accelerator.prepare. Such a loader may repeat samples on several processes, and lose some when a run is "
+    "continued. Pass it unprepared: the trainer shares it out and moves its batches."
+)
 
 
 class _AsStream(IterableDataset[Any]):
@@ -90,8 +94,16 @@ def check_data(name: str, data: Any) -> None:
         raise TypeError(f"{name} must be a dataset or an iterable, not {type(data).__name__}.")
     if has_named_sets(data):
         raise TypeError(f"{name} is a dict with the keys {list(data)[:5]}. Pass one dataset, such as data['train'].")
+    _refuse_if_prepared(name, data)
     if length_of(data) == 0:
         raise ValueError(f"{name} is empty. With drop_last, a loader needs at least one full batch.")
+
+
+def _refuse_if_prepared(name: str, data: Any) -> None:
+    """One with a state of its own is only warned of: unshuffled and on one process, it does no harm."""
+    for each in data.values() if has_named_sets(data) else [data]:
+        if getattr(each, "use_stateful_dataloader", None) is False:
+            raise TypeError(f"{name} {PREPARED_LOADER}")
 
 
 def _check_named_sets(name: str, sets: dict[Any, Any]) -> None:
@@ -166,6 +178,7 @@ class LoaderSlot(Stateful):
     @loader.setter
     def loader(self, loader: Any) -> None:
         """Replace the loader. None has it built anew."""
+        _refuse_if_prepared(self.name, loader)
         self._saved = dict(self.state_dict()) if self.name == "train_loader" else {}  # an evaluation starts over
         for key in ("content", "first_batch"):  # other data is no surprise
             self._saved.pop(key, None)

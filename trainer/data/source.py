@@ -36,8 +36,6 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def has_state(thing: Any) -> bool:
-    if getattr(thing, "use_stateful_dataloader", None) is False:  # Accelerate's loader has the methods all the same
-        return False
     return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
 
 

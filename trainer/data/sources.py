@@ -1,7 +1,6 @@
 """Choosing the source that suits a loader."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,28 +13,13 @@ from trainer.data.source import Source
 from trainer.data.stream import StreamSource
 from trainer.parallel.processes import Processes
 
-log = logging.getLogger("trainer")
-
 _OVERFIT_STEPS_FOR_A_STREAM = 100
 
 
 def make_source(
     loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, device: torch.device = rng.CPU
 ) -> Source:
-    if processes.is_main and _repeats_samples_to_fill_batches(loader):
-        log.warning(
-            "The %s loader is from accelerator.prepare, which repeats samples to fill the last batch of each process. "
-            "Pass the loader unprepared: the trainer shares it out with each sample once.",
-            purpose,
-        )
     return (IndexedSource if is_indexed(loader) else StreamSource)(loader, seed, processes, limit, purpose, device)
-
-
-def _repeats_samples_to_fill_batches(loader: Any) -> bool:
-    shard: Any = getattr(loader, "batch_sampler", None)
-    if getattr(shard, "even_batches", None) is not True or shard.drop_last:
-        return False
-    return not shard.batch_size or bool(loader.total_dataset_length % loader.total_batch_size)
 
 
 class Repeated:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from trainer.core import rng
-from trainer.data.loaders import LoaderSlot, check_data, has_named_sets
+from trainer.core.notices import Notices
+from trainer.data.loaders import PREPARED_LOADER, LoaderSlot, check_data, has_named_sets
 from trainer.data.source import Source
 from trainer.data.sources import Repeated, make_source
 from trainer.errors import SettingError
@@ -45,6 +46,7 @@ class Datasets:
         self._args = launch.args
         self._config = launch.config
         self._model_has_loaders = model_has_loaders
+        self._notices = Notices()
         for name, given in (train.by_argument("train") | evaluation.by_argument("eval")).items():
             self._check(name, given)
         model_has_data = all(each is None for each in train)
@@ -111,6 +113,8 @@ class Datasets:
         return as_data(self._config), self._args.small_run
 
     def _source(self, loader: Any, purpose: str, whole: bool = False) -> Source:
+        if getattr(loader, "use_stateful_dataloader", None) is True:
+            self._notices.warn("The %s loader %s", purpose, PREPARED_LOADER)
         seed = self._config.training_seed
         limit = None if whole else self._args.small_run
         if purpose == "train" and self._args.overfit_batch:
