@@ -62,6 +62,15 @@ def test_a_prediction_by_rows_and_not_by_documents_is_told(collator, entries, wa
     assert ["an entry per row" in each for each in warnings_of()] == [True] * (entries < 8)
 
 
+def test_pairs_whose_positions_start_again_are_predicted_without_a_warning(warnings_of):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    config = BertConfig(vocab_size=16, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    pairs = [{"input_ids": torch.arange(6) + each, "position_ids": torch.arange(6) % 3} for each in range(7)]
+    trainer = make(BertForSequenceClassification(config), eval_batch_size=4)
+    assert len(trainer.predict(pairs)["logits"]) == 7 and warnings_of() == []
+
+
 def test_other_batches_keep_their_cache():
     trainer = make(llama(), task=LanguageModel())
     assert trainer.forward(collate(texts(2))).past_key_values is not None
@@ -131,6 +140,12 @@ def with_hybrid_layers():
     return built("falcon_h1", num_key_value_heads=2, intermediate_size=16, initializer_range=0.5, **sizes)
 
 
+def with_an_indexer():
+    ranks = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
+    sizes = {"index_head_dim": 16, "index_n_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+    return built("deepseek_v32", initializer_range=0.5, **ranks, **sizes)
+
+
 def deaf_to_seq_idx():
     return built("recurrent_gemma", num_key_value_heads=2, intermediate_size=16, block_types=["recurrent", "attention"])
 
@@ -147,6 +162,7 @@ def pack_with_a_mask(rows):
         (lambda: built("bloom"), pack, "no position_ids"),
         (with_a_convolution, pack, "'conv' layers"),
         (with_hybrid_layers, pack, "'hybrid' layers"),
+        (with_an_indexer, pack, "'indexed_attention' layers"),
         (deaf_to_seq_idx, lambda rows: pack(rows, return_seq_idx=True), "'linear_attention' layers"),
         (llama, pack_with_a_mask, "attention_mask"),
     ],
@@ -156,6 +172,17 @@ def test_what_cannot_keep_documents_apart_is_named(build, collator, words, warni
     one, other = (trainer.forward(collator([first, [5, 6]])).logits[0, -2:] for first in ([2, 3], [8, 9]))
     assert not torch.equal(one, other)
     assert [words in each for each in warnings_of()] == [True]
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize(("build", "is_mixed"), [(llama, False), (with_hybrid_layers, True), (with_a_prompt, True)])
+def test_an_evaluation_without_training_is_warned_of_too(build, is_mixed, warnings_of):
+    model = build()
+    packed, apart = (
+        make(model, task=LanguageModel(), data_collator=each).evaluate(texts()) for each in (pack, collate)
+    )
+    assert (packed["loss"] != pytest.approx(apart["loss"], rel=1e-6)) == is_mixed
+    assert ["see each other" in each for each in warnings_of()] == [True] * is_mixed
 
 
 def padded_on_the_right(rows):

@@ -159,7 +159,10 @@ class Defaults:
                 "Rename them, or override Trainer.forward."
             )
         self._gave_labels = "labels" in given
-        return self._call(**given | self.packing.keywords_for(given))
+        outputs = self._call(**given | self.packing.keywords_for(given))
+        if not self._context.training:  # training has a watch of its own, which also sees the user's calls
+            self.packing.warn_if_mixed(named)
+        return outputs
 
     def _withholds_labels(self) -> bool:
         """Only where the model would use them for nothing but a loss that is not wanted."""

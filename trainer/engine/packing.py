@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from trainer.core import batches
 from trainer.core.methods import parameter_names
+from trainer.core.notices import Notices
 
 _TRANSFORMERS_BASE = ("transformers.modeling_utils", "PreTrainedModel")
 _OVERRULING = ("attention_mask", "past_key_values", "use_cache")
 # The kinds of layer that follow the mask which Transformers makes from the positions, or see one token at a time.
 _SEPARATING_LAYERS = {
-    *("attention", "full_attention", "sliding_attention", "chunked_attention", "window_attention", "indexed_attention"),
+    *("attention", "full_attention", "sliding_attention", "chunked_attention", "window_attention"),
     *("mlp", "moe", "dense", "sparse"),
 }
 
@@ -31,6 +32,7 @@ class Packing:
             each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()
         )
         self.has_switched = False  # since it was last reset
+        self._notices = Notices()
 
     @property
     def applies(self) -> bool:
@@ -44,8 +46,12 @@ class Packing:
         self.has_switched = True
         return {"use_cache": False}
 
-    def why_mixed(self, batch: Any) -> str | None:
-        """After a step on this `batch`: why its documents saw each other, with the remedy."""
+    def warn_if_mixed(self, batch: Any) -> None:
+        """After the model has been called on this `batch`."""
+        if self.applies and (reason := self._why_mixed(batch)):
+            self._notices.warn("Documents that are packed into one row see each other: %s", reason)
+
+    def _why_mixed(self, batch: Any) -> str | None:
         named = batches.named_parts(batch) or {}
         if not is_packed(named):
             return None
@@ -80,6 +86,12 @@ def _is_decoder_of_transformers(module: Any) -> bool:
 def _has_flash_attention(config: Any) -> bool:
     """It reads the positions itself."""
     return "flash" in str(getattr(config, "_attn_implementation", ""))
+
+
+def has_samples_in_one_row(batch: Any, samples: int | None) -> bool:
+    """Whether the collator has packed several of its `samples` into a row."""
+    named = batches.named_parts(batch) or {}
+    return is_packed(named) and len(named.get("input_ids", named["position_ids"])) < (samples or 0)
 
 
 def is_packed(named: Mapping[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from trainer.data.counter import UncuttableError
 from trainer.data.source import Source
 from trainer.data.window import Weigher
 from trainer.engine.evaluation import Evaluator
-from trainer.engine.packing import is_packed
+from trainer.engine.packing import has_samples_in_one_row
 from trainer.engine.protocols import Overrides
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
@@ -53,7 +53,7 @@ class Predictor:
             for window in self._evaluator.windows(source, weighted=False):
                 if window.batches:
                     first = first or (window.batches[0], window.hints[0])
-                    has_packed_rows = has_packed_rows or is_packed(batches.named_parts(window.batches[0]) or {})
+                    has_packed_rows = has_packed_rows or has_samples_in_one_row(window.batches[0], window.hints[0])
                     own.append(self._evaluator.in_pieces(window.batches[0], window.hints[0], self._forward))
                 else:
                     own.append([])

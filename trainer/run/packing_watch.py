@@ -1,6 +1,5 @@
 """The warning for packed documents that the model does not keep apart."""
 
-from trainer.core.notices import Notices
 from trainer.data.source import Feed
 from trainer.data.window import Window
 from trainer.engine.attempt import UpdateResult
@@ -16,7 +15,6 @@ class PackingWatch(Observer):
     def __init__(self, packing: Packing) -> None:
         self._packing = packing
         self._checks_left = _UPDATES_TO_CHECK
-        self._notices = Notices()
 
     def before_update(self, source: Feed, window: Window) -> None:
         self._packing.has_switched = False  # an evaluation may call the model in another way than training does
@@ -24,5 +22,5 @@ class PackingWatch(Observer):
     def after_update(self, window: Window, result: UpdateResult) -> None:
         if self._checks_left:
             self._checks_left -= 1
-            for reason in filter(None, map(self._packing.why_mixed, window.batches)):
-                self._notices.warn("Documents that are packed into one row see each other: %s", reason)
+            for batch in window.batches:
+                self._packing.warn_if_mixed(batch)
