@@ -190,6 +190,8 @@ def train_by_hand(model, samples, batches_per_update):
 
 def train(kind, corpus, config=(), kill_at=None, seed=0, ema=False, infer=False, by_hand=None, only_config=False):
     """Leaves what the test needs in `report_<rank>.pt`."""
+    if kill_at is not None:
+        os.setpgrp()  # so that the kill also ends the server of a vocoder's feature cache
     torch.manual_seed(seed)
     config = make_config(kind, corpus, **dict(config))
     if only_config:
@@ -212,7 +214,7 @@ def train(kind, corpus, config=(), kill_at=None, seed=0, ema=False, infer=False,
         if job.total_steps_done == kill_at:
             while not any(Path(job.output_path).glob("checkpoint_*.pth")):  # it is written in the background
                 time.sleep(0.05)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.killpg(os.getpid(), signal.SIGKILL)
 
     if by_hand:
         train_by_hand(model, train_samples, by_hand)
