@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kit import Crash, Noisy, at_step, crash, data, files, fit, make, net, outcome, same, send
-from trainer import Classifier
+from tests.kit import Crash, Noisy, at_step, chunks, crash, data, files, fit, make, net, outcome, same, send
+from trainer import CheckpointError, Classifier
 from trainer.hooks import BaseHook, EMAHook, LambdaHook
 from trainer.hooks.base import EVENTS
 
@@ -110,3 +110,38 @@ def test_a_save_from_an_evaluation_outside_the_run_holds_the_trained_weights():
     Path(trainer.last_checkpoint).unlink()
     trainer.evaluate()
     same(torch.load(trainer.last_checkpoint, weights_only=True)["model"], trainer.model.state_dict())
+
+
+def by_epochs(trainer):
+    for _ in range(3):
+        trainer.train_epoch()
+        trainer.end_epoch()
+
+
+def by_steps(trainer):
+    for step, batch in enumerate(chunks(data(), 4)):
+        trainer.train_step(batch, 6, step, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("loop", "when", "steps"),
+    [
+        (by_epochs, {"save_step": 6}, [6, 12, 18, 18]),
+        (by_epochs, {"checkpoint_every": "1 epoch"}, [6, 12, 18]),
+        (by_steps, {"save_step": 2}, [2, 4, 6]),
+    ],
+)
+def test_a_loop_of_the_users_own_hears_of_each_checkpoint(loop, when, steps):
+    heard = []
+    hook = LambdaHook(after_save=lambda trainer: heard.append(Path(trainer.last_checkpoint).name))
+    loop(make(net(), **JOB, train_dataset=data(), **when, hooks=[hook]))
+    assert heard == [f"checkpoint_{step}.pth" for step in steps]
+
+
+def test_the_third_failed_write_ends_a_loop_of_the_users_own():
+    trainer = make(net(), **JOB, train_dataset=data(), save_step=1)
+    for step in (1, 2, 3):
+        (trainer.output_path / f"checkpoint_{step}.pth").mkdir()
+    with pytest.raises(CheckpointError, match=r"Could not write .*checkpoint_3"):
+        by_steps(trainer)
+    assert trainer.total_steps_done == 3
