@@ -72,6 +72,7 @@ from trainer.run import restore
 from trainer.run.activity import ActivityClock
 from trainer.run.audit import Audit
 from trainer.run.checkpointer import Checkpointer, will_save
+from trainer.run.closing_save import ClosingSave
 from trainer.run.commands import Commands
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
@@ -528,7 +529,7 @@ class Parts:
             record.history = state.history
             record.training_state = lambda: self.checkpointer.single_file(self.control.is_in_step)
 
-    def make_loop(self) -> None:
+    def make_loop(self, is_usual_loop: Callable[[], bool]) -> None:
         """The parts that the loop drives."""
         config, state, context, hooks = self._config, self.state, self.context, self.hooks
         checkpointer, reporter, datasets = self.checkpointer, self.reporter, self.datasets
@@ -568,6 +569,9 @@ class Parts:
             self._generation,
         )
         self.partial_epoch = PartialEpoch(state, self._target, self.validation, checkpointer, reporter, self._processes)
+        self.closing_save = ClosingSave(
+            state, self.length, self.validation, checkpointer, hooks, self.script, is_usual_loop
+        )
         self.audit = Audit(self.modules, self.optimization, state, self.is_manual)
         self._modes = TrainingModes(self.modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
         self.opening = OpeningEvents(

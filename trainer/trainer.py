@@ -231,7 +231,7 @@ class Trainer:
             parts.make_hooks(hooks, callbacks)
             parts.make_reporter(dashboard_logger, c_logger, self.trainer_csv_log_file)
             parts.make_checkpointer()
-            parts.make_loop()
+            parts.make_loop(self._is_usual_loop)
             parts.make_coqui_front(self._loop())
             self._observers = attachments.attach(parts)
             self.output_path: Any = launch.open_folder().public_path
@@ -266,6 +266,11 @@ class Trainer:
             has_reached_limit=self._has_reached_limit,
             announce_end=self._announce_end,
         )
+
+    def _is_usual_loop(self) -> bool:
+        """Whether `fit` is running, with none of its epoch's methods replaced."""
+        is_ours = all(getattr(getattr(self, each.__name__), "__func__", None) is each for each in _EPOCH_METHODS)
+        return is_ours and self._run_session.is_whole_run
 
     def _overrides(self) -> Overrides:
         names = [each.name for each in dataclasses.fields(Overrides) if each.name != "replaced"]
@@ -432,7 +437,8 @@ class Trainer:
             self._raise_if_diverged()
         for observer in self._observers:
             save = observer.at_safe_point() or save
-        if self._checkpointer.is_due(steps_before) or save:
+        is_due = self._checkpointer.is_due(steps_before)
+        if save or (is_due and not self._parts.closing_save.follows(source)):
             self._checkpointer.save()
         is_leaving = control.is_stopping or self._checkpointer.to_load is not None
         return has_ended or is_leaving or self._run_length.is_reached_by_updates
@@ -1054,3 +1060,6 @@ class Trainer:
     def describe_hooks(self) -> str:
         """Who listens to each event, in the order in which they are called."""
         return self._hooks.describe()
+
+
+_EPOCH_METHODS = (Trainer.train_epoch, Trainer.inner_training_loop, Trainer.end_epoch)  # before any patch of the class

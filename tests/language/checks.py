@@ -5,9 +5,10 @@ import time
 import pytest
 import torch.distributed as dist
 
+from tests.checkpoints.test_closing_save import schedule_that_runs_out
 from tests.distributed.checks import everyones
 from tests.distributed.harness import main
-from tests.kit import at_step, data, files, fit, loss_of, net, same
+from tests.kit import at_step, data, files, fit, loss_of, make, net, same
 from tests.language.parts import batches_of, collate, collate_pairs, llama, lora, stream, t5, texts, trained_by_hand
 from tests.language.test_evaluation import SETS, seq2seq_job
 from tests.language.test_packing import pack
@@ -58,6 +59,15 @@ def check_sets_limits_and_requests():
         assert trainer.history[0]["eval"][f"{name}/loss"] == pytest.approx(loss_of(trainer.model, samples[:6]).item())
 
 
+def check_an_error_after_the_last_update_finds_its_checkpoint_written():
+    model = net()
+    trainer = make(model, task=Classifier(), train_dataset=data(24), save_step=3, **schedule_that_runs_out(model))
+    with pytest.raises(IndexError):
+        trainer.fit()
+    dist.barrier()
+    assert files(trainer) == [3]
+
+
 def check_seq2seq():
     from torchmetrics.text import WordErrorRate
 
@@ -76,11 +86,11 @@ def check_streams():
     def shared_out():
         return split_dataset_by_node(stream("plain"), dist.get_rank(), 2)
 
-    for make in (lambda: stream("shuffled"), lambda: stream("interleaved"), shared_out):
+    for make_stream in (lambda: stream("shuffled"), lambda: stream("interleaved"), shared_out):
         for workers in (0, 2):
-            stopped, first = seen(make(), 2, num_loader_workers=workers)
-            _, rest = seen(make(), num_loader_workers=workers, continue_path=str(stopped.output_path))
-            assert first + rest == seen(make(), num_loader_workers=workers)[1]
+            stopped, first = seen(make_stream(), 2, num_loader_workers=workers)
+            _, rest = seen(make_stream(), num_loader_workers=workers, continue_path=str(stopped.output_path))
+            assert first + rest == seen(make_stream(), num_loader_workers=workers)[1]
     _, batches = seen(stream("shuffled"), epochs=1, num_loader_workers=2)
     assert sorted(i for own in everyones(batches) for batch in own for i in batch) == list(range(48))
 

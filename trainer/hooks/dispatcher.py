@@ -118,6 +118,10 @@ class Dispatcher(Stateful):
     def listens(self, *events: str) -> bool:
         return any(event in self._listeners for event in events)
 
+    def may_act_on(self, *events: str) -> bool:
+        """Whether anyone listens who may do more than read."""
+        return any(not each.only_reads for event in events for each in self._listeners.get(event, ()))
+
     def fire(self, event: str) -> bool:
         """Returns whether anyone listened."""
         if event not in self._listeners:

@@ -111,6 +111,11 @@ class Checkpointer:
     def saves_at_the_end(self) -> bool:
         return self._config.save_checkpoints
 
+    @property
+    def always_saves_alone(self) -> bool:
+        """Whether `save_alone` needs nothing from another process."""
+        return not (self.is_distributed or self._strategy.splits_weights)
+
     def is_due_by_the_clock(self) -> bool:
         return self._config.save_checkpoints and self.store.clock_says_save()
 
@@ -314,7 +319,8 @@ class Checkpointer:
         if "processes" in saved:
             self._report_changes(saved)
             self._table.load_rank_state(saved["processes"])
-        self._saved_at = self._place() if in_its_folder else (None,)
+        is_own_checkpoint = in_its_folder and storage.split(path)[1].startswith("checkpoint_")  # and no best model
+        self._saved_at = self._place() if is_own_checkpoint else (None,)
         self._loaded_at = self._place()
         self._gathered = None
         self.last_checkpoint = path

@@ -92,6 +92,15 @@ class Validation:
         is_due = self._config.run_eval or self._durations.is_due_after("evaluate_every", self._state.epoch + 1)
         return is_due and self.has_data
 
+    @property
+    def has_work_at_the_end(self) -> bool:
+        """Whether a run that ended at this step would still evaluate or test."""
+        return self._has_test or (self.is_on and self._state.evaluated_at != self._state.steps_done)
+
+    @property
+    def _has_test(self) -> bool:
+        return self._adapter.can_test() or self._detours.has_test
+
     def warn_if_never_run(self) -> None:
         history = self._state.history
         if self.is_on and not self._config.run_eval and history and not any(each["eval"] for each in history):
@@ -191,8 +200,7 @@ class Validation:
         return self._evaluator.expected_steps(sources, self._config.max_eval_batches)
 
     def test(self) -> None:
-        has_test = self._adapter.can_test() or self._detours.has_test
-        if has_test and self._state.epoch >= self._config.test_delay_epochs:
+        if self._has_test and self._state.epoch >= self._config.test_delay_epochs:
             with self._reporter.clock.doing(Activity.EVALUATING), self._evaluator.measuring():
                 self._control.signals_in_user_code.wait_for(self._detours.test, self._test_model)
 
