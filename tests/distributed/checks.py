@@ -596,6 +596,25 @@ def check_a_usual_update_has_one_message_besides_its_gradients():
         dist.all_reduce = real
 
 
+def check_a_loop_of_the_users_own_hears_of_a_save_and_has_no_message_for_it_otherwise():
+    heard, messages, real = [], [], dist.broadcast_object_list
+
+    def count(*arguments, **keywords):
+        messages.append(trainer.total_steps_done)
+        return real(*arguments, **keywords)
+
+    hook = LambdaHook(after_save=lambda trainer: heard.append(os.path.basename(trainer.last_checkpoint)))
+    trainer = make(net(), **TASK, train_dataset=data(), save_step=6, hooks=[hook])
+    dist.broadcast_object_list = count
+    try:
+        for step, batch in enumerate(chunks(data(24), 4)):
+            trainer.train_step(batch, 6, step, 0.0)
+    finally:
+        dist.broadcast_object_list = real
+    assert heard == ["checkpoint_6.pth"]
+    assert {step for step in messages if step > 1} == {6}
+
+
 def check_a_bad_loss_with_good_gradients_on_one_process():
     def step(batch, trainer):
         is_bad = RANK == 1 and trainer.total_steps_done == 1

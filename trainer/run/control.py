@@ -181,6 +181,13 @@ class Control:
         self.was_ended_by_hook = self._processes.any(ends) if self._hooks.may_end_on_one_process else ends
         return self.was_ended_by_hook
 
+    def check_saves_and_signals(self) -> None:
+        """In a loop of the user's own, which may have no further boundary. With nothing to tell, it is one message."""
+        self._checkpointer.store.writer.wait()
+        if self._processes.any(self._checkpointer.has_news or self.signals.received != 0):
+            self._checkpointer.announce()
+            self.check_signals()
+
     def check_signals(self) -> None:
         if self._processes.any(self.signals.received != 0):
             raise Interrupted(max(self._processes.gather(self.signals.received)))

@@ -92,9 +92,10 @@ class Session:
     def _ending_well(self) -> Iterator[None]:
         try:
             yield
-            if not self.is_whole_run:  # a loop of the user's own may have no further boundary
-                self._checkpointer.announce(wait=True)
-            self._control.check_signals()
+            if self.is_whole_run:
+                self._control.check_signals()
+            else:
+                self._control.check_saves_and_signals()
         except Interrupted as signalled:
             self._stop_for(signalled)
             raise signalled.conventional() from None
