@@ -43,4 +43,4 @@ nav:
       - reference/schedules.md
       - reference/logging.md
       - reference/coqui.md
-  - Project: [performance.md, architecture.md]
+  - Project: [performance.md, architecture.md, CHANGELOG.md]

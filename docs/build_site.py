@@ -1,4 +1,4 @@
-"""MkDocs hooks that bring the README and the examples into the site. The pages' own links work in a clone."""
+"""MkDocs hooks that add the README, the changelog and the examples. The pages' own links work in a clone."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files, config):
-    readme = re.sub(r"\]\(docs/", "](", (ROOT / "README.md").read_text("utf-8"))
-    files.append(File.generated(config, "index.md", content=readme))
+    for name, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = re.sub(r"\]\(docs/", "](", (ROOT / name).read_text("utf-8"))
+        files.append(File.generated(config, page, content=text))
     files.append(File.generated(config, "LICENSE.txt", content=(ROOT / "LICENSE.txt").read_text("utf-8")))
     for path in (each for each in (ROOT / "examples").iterdir() if each.is_file()):
         page = f"# {path.name}\n\n```{path.suffix[1:]}\n{path.read_text('utf-8')}```\n"

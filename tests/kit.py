@@ -22,6 +22,7 @@ from trainer import Classifier, Trainer, TrainerArgs, TrainerConfig, TrainerMode
 from trainer.hooks import BaseHook, LambdaHook
 
 ROOT = Path(__file__).parents[1]
+STILL = 1e-30  # a rate at which no weight moves. One of 0 is refused.
 WAYS = ["task", "plain", "function", "subclass", "model", "optimize", "own loop"]
 
 
@@ -182,10 +183,13 @@ def same(actual, expected, exact=True):
 def outcome(trainer):
     """All that must equal an unbroken run's, in a form that `==` compares bit for bit."""
 
+    def as_lists(value):
+        return (value if torch.is_tensor(value) else np.asarray(value)).tolist()
+
     def plain(value):
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
-        return [plain(item) for item in value] if isinstance(value, list | tuple) else repr(np.asarray(value).tolist())
+        return [plain(item) for item in value] if isinstance(value, list | tuple) else repr(as_lists(value))
 
     logs = {name: column for name, column in trainer.load_csv_logs().items() if "per_second" not in name}
     return plain(

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tests.kit import WAYS, Gan, Recorder, by_hand, chunks, data, fit, loss_of, make, net, same, written_as
+from tests.kit import STILL, WAYS, Gan, Recorder, by_hand, chunks, data, fit, loss_of, make, net, same, written_as
 from trainer import Classifier, LanguageModel, Regressor, Trainer
 
 
@@ -60,7 +60,7 @@ def test_accumulation_equals_the_large_batch(way):
 @pytest.mark.parametrize("size", [1, 5, 64])
 def test_means_equal_the_whole_set_value(way, size):
     model, train, held_out = net(), data(22), data(13, seed=2)
-    settings = {"batch_size": size, "eval_batch_size": size, "lr": 0.0}
+    settings = {"batch_size": size, "eval_batch_size": size, "lr": STILL}
     trainer = written_as(way, model, train_dataset=train, eval_dataset=held_out, **settings)
     trainer.fit()
     assert trainer.history[0]["train"]["loss"] == pytest.approx(loss_of(model, train.tensors).item())

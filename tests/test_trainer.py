@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tests.kit import (
+    STILL,
     Crash,
     Gan,
     Recorder,
@@ -241,7 +242,7 @@ def test_overfit_batch_and_small_run():
     fit(net(), **TASK, overfit_batch=True, epochs=2, hooks=[seen])
     same(seen.batches, seen.batches[:1] * 12)
     seen = Recorder()
-    trainer = fit(net(), **TASK, eval_dataset=data(), small_run=6, epochs=2, hooks=[seen], lr=0.0)
+    trainer = fit(net(), **TASK, eval_dataset=data(), small_run=6, epochs=2, hooks=[seen], lr=STILL)
     assert {x for batch in seen.batches for x in batch[0][:, 0].tolist()} == set(data().tensors[0][:6, 0].tolist())
     assert trainer.history[0]["eval"]["loss"] == pytest.approx(loss_of(net(), data()[:6]).item())
 
@@ -276,7 +277,9 @@ def test_an_error_in_user_code_reaches_the_caller_and_the_log():
     assert (logging.root.handlers, logging.root.level) == root
 
 
-@pytest.mark.parametrize("broken", [{"eval_step": lambda batch, trainer: 1 / 0}, {"target_loss": "los"}])
+@pytest.mark.parametrize(
+    "broken", [{"eval_step": lambda batch, trainer: 1 / 0}, {"target_loss": "los", "target_mode": "min"}]
+)
 def test_a_broken_evaluation_saves_the_epoch_first(broken):
     job = {"train_dataset": data(), "eval_dataset": data(), "epochs": 2}
     trainer = written_as("function", net(), **job, **broken)

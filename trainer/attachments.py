@@ -26,7 +26,7 @@ def attach(parts: Parts) -> list[Observer]:
     """Returns the observers, in the order in which the loop is to call them."""
     parts.session.monitoring = _monitor(parts).watching
     packing_watch = PackingWatch(parts.defaults.packing) if parts.defaults.packing.applies else None
-    return [each for each in (packing_watch, _rollback(parts), _probe(parts)) if each is not None]
+    return [each for each in (packing_watch, parts.sent_rate, _rollback(parts), _probe(parts)) if each is not None]
 
 
 def _monitor(parts: Parts) -> Monitor:
@@ -58,7 +58,7 @@ def _rollback(parts: Parts) -> Rollback | None:
         return None
 
     def scale_rate(factor: float) -> float:
-        parts.set_rate(base_rate(optimization) * factor)
+        parts.sent_rate.set(base_rate(optimization) * factor)
         return base_rate(optimization)
 
     rollback = Rollback(

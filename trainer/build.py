@@ -30,7 +30,8 @@ from trainer.core.starts import STARTS_FILE
 from trainer.core.state import RunState, StepContext
 from trainer.core.weights import is_sharded
 from trainer.data.counter import SampleCounter
-from trainer.data.window import Weigher
+from trainer.data.source import Feed
+from trainer.data.window import Weigher, Window
 from trainer.engine import steps
 from trainer.engine.automatic_update import AutomaticUpdate
 from trainer.engine.compiled import Compiler
@@ -47,7 +48,7 @@ from trainer.engine.protocols import Overrides, Step, StepFunction
 from trainer.engine.unshared import UnsharedTensors
 from trainer.engine.update import Updater
 from trainer.engine.update_style import UpdateStyle
-from trainer.errors import SettingError
+from trainer.errors import SettingError, nearest
 from trainer.export.exporter import Exporter
 from trainer.hooks import BaseHook, ProgressBarHook
 from trainer.hooks.dispatcher import Dispatcher
@@ -58,6 +59,7 @@ from trainer.logging.dashboards import Given, check_dashboards, open_dashboards
 from trainer.logging.files import JSONL_FILE, MetricFiles
 from trainer.optim import factories, schedules
 from trainer.optim.guard import Guard
+from trainer.optim.master_weights import is_torchs
 from trainer.optim.modes import OptimizerModes
 from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
@@ -68,32 +70,37 @@ from trainer.parallel.fsdp import Fsdp, FsdpAlone
 from trainer.parallel.meta import MetaModel, has_meta_tensors
 from trainer.parallel.processes import Processes
 from trainer.parallel.strategy import Feature, Replicated, Strategy
-from trainer.run import restore
+from trainer.run import restore, strays
 from trainer.run.activity import ActivityClock
-from trainer.run.audit import Audit
 from trainer.run.checkpointer import Checkpointer, will_save
 from trainer.run.closing_save import ClosingSave
 from trainer.run.commands import Commands
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
 from trainer.run.durations import Durations
+from trainer.run.foreign_methods import refuse_foreign_methods
+from trainer.run.given_rate import RateFlag, SentRate
 from trainer.run.incidents import Incidents
 from trainer.run.launch import Launch
 from trainer.run.length import RunLength
 from trainer.run.model_state import AboutModel, CriterionWeights, OutsideParameters, TrainableFlags, Weights
 from trainer.run.opening import OpeningEvents
 from trainer.run.partial_epoch import PartialEpoch
+from trainer.run.preflight import Preflight
 from trainer.run.reporter import Reporter
 from trainer.run.rewind import Rewinder
 from trainer.run.session import Session
 from trainer.run.validation import Validation
 from trainer.scoring.metric_set import MetricSet
 from trainer.scoring.target import Target
-from trainer.tasks import Seq2Seq, Task
+from trainer.tasks import LanguageModel, Seq2Seq, Task
 from trainer.tuning.trial import Trial, attributes_kept, refuse_lazy_layers
 from trainer.tuning.tuner import Tuner
 
 log = logging.getLogger("trainer")
+
+_OPTIMIZER_SETTINGS = ("optimizer", "optimizer_params")
+_SCHEDULE_SETTINGS = ("lr_scheduler", "lr_scheduler_params")
 
 
 def check_arguments(model: object, train: GivenData, evaluation: GivenData, **others: object) -> None:
@@ -127,6 +134,9 @@ class Parts:
         self.script = ScriptOverrides(trainer)
         self.hooks = Dispatcher(trainer, launch.processes.is_main, launch.device)
         self._compiler = Compiler(context)
+        self._rate_flag = RateFlag(launch)
+        self._unread: dict[str, str] = {}  # settings that the job passes by, each with the reason
+        self._left_to_user_code: dict[str, str] = {}
         self.generators = rng.GlobalGenerators(
             launch.device, lambda rank: rng.derive_seed(launch.config.training_seed, rank, state.steps_done)
         )
@@ -143,6 +153,7 @@ class Parts:
             Part("hooks", self.hooks, Scope.LEARNED),
             Part("guard", self.guard, Scope.LEARNED),
             Part("spikes", self.guard.spikes, Scope.LEARNED),
+            Part("failures", self.guard.failures, Scope.LEARNED),
             Part("tensors", self.unshared, Scope.LEARNED, per_rank=True, overlay=True),
             Part("hooks", self.hooks.per_rank, Scope.LEARNED, per_rank=True, overlay=True),
             Part("state", self.state, Scope.POSITION),
@@ -151,6 +162,7 @@ class Parts:
             Part("averages", self.reporter.averages, Scope.POSITION, per_rank=True),
             Part("pieces", self.piece_size, Scope.POSITION, per_rank=True),
             Part("fields", self._counter, Scope.POSITION, per_rank=True),
+            Part("problem", self._labels.problem, Scope.POSITION, per_rank=True),
             Part("shapes", self._compiler, Scope.POSITION, per_rank=True),
             Part("about_model", AboutModel(model, self.launch.device), Scope.RECORD),
             Part("training_seconds", self.durations, Scope.RECORD),
@@ -170,7 +182,7 @@ class Parts:
         self._counter = SampleCounter()
         self.clock = ActivityClock()
         self.durations = Durations(self._config, self.state, self._processes, self.clock)
-        self.length = RunLength(self.launch.args, self._config, self.state, self.datasets.train, self.durations)
+        self.length = RunLength(self.launch, self.state, self.datasets.train, self.durations)
 
     def make_criteria(self, given: Any) -> OneOrMany:
         """Seeds the generators first: from here on, the model's own code may draw numbers."""
@@ -180,6 +192,7 @@ class Parts:
         self.adapter.import_libraries()
         rng.seed_all(self._config.training_seed, self.launch.device)
         self.adapter.prepare_for_training()
+        self._has_given_criterion = given is not None and not self.launch.has_old_maths
         self._criteria = OneOrMany.of(
             self.script.ask("get_criterion", self.default_criteria) if given is None else given
         )
@@ -199,28 +212,36 @@ class Parts:
         self._adopted = list(self._criteria)
         self.modules[1:] = [each.to(self.launch.device) for each in self._criteria if isinstance(each, nn.Module)]
 
-    def set_rate(self, rate: float) -> None:
-        with self.audit.changing_rate():
-            self.optimizer_state.set_rate(rate)
-
     def use_criterion(self, given: Any) -> None:
         """One that the script assigns to the trainer, or puts into its list."""
         new, old = OneOrMany.of(given), self._adopted
         if list(map(id, new)) == list(map(id, old)):
             return
-        if not all(map(_is_criterion, new)) or (self._is_default_step and self._task is not None):
-            log.warning("The criterion that was assigned is not used: it is no loss, or the trainer has a task.")
-            self._adopted = list(new)
-            return
+        if not all(map(_is_criterion, new)):
+            raise SettingError(f"A criterion must be a loss object or a function, not {given!r:.80}.")
+        if self._is_default_step and self._task is not None:
+            raise SettingError("The trainer has a task, so it would not use the criterion that was assigned.")
+        self._has_given_criterion = bool(new) and not self.launch.has_old_maths
         self._criteria[:] = new
         self._criteria.names, self._criteria.was_bare = new.names, new.was_bare
         self._adopt_criteria()
+        if self._has_named_optimizer and not self.launch.has_old_maths:
+            self._check_parameters_of_criteria()
         if not self.opening.has_opened_epoch:  # the last launch assigned it too, and saved its state
             self._criterion_weights.load_state_dict(self._criterion_weights.loaded)
         self.hooks.forget(lambda each: id(getattr(each.call, "__self__", each)) in map(id, old))
         coqui_callbacks.listen_to_methods(self.hooks, self._criteria)
         self.defaults.follow_criteria()
         self._settle_loss()
+
+    def _check_parameters_of_criteria(self) -> None:
+        optimized = set(self.optimization.all_parameters())
+        own = factories.parameters_of_criteria(self.modules[1:], self.model)
+        if any(each.requires_grad and each not in optimized for each in own):
+            raise SettingError(
+                "The criterion that was assigned has parameters to train, and the optimizer is built already. Pass "
+                "criterion= to the constructor, or freeze them."
+            )
 
     def make_strategy(self, optimizer: object) -> None:
         """Puts the model on its device, and spreads it over the processes."""
@@ -274,31 +295,38 @@ class Parts:
         if given is not None and not isinstance(given, Task):
             raise SettingError(f"task must be a Task object, such as Classifier(), not {given!r:.80}.")
         own = getattr(self.model, "task", None)
-        self._task = given or (own if isinstance(own, Task) else None)
+        self._task = given or (own if isinstance(own, Task) and not self._has_given_criterion else None)
         check_task(self.model, self._task)
         return self._task
 
     def make_optimizers(self, given: Any, default: str) -> None:
         """From the argument, else the model, else the config."""
-        if factories.is_function(given):
-            given = factories.from_function(given, self.model)
-        if not isinstance(given, str | None):
-            groups = [group for each in factories.checked_optimizers(given) for group in each.param_groups]
-            has_rate = self._config.lr in [group.get("initial_lr", group.get("lr")) for group in groups]
-            self.launch.warn_of_idle_flags(
-                "optimizer", ("lr", "optimizer", "optimizer_params"), () if has_rate else ["lr"]
-            )
         self._default_optimizer = default
         self._has_named_optimizer = False
-        given = self.script.ask("get_optimizer", self.default_optimizers) if given is None else given
-        self.optimizers = self._optimizers_from(given)
+        self._has_given_optimizer = given is not None
+        is_ready_made = not (isinstance(given, str | None) or factories.is_function(given))
+        self.optimizers = self._rate_flag.build(lambda: self._optimizers_for(given), is_ready_made)
         self.optimizers.remedy = "Pass optimizer= to the constructor, or override get_optimizer."
+        if is_ready_made:
+            self._unread |= dict.fromkeys(_OPTIMIZER_SETTINGS, "the script has built the optimizer")
+        elif isinstance(given, str):
+            self._unread["optimizer"] = "the script has named the optimizer"
+        elif not self._has_named_optimizer:
+            self._left_to_user_code |= dict.fromkeys(_OPTIMIZER_SETTINGS, "the optimizer was built without it")
         if self._config.weight_decay_on != "all" and not self._has_named_optimizer:
+            self._unread["weight_decay_on"] = "the script or the model has built the optimizer"
             log.warning("weight_decay_on has no effect on an optimizer that the script or the model has built.")
         for each in self.optimizers:
             move_state_to_parameters(each)
         if len(self.optimizers) > 1:
             self.strategy.require(Feature.SEVERAL_OPTIMIZERS)
+
+    def _optimizers_for(self, argument: Any) -> OneOrMany:
+        if factories.is_function(argument):
+            return factories.from_function(argument, self.model)
+        if argument is None:
+            argument = self.script.ask("get_optimizer", self.default_optimizers)
+        return self._optimizers_from(argument)
 
     def default_optimizers(self) -> OneOrMany:
         return self._optimizers_from(self.adapter.ask("get_optimizer"))
@@ -312,7 +340,12 @@ class Parts:
         rate = self.adapter.ask("get_lr")
         rate = factories.single_value("lr", self._config.lr if rate is NOT_GIVEN or rate is None else rate)
         arguments = factories.single_value("optimizer_params", self._config.optimizer_params) or {}
-        if not (parameters := list(self.model.parameters())):
+        of_criteria = (
+            [] if self.launch.has_old_maths else factories.parameters_of_criteria(self.modules[1:], self.model)
+        )
+        if any(each.requires_grad for each in of_criteria):
+            self.strategy.require(Feature.TRAINED_CRITERION)
+        if not (parameters := [*self.model.parameters(), *(each for each in of_criteria if each.requires_grad)]):
             raise SettingError("The model has no parameters to train.")
         cls = optimizer_class(name)
         if self.strategy.allows_fused_kernels:
@@ -324,18 +357,33 @@ class Parts:
 
     def make_target(self, metrics: object) -> Target:
         from_task = self._task and self._task.metrics()
-        self._labels = Labels(self.model, self._task)
+        self._labels = Labels(self.model, self._task, self.launch.has_old_maths)
         keys = TEXT_KEYS if isinstance(self._task, Seq2Seq) else ()
-        self._metrics = MetricSet(from_task, metrics, self.launch.device, len(self.optimizers), self._labels.of, keys)
+        is_language = isinstance(self._task, LanguageModel)
+        count = len(self.optimizers)
+        self._metrics = MetricSet(from_task, metrics, self.launch.device, count, self._labels, keys, is_language)
         name = self._config.target_loss or "loss"
-        self._target = Target(name, self._config.target_mode or self._metrics.mode_of(name))
+        mode = self._config.target_mode or self._metrics.stated_mode(name)
+        if mode is None and self.launch.has_old_maths:
+            mode = "min"
+        if mode is None:
+            meant = nearest(name, ["loss", *self._metrics.names], cutoff=0.8)
+            raise SettingError(
+                f"Nothing says whether a higher or a lower {name} is better, so the worst model might be kept. Set "
+                "target_mode='max' or 'min'." + f" Did you mean {meant!r}?" * (meant not in (None, name))
+            )
+        self._target = Target(name, mode)
         return self._target
 
     def make_schedules(self, given: Any, default: str | None) -> None:
         """From the argument, else the model, else the config."""
         config, optimizers = self._config, self.optimizers
-        if not isinstance(given, str | None):
-            self.launch.warn_of_idle_flags("lr_scheduler", ("lr_scheduler", "lr_scheduler_params"))
+        if isinstance(given, str):
+            self._unread["lr_scheduler"] = "the script has named the schedule"
+        elif hasattr(given, "step"):
+            self._unread |= dict.fromkeys(_SCHEDULE_SETTINGS, "the script has built the schedule")
+        else:
+            self._left_to_user_code["lr_scheduler"] = "the schedule was built without it"
         self._default_schedule = default
         self._default_schedules: list[schedules.Schedule] = []
         if given is None and self.script.own("get_scheduler"):
@@ -347,6 +395,9 @@ class Parts:
         else:
             made = self._schedules_from(self._models_schedulers() if given is None else given)
         self.optimization = Optimization(optimizers, made, config, self.launch.device)
+        self._rate_flag.apply(self.optimization)
+        if self.launch.checkpoint_path is None:
+            self.length.choose_units(made)
 
     @property
     def schedulers(self) -> OneOrMany:
@@ -364,23 +415,30 @@ class Parts:
         if not (isinstance(given, str) or given is NOT_GIVEN):
             return schedules.make_schedules(given, optimizers, config)
         names = given if isinstance(given, str) else config.lr_scheduler or self._default_schedule
-        return schedules.make_named_schedules(names, optimizers, config, self._target.mode, self.length.total)
+        if not self.launch.has_old_maths:
+            factories.refuse_ambiguous_schedule(names, config.lr_scheduler_params)
+        return schedules.make_named_schedules(names, optimizers, config, self._target.mode, self.length)
 
     def make_step(self, overrides: Overrides, given_model: nn.Module, train_step: object, eval_step: object) -> None:
         self.overrides = overrides
         is_compiled = torch_internals.COMPILED_MODULE in torch_internals.children_of(given_model)
         call = given_model if is_compiled else self.model
+        is_old = self.launch.has_old_maths
         self.defaults = Defaults(
-            self.model, call, self._task, self._criteria, self._labels, self._counter, self.context
+            self.model, call, self._task, self._criteria, self._labels, self._counter, self.context, is_old
         )
         self.weigher = Weigher(self._counter, overrides.batch_weight, overrides.split_batch, overrides.count_tokens)
+        if self._metrics.has_classes:
+            self.weigher.on_window = self._preview_labels
         passes_batch = "compute_loss" in overrides.replaced or bool(self.defaults.loss_keywords)
-        plain = steps.forward_step(overrides.forward, overrides.compute_loss, self._labels.of, passes_batch)
+        plain = steps.forward_step(overrides.forward, overrides.compute_loss, self._labels.for_loss, passes_batch)
         self.step = step = self._choose_step(plain, train_step)
         self._is_default_step = step.calls_forward and not overrides.replaced & {"training_step", "compute_loss"}
         if self._is_default_step:
             self._counter.passes_over_none = not overrides.replaced & {"forward", "prepare_input_batch"}
         self._settle_loss()
+        self._has_own_evaluation = eval_step is not None or "evaluation_step" in overrides.replaced
+        self._metrics.is_default_step = step.calls_forward and step.evaluate is plain and not self._has_own_evaluation
         if eval_step is not None:
             step.evaluate = steps.function_step(eval_step, "eval_step", self._trainer)
         self.is_manual = step.owns_update and "training_step" not in overrides.replaced
@@ -407,7 +465,13 @@ class Parts:
         if self._config.compile and not self.strategy.compiles_blocks:
             self._compile()
 
+    def _preview_labels(self, source: Feed, window: Window) -> None:
+        if not self.state.updates_done:
+            self._labels.preview(source, window, self._processes)
+
     def _settle_loss(self) -> None:
+        self.defaults.criterion_wins = self._has_given_criterion
+        self._labels.state_problem(self.defaults.criterion, self._is_default_step)
         if self._is_default_step:
             self.defaults.take_charge_of_loss()
             self._metrics.loss_is_summed = self.defaults.loss_is_summed
@@ -484,6 +548,7 @@ class Parts:
     def make_checkpointer(self) -> None:
         config, launch, state = self._config, self.launch, self.state
         self.optimizer_state = OptimizerState(self.optimization, self.modules, config.lr)
+        self.sent_rate = SentRate(self.optimization, self.optimizer_state)
         self._outside_parameters = OutsideParameters(self.modules, self.optimization)
         self.guard = Guard(self.optimization, config, self._processes)
         self.unshared = UnsharedTensors(self.modules, self.optimization, self.strategy)
@@ -520,7 +585,7 @@ class Parts:
             self.events,
             self._processes,
             state,
-            self.set_rate,
+            self.sent_rate.set,
             self.optimization.count,
         )
         self.control = Control(self._processes, self.hooks, self.context, self.checkpointer, state, self.commands)
@@ -539,7 +604,21 @@ class Parts:
             self.events, self.guard, self.piece_size, self.model, self._processes, state, context, folder
         )
         self.weigher.on_unreadable = self.incidents.record_unreadable
-        self.updater = self._updater(self.strategy, hooks, self.guard, oom, self._may_have_requests)
+        self.preflight = Preflight(
+            self.launch,
+            self.modules,
+            self.optimization,
+            self.guard,
+            self._metrics,
+            self.length,
+            state,
+            context,
+            self.is_manual,
+            self._has_user_code_in_updates,
+        )
+        self.updater = self._updater(
+            self.strategy, hooks, self.guard, oom, self._may_have_requests, self.preflight.judge
+        )
         self.evaluator = Evaluator(
             config,
             self.modules,
@@ -572,7 +651,6 @@ class Parts:
         self.closing_save = ClosingSave(
             state, self.length, self.validation, checkpointer, hooks, self.script, is_usual_loop
         )
-        self.audit = Audit(self.modules, self.optimization, state, self.is_manual)
         self._modes = TrainingModes(self.modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
         self.opening = OpeningEvents(
             hooks,
@@ -633,6 +711,33 @@ class Parts:
         )
         self.script.warn_of_idle_ones()
 
+    def check_settings(self, train_loader: object, eval_loader: object) -> None:
+        unread = self.datasets.unread_settings | self._unread
+        self.launch.check_strays(
+            strays.Job(self.optimization, train_loader, eval_loader, unread, self._left_to_user_code)
+        )
+
+    def check_methods(self) -> None:
+        """As the loop begins: a job that only evaluates needs none of them."""
+        if self.launch.has_old_maths:
+            return
+        self.script.refuse_idle_ones()
+        is_evaluated_otherwise = self._has_own_evaluation or self.script.has_evaluation or not self.validation.is_on
+        served = {
+            "get_optimizer": self._has_given_optimizer or not self._has_named_optimizer,
+            "get_scheduler": bool(self.optimization.schedules),
+            "train_step": not self._is_default_step,
+            "eval_step": is_evaluated_otherwise,
+            "evaluation_step": is_evaluated_otherwise,
+        }
+        refuse_foreign_methods(self.model, self._trainer, self.hooks.hooks, [name for name in served if served[name]])
+
+    def _has_user_code_in_updates(self) -> bool:
+        events = ("before_step", "after_loss", "after_backward", "before_update", "after_update", "after_step")
+        is_wrapped = not all(map(is_torchs, self.optimizers))
+        is_overridden = not self._is_default_step or "optimization_step" in self.overrides.replaced
+        return is_overridden or is_wrapped or self.hooks.may_act_on(*events, "before_epoch", "after_epoch")
+
     def _may_have_requests(self) -> bool:
         """Asked just before an optimizer steps: whether there is a request, or user code to come that may make one."""
         if not self._processes.is_distributed:
@@ -641,14 +746,32 @@ class Parts:
         return user_code or self.reporter.is_due or self.control.has_requests()
 
     def _updater(
-        self, strategy: Strategy, hooks: Dispatcher, guard: Guard, oom: OomPolicy, may_have_requests: Callable[[], bool]
+        self,
+        strategy: Strategy,
+        hooks: Dispatcher,
+        guard: Guard,
+        oom: OomPolicy,
+        may_have_requests: Callable[[], bool] = lambda: True,
+        preflight: Callable[[int], None] = lambda index: None,
     ) -> Updater:
         optimization, overrides, adapter = self.optimization, self.overrides, self.adapter
         state, context, processes = self.state, self.context, strategy.processes
         has_one_loss = optimization.count == 1 or self._optimizers_share_a_loss()
         single_backward = has_one_loss and not adapter.edits_losses and not self.is_manual
         reducer = strategy.reducer(self.model, optimization.all_parameters, single_backward)
-        step = OptimizerStep(optimization, guard, reducer, hooks, adapter, state, context, may_have_requests)
+        always_has_loss = self._is_default_step or strategy.splits_weights
+        step = OptimizerStep(
+            optimization,
+            guard,
+            reducer,
+            hooks,
+            adapter,
+            state,
+            context,
+            may_have_requests,
+            preflight,
+            always_has_loss,
+        )
         style: UpdateStyle
         if self.is_manual:
             style = ManualUpdate(step, optimization, reducer, guard, processes, overrides, hooks, state, context)
@@ -763,7 +886,7 @@ class Parts:
         config.on_nonfinite = config.on_spike = "off"
         guard = Guard(self.optimization, config, Processes())
         own_updater = self.updater
-        self.updater = self._updater(strategy, hooks, guard, OomPolicy(config, PieceSize()), lambda: True)
+        self.updater = self._updater(strategy, hooks, guard, OomPolicy(config, PieceSize()))
         self.optimization.holds_schedules = True
         try:
             with (

@@ -15,6 +15,10 @@ from trainer.settings.values import assign, check_values
 
 _PRECISIONS = {"float16": "fp16", "half": "fp16", "16": "fp16", "bfloat16": "bf16", "float32": "fp32", "32": "fp32"}
 
+# The default of a switch that is decided from the job. Its type stays `bool`: coqpit's own flag parser, which TTS's
+# scripts use, reads "false" as true for a `bool | None`.
+_UNSTATED: Any = None
+
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound="_Settings")
 
@@ -97,19 +101,23 @@ class TrainerConfig(_Settings):
     run_eval_steps: int | None = _setting(None, "Steps between further evaluations within an epoch.", least=1)
     distributed_backend: str = _setting("nccl", "Backend for processes on GPUs. Others use gloo.")
     distributed_url: str = _setting("tcp://localhost:54321", "Set for Coqui's launcher. No effect.")
-    mixed_precision: bool = _setting(False, "Run steps under autocast.")
+    mixed_precision: bool = _setting(_UNSTATED, "Run steps under autocast (default: if precision is bf16).")
     precision: str = _setting(
         "fp16",
         "Type for mixed precision. fp16 brings a scaler.",
         choices=("fp16", "bf16", "fp32"),
         synonyms=_PRECISIONS,
     )
-    epochs: int = _setting(1000, "Epochs in the whole run.", least=0)
+    epochs: int = _setting(1000, "Epochs in the whole run. Left unset, it gives way to any other limit.", least=0)
     batch_size: int = _setting(32, "Samples in one process's training batch.", least=1, may_be_none=True)
     eval_batch_size: int = _setting(16, "Samples in one process's evaluation batch.", least=0, may_be_none=True)
     grad_clip: float | list[float] = _setting(0.0, "Largest gradient norm, or one per optimizer. 0 or less is off.")
-    scheduler_after_epoch: bool = _setting(True, "Advance schedules per epoch; if false, per update.")
-    lr: float | list[float] = _setting(0.001, "Learning rate of an optimizer built by name.", least=0)
+    scheduler_after_epoch: bool = _setting(
+        _UNSTATED, "Advance schedules per epoch, or else per update (default: by kind)."
+    )
+    lr: float | list[float] = _setting(
+        0.001, "Learning rate of an optimizer built by name. As a flag, of any.", least=0
+    )
     optimizer: str | list[str] | None = _setting(None, "Name in torch.optim (default: `default_optimizer`).")
     optimizer_params: dict[str, Any] | list[dict[str, Any]] = _setting({}, "Further arguments for that optimizer.")
     lr_scheduler: str | list[str] | None = _setting(None, "Name of a schedule, or one per optimizer.")
@@ -143,12 +151,13 @@ class TrainerConfig(_Settings):
     weight_decay_on: str = _setting(
         "all", "Which parameters decay. Matrices have two or more dimensions.", choices=("all", "matrices")
     )
-    on_spike: str = _setting("warn", "What a sudden, huge gradient leads to.", choices=("warn", "skip", "off"))
+    on_spike: str = _setting("clip", "What a sudden, huge gradient leads to.", choices=("clip", "warn", "skip", "off"))
     on_bad_sample: str = _setting("raise", "What an unreadable sample leads to.", choices=("raise", "skip"))
     stall_minutes: float = _setting(30.0, "Minutes without progress that make a stall. 0 is off.", least=0)
     on_stall: str = _setting("warn", "What a stall leads to.", choices=("warn", "exit"))
     shard_size: int | None = _setting(None, "With hsdp, the processes that share one copy (default: a node).", least=1)
     activation_checkpointing: bool = _setting(False, "Recompute each block's activations in backward.")
+    master_weights: bool = _setting(True, "Update trained bf16 parameters through a float32 copy.")
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
@@ -162,6 +171,12 @@ class TrainerConfig(_Settings):
                 raise SettingError(f"{origin}{misplaced(name, cls) or error}") from None
         check_values(config, TrainerConfig)
         return config
+
+
+def autocast_precision(config: TrainerConfig) -> str | None:
+    """The `precision` that steps run in, or None without mixed precision."""
+    is_mixed = config.precision == "bf16" if config.mixed_precision is None else config.mixed_precision
+    return config.precision if is_mixed and config.precision != "fp32" else None
 
 
 def misplaced(name: str, given_to: type) -> str | None:

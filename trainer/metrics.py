@@ -1,5 +1,6 @@
 """The metrics that tasks bring. For any other, pass an object with `update`, `compute` and `reset`."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.core.problem import Problem, in_one_shape
+
 __all__ = ["MeanMetric", "accuracy", "perplexity", "rmse"]
 
-IGNORED_LABEL = -100
 _FEW = 1024  # on so few values, the cost of a call decides, and NumPy's is lower
 
 
@@ -21,45 +23,40 @@ class MeanMetric:
     Args:
         terms: From the predictions and the labels to a sum and a count. None stands for the loss.
         finish: From the mean to the metric's value.
-        higher_is_better: The direction in which it picks a best model.
+        higher_is_better: The direction in which it picks a best model. None leaves that to its name or `target_mode`.
     """
 
     terms: Callable[[Any, Any], tuple[Any, Any]] | None  # (predictions, labels) to (sum, count); None: the loss
     finish: Callable[[float], float] = float
-    higher_is_better: bool = False
+    higher_is_better: bool | None = None
 
 
-def _hits(logits: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
-    if is_binary(logits, labels):
-        counted = labels != IGNORED_LABEL
-        return (((logits.reshape(labels.shape) > 0) == (labels > 0.5)) & counted).sum(), counted.sum()
-    if labels.shape == logits.shape:  # class probabilities
-        labels = labels.argmax(1)
-    if logits.is_cpu and logits.dtype is torch.float32 and labels.dtype is torch.int64 and labels.numel() <= _FEW:
+def _hits(problem: Problem | None, logits: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
+    problem = problem or Problem()
+    is_usual = logits.ndim == 2 and logits.shape[:1] == labels.shape and logits.shape[1] > 1 and len(labels) <= _FEW
+    if is_usual and logits.is_cpu and logits.dtype is torch.float32 and labels.dtype is torch.int64:
         classes = np.from_dlpack(labels)
-        hits = np.from_dlpack(logits).argmax(class_axis(logits, labels)) == classes
-        return int(np.count_nonzero(hits)), int(np.count_nonzero(classes != IGNORED_LABEL))
-    return (logits.argmax(class_axis(logits, labels)) == labels).sum(), (labels != IGNORED_LABEL).sum()
+        is_class = (classes.view(np.uint64) < logits.shape[1]) & (classes != problem.stated.ignore_index)
+        hits = (np.from_dlpack(logits).argmax(1) == classes) & is_class
+        return int(np.count_nonzero(hits)), int(np.count_nonzero(is_class))
+    predicted, true, counted, _ = problem.decisions(logits, labels)
+    return ((predicted == true) & counted).sum(), counted.sum()
 
 
-def is_binary(logits: torch.Tensor, labels: torch.Tensor) -> bool:
-    """Whether there is one logit per sample."""
-    return logits.numel() == labels.numel() and (logits.ndim == 1 or logits.shape[1:] == (1,))
-
-
-def class_axis(logits: torch.Tensor, labels: torch.Tensor) -> int:
-    """The axis that the labels lack. Where both would fit: the last for a sequence, and 1 for an image."""
-    if logits.ndim == 3:
-        return -1 if logits.shape[:-1] == labels.shape else 1
-    return 1 if logits.ndim == 2 or logits.shape[2:] == labels.shape[1:] else -1
+def accuracy_in(problem: Problem | None) -> MeanMetric:
+    """The accuracy as a run has it. Without a `problem`, each batch is judged by itself."""
+    return MeanMetric(functools.partial(_hits, problem), higher_is_better=True)
 
 
 def _squared_errors(predictions: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
-    return (predictions.reshape(labels.shape).float() - labels).square().sum(), labels.numel()
+    predictions, labels = in_one_shape(predictions, labels)
+    return (
+        predictions.float() - (labels if labels.is_floating_point() else labels.float())
+    ).square().sum(), labels.numel()
 
 
-accuracy = MeanMetric(_hits, higher_is_better=True)
-rmse = MeanMetric(_squared_errors, math.sqrt)
-perplexity = MeanMetric(None, lambda loss: math.inf if loss > 700 else math.exp(loss))
+accuracy = accuracy_in(None)
+rmse = MeanMetric(_squared_errors, math.sqrt, higher_is_better=False)
+perplexity = MeanMetric(None, lambda loss: math.inf if loss > 700 else math.exp(loss), higher_is_better=False)
 
 BY_NAME = {"accuracy": accuracy, "rmse": rmse, "perplexity": perplexity}

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,14 @@ import torch
 from torch.nn import functional
 
 from trainer.core import batches
+from trainer.core.problem import IGNORED_LABEL, Arranged, Problem, Stated, in_one_shape
 from trainer.errors import SettingError
-from trainer.metrics import IGNORED_LABEL, accuracy, class_axis, is_binary, perplexity, rmse
+from trainer.metrics import accuracy, perplexity, rmse
 
 __all__ = ["Classifier", "LanguageModel", "Regressor", "Seq2Seq", "Task"]
 
 _FEW_BYTES = 4096
+TARGET_MASKS = ("assistant_masks", "completion_mask")  # a batch's fields that are 1 at the tokens to train on
 
 
 class Task:
@@ -56,6 +58,10 @@ def _required(task: Task, outputs: Any, labels: Any) -> torch.Tensor:
     return logits
 
 
+def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), ignore_index=IGNORED_LABEL)
+
+
 def _surely_lacks(labels: torch.Tensor, value: int) -> bool:
     """A search through a few labels' bytes. Starting a kernel for them costs a fiftieth of a small model's step."""
     is_plain = type(labels) is torch.Tensor and labels.is_cpu and labels.layout is torch.strided
@@ -72,6 +78,22 @@ def count_labels(labels: torch.Tensor, ignored: int = IGNORED_LABEL) -> int:
     if labels.ndim == 1 and not labels.is_cpu and ignored == IGNORED_LABEL:
         return labels.numel()  # counting would wait for the device at each step, and a sample's label is seldom ignored
     return int((labels.to(torch.promote_types(labels.dtype, torch.int32)) != ignored).sum())
+
+
+def count_classes(labels: Any, ignored: int, weight: torch.Tensor | None, problem: Problem) -> float | None:
+    """What a mean loss over these labels is divided by: their number, or the sum of their classes' `weight`."""
+    if not isinstance(labels, torch.Tensor) or not labels.ndim:
+        return None
+    if weight is None:
+        return count_labels(labels, ignored)
+    counted = labels[labels.float() != ignored].double()
+    if not counted.numel():
+        return 0
+    if problem.labels_each_class(labels, len(weight)):
+        return counted.numel()  # torch does not divide by the weights of such labels
+    if not 0 <= counted.min() <= counted.max() < len(weight):
+        return None  # these are not yet the labels that the loss will get
+    return float(weight.detach().to(labels.device)[counted.round().long()].sum())
 
 
 def count_input_ids(batch: Any) -> int | None:
@@ -93,6 +115,15 @@ def _size(values: Any) -> int:
 class CountingTask(Task):
     """A task whose loss is a mean over labels. The trainer finds them, for the loss, the weight and the metrics."""
 
+    _problem: Problem | None = None  # that of the run which is using the task
+
+    def _stated(self) -> Stated:
+        return Stated()
+
+    def _current_problem(self) -> Problem:
+        """Outside a run, each batch is judged by itself."""
+        return self._problem or Problem(self._stated())
+
     def count_items(self, labels: Any) -> float | None:
         """How many of the `labels` the loss is a mean over. None leaves the batch to count for its samples."""
         raise NotImplementedError
@@ -104,54 +135,126 @@ class CountingTask(Task):
 
 
 class Classifier(CountingTask):
-    """Cross-entropy and accuracy. A single logit per sample means two classes; the label -100 is ignored.
+    """Cross-entropy and accuracy, for classes or tags, of a sample or of each of its tokens, frames or pixels.
+
+    A single logit means two classes. With several tags, the accuracy is per tag.
 
     Args:
         label_smoothing: The share of each label that is spread over all classes.
+        weight: A number for each class or tag, as torch's losses take it. A single logit has two classes.
+        ignore_index: The label that the loss and the metrics leave out.
+        multilabel: Whether a sample may have any number of tags. None goes by the model's `problem_type`, else by the
+            first batches.
     """
 
-    def __init__(self, label_smoothing: float = 0.0) -> None:
+    # For a subclass with a constructor of its own
+    weight: torch.Tensor | None = None
+    ignore_index = IGNORED_LABEL
+    multilabel: bool | None = None
+
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        *,
+        weight: torch.Tensor | Sequence[float] | None = None,
+        ignore_index: int = IGNORED_LABEL,
+        multilabel: bool | None = None,
+    ) -> None:
+        if not isinstance(multilabel, bool | None) or not isinstance(ignore_index, int):
+            raise SettingError(
+                f"multilabel must be True, False or None, and ignore_index a whole number, not {multilabel!r:.40} and "
+                f"{ignore_index!r:.40}."
+            )
         self.label_smoothing = label_smoothing
+        self.weight = None if weight is None else torch.as_tensor(weight).detach().flatten()
+        self.ignore_index = ignore_index
+        self.multilabel = multilabel
+
+    def _stated(self) -> Stated:
+        return Stated(self.multilabel, is_binary=self.multilabel, ignore_index=self.ignore_index)
 
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
-        logits = _required(self, outputs, labels)
-        if is_binary(logits, labels):
-            counted = (labels != IGNORED_LABEL).to(logits.dtype)
-            targets = labels.to(logits.dtype) * counted * (1 - self.label_smoothing) + self.label_smoothing / 2
-            mean = functional.binary_cross_entropy_with_logits(logits.reshape(labels.shape), targets, counted)
-            return torch.div(mean, counted.mean(dtype=mean.dtype))
-        if labels.shape != logits.shape:
-            labels = labels if labels.dtype is torch.int64 else labels.long()
-            logits = logits if class_axis(logits, labels) == 1 else logits.movedim(-1, 1)
-        return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        problem = self._current_problem()
+        pair = problem.arrange(_required(self, outputs, labels), labels)
+        if pair.is_binary and problem.gives_probabilities:
+            raise SettingError(
+                "Classifier takes logits, and the model ends in a sigmoid. Take that out, or pass "
+                "criterion=nn.BCELoss() in place of the task."
+            )
+        if pair.is_binary:
+            return self._binary_loss(pair)
+        if self.multilabel:
+            raise SettingError(
+                f"With multilabel=True the labels must have the outputs' shape, with a 0 or 1 for each tag. They have "
+                f"the shape {list(labels.shape)}."
+            )
+        weight = self._weight_for(pair.outputs, pair.outputs.shape[1])
+        return functional.cross_entropy(
+            pair.outputs if weight is None else pair.outputs.to(weight.dtype),
+            pair.labels,
+            weight,
+            ignore_index=IGNORED_LABEL if pair.labels.is_floating_point() else self.ignore_index,
+            label_smoothing=self.label_smoothing,
+        )
+
+    def _binary_loss(self, pair: Arranged) -> torch.Tensor:
+        logits = pair.outputs.to(torch.promote_types(pair.outputs.dtype, torch.float32))
+        values = pair.labels.to(logits.dtype)
+        shares = scales = (values != self.ignore_index).to(logits.dtype)
+        values = values * shares
+        if (weight := self._weight_for(logits, logits.shape[1] if pair.has_tags else 2)) is not None:
+            if pair.has_tags:
+                scales = shares * weight.reshape(-1, *[1] * (logits.ndim - 2))
+            else:
+                shares = scales = shares * weight[values.round().long()]
+        targets = values * (1 - self.label_smoothing) + self.label_smoothing / 2
+        return functional.binary_cross_entropy_with_logits(logits, targets, scales) / shares.mean()
+
+    def _weight_for(self, logits: torch.Tensor, classes: int) -> torch.Tensor | None:
+        if self.weight is None:
+            return None
+        if len(self.weight) != classes:
+            raise SettingError(f"weight has {len(self.weight)} value(s), for {classes} classes or tags.")
+        return self.weight.to(logits.device, torch.promote_types(logits.dtype, torch.float32), non_blocking=True)
 
     def metrics(self) -> Mapping[str, Any]:
         return {"accuracy": accuracy}
 
     def count_items(self, labels: Any) -> float | None:
-        if not isinstance(labels, torch.Tensor) or not labels.ndim:
-            return None
-        has_probabilities = labels.is_floating_point() and labels.numel() != len(labels)
-        return None if has_probabilities else count_labels(labels)
+        return count_classes(labels, self.ignore_index, self.weight, self._current_problem())
 
 
 class Regressor(Task):
     """Mean squared error and its root."""
 
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
-        predictions = _required(self, outputs, labels)
-        if predictions.squeeze().shape != labels.squeeze().shape:
-            raise ValueError(f"The predictions have shape {list(predictions.shape)}, the labels {list(labels.shape)}.")
+        predictions, labels = in_one_shape(_required(self, outputs, labels), labels)
         if not labels.is_floating_point() or labels.dtype is torch.float64:
             labels = labels.to(torch.promote_types(predictions.dtype, torch.float32))
-        return functional.mse_loss(predictions.reshape(labels.shape), labels)
+        return functional.mse_loss(predictions, labels)
 
     def metrics(self) -> Mapping[str, Any]:
         return {"rmse": rmse}
 
 
 class LanguageModel(CountingTask):
-    """Next-token cross-entropy and perplexity. The labels are shifted here; without any, the inputs serve."""
+    """Cross-entropy and perplexity of tokens. Without labels, the inputs serve.
+
+    Only the tokens that a batch's `assistant_masks` or `completion_mask` marks are trained on.
+
+    Args:
+        shifted: Whether the labels are the next tokens already. None shifts them if they are the inputs.
+    """
+
+    shifted: bool | None = None  # for a subclass with a constructor of its own
+
+    def __init__(self, *, shifted: bool | None = None) -> None:
+        if not isinstance(shifted, bool | None):
+            raise SettingError(f"shifted must be True, False or None, not {shifted!r:.80}.")
+        self.shifted = shifted
+
+    def _stated(self) -> Stated:
+        return Stated(is_shifted=self.shifted, class_axis=-1)
 
     def labels(self, batch: Any) -> Any:
         labels, named = batches.labels_of(batch), batches.named_parts(batch)
@@ -164,15 +267,14 @@ class LanguageModel(CountingTask):
 
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
         logits = _required(self, outputs, labels)
-        # Shifting the labels, and not the logits, saves a copy of the largest tensor in the step.
-        following = functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
-        return functional.cross_entropy(logits.flatten(0, -2), following.flatten().long(), ignore_index=IGNORED_LABEL)
+        return token_loss(logits, self._current_problem().targets(labels))
 
     def metrics(self) -> Mapping[str, Any]:
         return {"perplexity": perplexity}
 
     def count_items(self, labels: Any) -> float | None:
-        return None if labels is None else count_labels(torch.as_tensor(labels)[..., 1:])
+        first = 1 if self._current_problem().shifts else 0
+        return None if labels is None else count_labels(torch.as_tensor(labels)[..., first:])
 
     def count_tokens(self, batch: Any) -> int | None:
         """For a `batch` without names, whose first part is the tokens."""
@@ -197,8 +299,7 @@ class Seq2Seq(CountingTask):
         self.generate_arguments = generate_arguments
 
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
-        logits = _required(self, outputs, labels)
-        return functional.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), ignore_index=IGNORED_LABEL)
+        return token_loss(_required(self, outputs, labels), labels)
 
     def count_items(self, labels: Any) -> float | None:
         return count_labels(labels) if isinstance(labels, torch.Tensor) else None

@@ -44,7 +44,7 @@ from trainer.run.datasets import GivenData
 from trainer.run.launch import Launch
 from trainer.run.length import Limit
 from trainer.run.session import EpochOutcome
-from trainer.run.strays import explaining_keywords, values_in_force
+from trainer.run.strays import explaining_keywords
 from trainer.tasks import Task
 from trainer.tuning.learning_rate import RangeTest
 
@@ -75,7 +75,7 @@ class Trainer:
         task: The loss and its metrics, such as `Classifier()`.
         train_step: In place of a task: a function of the batch and the trainer, which returns a dict with `loss`.
         eval_step: The same for evaluation. The default is the training step.
-        criterion: A loss of the outputs and the labels, or one for each optimizer.
+        criterion: A loss of the outputs and the labels, which wins over the model's own.
         metrics: A list of names such as `"f1"`, or a dict of objects with `update`, `compute` and `reset`.
         optimizer: An optimizer, a list or dict of them, a name, or a function that is given the placed model.
         lr_scheduler: A scheduler, one for each optimizer, or a name.
@@ -146,7 +146,7 @@ class Trainer:
     optimizer = Forwarded[OneOrMany]("_parts.optimizers", remedy="Pass optimizer= to the constructor.")
     scheduler = Forwarded[OneOrMany]("_parts.schedulers", remedy="Pass lr_scheduler= to the constructor.")
     scaler = Forwarded[torch.amp.GradScaler | None]("_parts.optimization.scaler", remedy="Set use_grad_scaler.")
-    planned_epochs = Forwarded[int]("_parts.length.epochs")
+    planned_epochs = Forwarded[int]("_parts.length.planned_epochs")
     is_main = Forwarded[bool]("_launch.processes.is_main")
     is_distributed = Forwarded[bool]("_launch.processes.is_distributed")
     last_checkpoint = Forwarded[str | None]("_parts.checkpointer.last_checkpoint")
@@ -215,6 +215,7 @@ class Trainer:
         self.training_assets = training_assets or {}
         self.state = RunState()
         self._step_context = StepContext()
+        self._awaits_first_update = False  # of the current epoch
         self._parts = parts = build.Parts(self, launch, self.model, self.state, self._step_context)
         self._hooks = parts.hooks
 
@@ -244,7 +245,7 @@ class Trainer:
             self._durations = parts.durations
             self._run_length = parts.length
             self._assigned = parts.assignments
-            launch.warn_of_strays(values_in_force(parts.optimization, train_loader, eval_loader))
+            parts.check_settings(train_loader, eval_loader)
             parts.restore()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -296,7 +297,6 @@ class Trainer:
                         break
                     self.end_epoch()
                 self._finish()
-                self._run_length.warn_if_cut_short()
                 if not (self._run_control.is_stopping or self.is_throwaway):
                     self._evaluations.warn_if_never_run()
             self._announce_end()
@@ -321,7 +321,6 @@ class Trainer:
                 is_skipped = session.is_whole_run and self.skip_train_epoch  # by a callback, for this epoch
                 means = {} if is_skipped else self.inner_training_loop(state.epoch)
                 self._run_control.mark(consistent=True)
-                self._parts.audit.end_epoch()
                 if self._parts.rewinder.load_if_agreed():
                     continue
                 if session.outcome is EpochOutcome.CUT_SHORT:
@@ -405,16 +404,14 @@ class Trainer:
         finally:
             state.leave_step()
             self._step_context.is_padding = False
-        if result.applied and self._parts.audit.is_due:
+        if result.applied and self._awaits_first_update:
             self._look_at_first_update()
-        elif reporter.is_due:
-            self._parts.audit.check_rates()
 
     def _run_update(self, source: Feed, window: Window) -> UpdateResult:
         parts, step = self._parts, self.state.steps_done
         load_ahead = functools.partial(self._load_ahead, source) if source.loads_ahead else None
         try:
-            with self._reporter.clock.doing(Activity.COMPUTING):
+            with self._reporter.clock.doing(Activity.COMPUTING), parts.preflight.watching(source, window):
                 result = parts.updater.run(window, load_ahead)
         except NonFiniteError:  # all processes are here
             parts.incidents.record_update(step, source, None)
@@ -498,6 +495,8 @@ class Trainer:
             return
         if not self.skip_train_epoch and not self._train_data.exists:
             raise ValueError("There is no training data. Pass train_dataset, train_loader or train_samples.")
+        if not self.skip_train_epoch:
+            parts.check_methods()
         is_new = not self.state.has_begun
         self._open_fit()
         if self.start_with_eval and self._evaluations.has_data and not self.skip_train_epoch:
@@ -543,6 +542,7 @@ class Trainer:
             )
 
     def _end_training(self, means: dict[str, Any]) -> None:
+        self._parts.preflight.end_epoch()
         self.state.train_means = serialization.copied(results.as_numbers(means))
         self.state.phase = Phase.TRAINED
         self._hooks.fire("on_train_epoch_end")
@@ -559,14 +559,14 @@ class Trainer:
         parts.optimizer_state.follow_rate(self.config.lr)
         parts.updater.buffers.find()
         parts.length.stretch(parts.optimization.schedules)
-        parts.audit.start_epoch()
+        self._awaits_first_update = True
         self._durations.start_timing()
         self.state.enter_epoch()
 
     def _look_at_first_update(self) -> None:
         """Of each epoch. Lazy layers have their shapes by now, and optimizers their state."""
+        self._awaits_first_update = False
         self._parts.updater.buffers.find()
-        self._parts.audit.after_update()
         if self.state.updates_done == 1:
             self._checkpointer.check_state(self._train_data)
 
@@ -579,7 +579,7 @@ class Trainer:
         if means is not None and validation.is_on:
             self.state.eval_means = means
             self.state.evaluated_at = self.state.steps_done
-            self._record_score(self.target.value(means))
+            self._record_score(self.target.value(means, validation.must_give_target))
         return means is not None
 
     def _evaluate_epoch(self) -> None:
@@ -588,7 +588,8 @@ class Trainer:
         is_scored = validation.ends_epoch or not validation.is_on
         means = validation.run() if validation.ends_epoch else state.eval_means
         validation.test()
-        value = self.target.value(means if validation.is_on else state.train_means)
+        is_required = validation.ends_epoch and validation.must_give_target
+        value = self.target.value(means if validation.is_on else state.train_means, is_required)
         state.history.append({"epoch": state.epoch, "train": state.train_means, "eval": means})
         state.phase = Phase.RECORDED
         if is_scored:
@@ -668,7 +669,7 @@ class Trainer:
         self._parts.updater.style.backward(loss)
 
     def optimization_step(self) -> None:
-        """Clip, step and clear the gradients of `self.optimizer_idx`. They are complete, unscaled and finite."""
+        """Step `self.optimizer_idx` and clear its gradients. They are complete, unscaled, finite and clipped."""
         style = self._parts.updater.style
         if not style.is_in_update:  # an inner loop written from scratch: we know no position within its epoch
             self._run_control.mark(consistent=not self._run_control.is_running)
@@ -809,9 +810,14 @@ class Trainer:
             return means
 
     def predict(self, dataset: Any) -> Any:
-        """The outputs of `forward` for each sample of `dataset`, or of a loader, in its order, on the CPU."""
-        with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
-            return self._parts.predictor().predict(self._parts.datasets.source_for(dataset, "predict"))
+        """The outputs of `forward` for each sample of `dataset`, or of a loader, in its order, on the CPU.
+
+        What is random in it, such as dropout that stays on, is drawn anew at each call.
+        """
+        parts = self._parts
+        generators = parts.generators.callers(self._launch.processes.rank)
+        with self._launch.messages.attached(), parts.evaluator.with_whoever_is_here(), generators:
+            return parts.predictor().predict(parts.datasets.source_for(dataset, "predict"))
 
     # The methods of Coqui's trainer. The loop calls a script's own, in which `super()` does the work that is due.
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -26,12 +28,46 @@ def by_hand(skipped=None, clip=None):
 
 
 @pytest.mark.parametrize("clip", [0.0, 1.0])
-def test_by_default_a_spike_is_named_and_the_maths_is_untouched(clip, warnings_of):
-    trainer = fit(line(), **POISONED, lr=0.01, grad_clip=clip)
+def test_a_spike_that_is_only_to_be_warned_of_is_named_and_the_maths_is_untouched(clip, warnings_of):
+    trainer = fit(line(), **POISONED, lr=0.01, grad_clip=clip, on_spike="warn")
     same(trainer.model, by_hand(clip=clip))
     (event,), (warning,) = events(trainer), warnings_of()
     assert (event["step"], event["kind"], event["samples"]) == (80, "spike", [320, 321, 322, 323])
     assert all(words in warning for words in ("step 80", "320, 321, 322, 323", "trainer replay --run"))
+
+
+def clipped_by_hand(job, clip=math.inf):
+    model, norms = line(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for x, y in chunks(job["train_dataset"], 4):
+        F.mse_loss(model(x)[:, 0], y).backward()
+        norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()]).item()
+        is_spike = len(norms) >= 64 and norm > 10 * max(norms)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), min(clip, max(norms) if is_spike else math.inf))
+        norms += [] if is_spike else [norm]
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@pytest.mark.parametrize("clip", [math.inf, 1.0])
+def test_by_default_each_spike_is_clipped_to_the_largest_recent_norm(clip):
+    job = regression(800, [322, 400, 500, 600, 700]) | {"lr": 0.01, "grad_clip": clip, "save_step": 90}
+    trainer = fit(line(), **job)
+    same(trainer.model, clipped_by_hand(job, clip), exact=False)
+    assert [(each["step"], each["skipped"]) for each in events(trainer)] == [
+        (n, False) for n in (80, 100, 125, 150, 175)
+    ]
+    expected = outcome(trainer)
+    assert outcome(fit(line(), **job, continue_path=str(trainer.output_path / "checkpoint_90.pth"))) == expected
+
+
+def test_the_limit_follows_a_lasting_rise_also_across_a_resume():
+    job = regression(800, range(280, 800)) | {"lr": 1e-4, "save_step": 72}
+    trainer = fit(line(), **job)
+    steps, expected = [each["step"] for each in events(trainer)], outcome(trainer)
+    assert 2 < len(steps) < 20 and max(steps) < 100
+    assert outcome(fit(line(), **job, continue_path=str(trainer.output_path / "checkpoint_72.pth"))) == expected
 
 
 @pytest.mark.parametrize("on_nonfinite", ["skip", "off"])
@@ -46,7 +82,7 @@ def test_a_skipped_spike_is_dropped_like_a_nan_also_after_a_resume(on_nonfinite)
 
 
 def test_gradients_that_stay_huge_end_a_skipping_run_with_the_remedy():
-    with pytest.raises(DivergenceError, match='on_spike="warn"'):
+    with pytest.raises(DivergenceError, match='on_spike="clip"'):
         fit(line(), **regression(400, range(280, 400)), lr=0.01, on_spike="skip")
 
 

@@ -12,22 +12,21 @@ from trainer import Classifier
 JOB = {"task": Classifier(), "shuffle": False, "save_step": 1, "save_n_checkpoints": 1}
 
 
-def with_outlier():
-    samples = data()
-    samples.tensors[0][13] = 1e25  # finite, and so are the loss and the gradient behind a BatchNorm
-    return samples
+def overflowing():
+    """Outside any update, where the guard cannot skip it."""
+    return [at_step(4, lambda trainer: trainer.model[1].running_var.fill_(math.inf))]
 
 
 def test_an_overflowed_buffer_is_named_and_the_last_good_checkpoint_stays(warnings_of):
-    trainer = fit(net(norm=True), **JOB, train_dataset=with_outlier())
+    trainer = fit(net(norm=True), **JOB, train_dataset=data(), hooks=overflowing())
     assert trainer.model[1].running_var.isinf().any()
     assert ["model.1.running_var" in each for each in warnings_of()] == [True]
-    fit(net(norm=True), **JOB, train_dataset=with_outlier(), continue_path=trainer.output_path, epochs=2)
+    fit(net(norm=True), **JOB, train_dataset=data(), continue_path=trainer.output_path, epochs=2)
     assert (len(warnings_of()), files(trainer)[0]) == (2, 3)
 
 
 def test_a_run_that_saves_nothing_is_told_too(warnings_of):
-    fit(net(norm=True), **JOB, train_dataset=with_outlier(), save_checkpoints=False, save_best_after=99)
+    fit(net(norm=True), **JOB, train_dataset=data(), hooks=overflowing(), save_checkpoints=False, save_best_after=99)
     assert ["running_var" in each for each in warnings_of()] == [True]
 
 

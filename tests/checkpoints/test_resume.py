@@ -14,6 +14,7 @@ from torch import nn
 
 from tests.checkpoints.jobs import DATA, Meddler
 from tests.kit import (
+    STILL,
     WAYS,
     Crash,
     Gan,
@@ -231,7 +232,7 @@ def test_auto_resume_takes_only_its_own_name_and_leaves_a_finished_run_alone():
 @pytest.mark.parametrize("asked", [{"epochs": 30}, {"patience": 4}])
 def test_a_run_that_stopped_early_trains_on_only_if_asked(run_eval_steps, asked):
     def steps(patience=2, epochs=20):
-        settings = {"eval_dataset": data(), "lr": 0.0, "run_name": "a", "auto_resume": True, "epochs": epochs}
+        settings = {"eval_dataset": data(), "lr": STILL, "run_name": "a", "auto_resume": True, "epochs": epochs}
         hooks = [EarlyStoppingHook(patience)]
         return fit(net(), **TASK, **settings, run_eval_steps=run_eval_steps, hooks=hooks).total_steps_done
 
@@ -242,7 +243,7 @@ def test_a_run_that_stopped_early_trains_on_only_if_asked(run_eval_steps, asked)
 def test_a_moved_run_keeps_its_best_model_and_its_rows():
     first = fit(net(), **TASK, eval_dataset=data(), plot_step=2)
     shutil.move(first.output_path, "moved [é] run")
-    second = fit(net(), **TASK, eval_dataset=data(), plot_step=2, epochs=2, lr=0.0, continue_path="moved [é] run/")
+    second = fit(net(), **TASK, eval_dataset=data(), plot_step=2, epochs=2, lr=STILL, continue_path="moved [é] run/")
     second.restore_best()
     assert (second.best["step"], second.load_csv_logs()["step"]) == (6, [2, 4, 6, 8, 10, 12])
 

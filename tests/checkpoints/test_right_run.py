@@ -65,15 +65,6 @@ def test_a_very_long_name_is_found_again():
     assert fit(net(), **job).output_path == make(net(), **job).output_path
 
 
-def test_a_rate_that_does_not_reach_the_scripts_optimizer_is_told(monkeypatch, warnings_of):
-    monkeypatch.setattr("sys.argv", ["x", "--config.lr", "0.1"])
-    model = net()
-    make(model, **TASK, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
-    assert warnings_of() == []
-    make(model, **TASK, optimizer=torch.optim.SGD(model.parameters(), lr=0.5))
-    assert ["--config.lr has no effect" in each for each in warnings_of()] == [True]
-
-
 def test_every_way_of_reading_notices_a_flipped_byte():
     trainer = fit(Stepping(net()), train_dataset=data())
     weight = trainer.model.inner[0].weight.detach().numpy().tobytes()

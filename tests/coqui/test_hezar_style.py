@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.kit import by_hand, chunks, data, fit, make, net, same
-from trainer import Classifier, Trainer
+from trainer import Classifier, SettingError, Trainer
 
 BATCHES = [{"x": x, "labels": y, "mask": torch.ones(len(y))} for x, y in chunks(data(), 4)]
 
@@ -80,11 +80,10 @@ def test_its_names_of_schedules(name, arguments, kind):
     assert make(net()).lr_scheduler is None
 
 
-def test_linear_is_another_schedule_in_transformers(warnings_of):
-    for name in ("LinearLR", "linear"):
-        assert warnings_of() == []
-        assert make(net(), train_dataset=data(), lr_scheduler=name).learning_rates == [pytest.approx(0.1 / 3)]
-    assert ["write 'WarmupLinear'" in each for each in warnings_of()] == [True]
+def test_linear_is_another_schedule_in_transformers():
+    assert make(net(), train_dataset=data(), lr_scheduler="LinearLR").learning_rates == [pytest.approx(0.1 / 3)]
+    with pytest.raises(SettingError, match="Write 'WarmupLinear'"):
+        make(net(), train_dataset=data(), lr_scheduler="linear")
 
 
 def test_the_models_own_preprocessor_is_exported_one_level_deep():

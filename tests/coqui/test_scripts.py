@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.kit import Gan, Stepping, at_step, by_hand, chunks, data, files, fit, loss_of, make, net, outcome, same
-from trainer import Classifier, Trainer, distribute
+from trainer import Classifier, SettingError, Trainer, distribute
 from trainer.generic_utils import KeepAverage
 from trainer.hooks import LambdaHook
 from trainer.logging.console_logger import tcolors
@@ -270,7 +270,17 @@ def test_the_getters_make_the_parts():
     same(fit(net(), cls=Own, train_loader=BATCHES, epochs=2).model, expected)
 
 
-@pytest.mark.parametrize("name", ["train_step", "eval_step", "optimize", "restore_model", "_compute_loss", "get_lr"])
+@pytest.mark.parametrize("name", ["train_step", "eval_step", "optimize", "_compute_loss"])
+def test_an_override_that_would_decide_the_numbers_is_refused(name):
+    patched = make(model(), train_loader=BATCHES)
+    setattr(patched, name, lambda: None)
+    for trainer in (make(model(), train_loader=BATCHES, cls=subclass(**{name: lambda self: None})), patched):
+        with pytest.raises(SettingError, match=f"never calls its {name}"):
+            trainer.fit()
+        assert trainer.total_steps_done == 0
+
+
+@pytest.mark.parametrize("name", ["restore_model", "get_lr"])
 def test_any_other_override_is_warned_of(name, warnings_of):
     make(model(), cls=subclass(**{name: lambda self: None}))
     setattr(make(model()), name, lambda: None)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from tests.distributed.harness import main
 from tests.kit import (
+    STILL,
     WAYS,
     Gan,
     Noisy,
@@ -260,7 +261,7 @@ def check_decisions_are_shared():
     trainer = fit(net(), **TASK, train_dataset=data(12 * COUNT), save_minutes=1e-9 if RANK == 1 else 30)
     assert {1, 2, 3} <= set(files(trainer))
     trainer = fit(
-        net(), **TASK, train_dataset=data(), eval_dataset=data(), lr=0.0, epochs=9, hooks=[EarlyStoppingHook(2)]
+        net(), **TASK, train_dataset=data(), eval_dataset=data(), lr=STILL, epochs=9, hooks=[EarlyStoppingHook(2)]
     )
     assert len(trainer.history) == 3
 

@@ -10,7 +10,7 @@ from tests.language.parts import LIBRARIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded(*LIBRARIES)]
 
-FILES = {folder: ROOT / "tests" / folder / "checks.py" for folder in ("care", "language")}
+FILES = {folder: ROOT / "tests" / folder / "checks.py" for folder in ("care", "language", "right")}
 
 
 @pytest.fixture(scope="module")

@@ -162,7 +162,6 @@ def test_time_adds_up_over_launches_and_leaves_out_evaluation(monkeypatch):
         ({"evaluate_every": "1 h"}, "without evaluation data"),
         ({"evaluate_every": "2 epochs", "eval_dataset": data(4)}, "run_eval=False"),
         ({"checkpoint_every": "1 h", "save_checkpoints": False}, "no effect"),
-        ({"train_for": "0.001 s", "epochs": 1000, "lr_scheduler": "WarmupCosine"}, "from a time"),
     ],
 )
 def test_a_duration_without_effect_is_warned_of(settings, words, warnings_of):

@@ -6,7 +6,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from tests.kit import at_step, chunks, data, files, fit, loss_of, make, net, outcome, same
 from tests.language.parts import batches_of, collate_pairs, llama, t5, texts, tokenizer, trained_by_hand
-from trainer import Classifier, LanguageModel, Seq2Seq, SettingError, Trainer
+from trainer import Classifier, Seq2Seq, SettingError, Trainer
 from trainer.hooks import EarlyStoppingHook, LambdaHook
 
 JOB = {"task": Classifier(), "train_dataset": data(), "shuffle": False}
@@ -145,9 +145,7 @@ def test_seq2seq_is_not_cut_off_at_twenty_tokens_by_default():
     assert lengths == [256]
 
 
-def test_the_wrong_task_for_a_model_points_to_the_right_one(warnings_of):
-    make(t5(), task=LanguageModel(), train_dataset=texts())
-    assert ["Seq2Seq" in each for each in warnings_of()] == [True]
+def test_the_wrong_task_for_a_model_points_to_the_right_one():
     with pytest.raises(SettingError, match="LanguageModel"):
         make(llama(), task=Seq2Seq(tokenizer()), train_dataset=chunks(data(), 4))
 

@@ -1,6 +1,7 @@
 """What a release stored still continues, and the loop does what it is on record as doing.
 
-The `format_1` folders, here and in `tests/checkpoints`, were written by commit e3231ca and are never made anew.
+The `format_1` folders, here and in `tests/checkpoints`, were written by commit e3231ca, and `old_defaults` by 0dc2b43.
+They are never made anew.
 `trace_*.json` is rewritten, with `jobs.py trace`, only by a change that means to alter what it records.
 """
 
@@ -95,13 +96,44 @@ def test_stored_runs_end_as_unbroken_ones_did(continued):
     assert_close(*continued)
 
 
-@pytest.mark.slow
-def test_a_run_that_the_release_stopped_continues_bit_for_bit(processes, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "--format=zip", RELEASE, "trainer"], capture_output=True)
+def unpack(commit):
+    """Into the folder `release`."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", "--format=zip", commit, "trainer"], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs a clone that has commit {RELEASE}")
+        pytest.skip(f"needs a clone that has commit {commit}")
     with zipfile.ZipFile(io.BytesIO(archive.stdout)) as files:
         files.extractall("release")
+
+
+def run_old_defaults(last_step, folder, code=ROOT):
+    Path(folder).mkdir(exist_ok=True)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(code), os.environ["PYTHONPATH"]])}
+    run([sys.executable, HERE / "old_defaults.py", last_step, "results.json"], cwd=folder, env=environment)
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+@pytest.mark.slow
+@needs_the_same_draws
+def test_stored_runs_keep_the_defaults_that_they_began_with():
+    shutil.copytree(HERE / "old_defaults", "stored/output")
+    actual = run_old_defaults(0, "stored")
+    for name, record in json.loads((HERE / "old_defaults/unbroken.json").read_text()).items():
+        assert actual[name]["weights"] == pytest.approx(record["weights"], rel=1e-4, abs=1e-5), name
+        assert (actual[name]["from"], actual[name]["to"]) == (7, record["to"]), name
+
+
+@pytest.mark.slow
+def test_they_do_so_bit_for_bit_and_over_several_launches(tmp_path):
+    unpack("0dc2b43")
+    unbroken = run_old_defaults(0, "unbroken", tmp_path / "release")
+    run_old_defaults(7, "stopped", tmp_path / "release")
+    run_old_defaults(10, "stopped")
+    assert run_old_defaults(0, "stopped") == {name: {**each, "from": 10} for name, each in unbroken.items()}
+
+
+@pytest.mark.slow
+def test_a_run_that_the_release_stopped_continues_bit_for_bit(processes, tmp_path):
+    unpack(RELEASE)
     unbroken = run_jobs(processes, "finish", "unbroken", tmp_path / "release")
     run_jobs(processes, "stop", "stopped", tmp_path / "release")
     assert run_jobs(processes, "finish", "stopped") == {name: {**each, "from": 7} for name, each in unbroken.items()}

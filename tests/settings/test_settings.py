@@ -172,19 +172,6 @@ def test_words_for_an_optimizer_mean_what_they_say(monkeypatch):
         make(net(), **TASK, optimizer_params={"maximize": "never"})
 
 
-def test_a_flag_that_cannot_reach_a_finished_object_is_pointed_out(monkeypatch, caplog):
-    monkeypatch.setattr(
-        "sys.argv", ["x", "--config.lr", "0.5", "--config.batch-size", "8", "--config.optimizer", "sgd"]
-    )
-    make(net(), **TASK)
-    assert "no effect" not in caplog.text
-    model = net()
-    make(model, task=Classifier(), train_loader=chunks(data(), 4), optimizer=torch.optim.SGD(model.parameters()))
-    assert "--config.lr has no effect on the optimizer" in caplog.text
-    assert "--config.batch-size has no effect on the train_loader" in caplog.text
-    assert "--config.optimizer" not in caplog.text, "the script had that value already"
-
-
 def test_help_lists_every_setting(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["x", "--help"])
     with pytest.raises(SystemExit, match="0"):

@@ -1,10 +1,12 @@
 """Names from other trainers, and flags that miss ours."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.kit import data, net
+from tests.kit import Gan, data, net
 from trainer import Classifier, SettingError, Trainer, TrainerArgs, TrainerConfig
 from trainer.settings.names import RENAMED
 
@@ -23,7 +25,7 @@ def build(monkeypatch, flags="", config=None, **given):
         ("learning_rate", "TrainerConfig(lr="),
         ("weight_decay", "optimizer_params={'weight_decay'"),
         ("seed", "training_seed"),
-        ("bf16", "mixed_precision=True and precision='bf16'"),
+        ("bf16", "precision='bf16'"),
         ("warmup_steps", "lr_scheduler_params={'warmup_steps'"),
         ("num_train_epochs", "TrainerConfig(epochs="),
         ("max_grad_norm", "grad_clip"),
@@ -54,7 +56,7 @@ def test_a_model_in_the_first_place_is_told_its_keyword():
 
 
 def test_each_renamed_setting_exists():
-    assert set(RENAMED.values()) <= TrainerConfig.__dataclass_fields__.keys()
+    assert set(RENAMED.values()) <= {*TrainerConfig.__dataclass_fields__, *TrainerArgs.__dataclass_fields__}
     assert not RENAMED.keys() & {*TrainerConfig.__dataclass_fields__, *TrainerArgs.__dataclass_fields__}
 
 
@@ -115,12 +117,68 @@ def test_a_flag_that_the_script_has_put_into_its_own_objects_gives_no_warning(mo
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("learning_rate", "TrainerConfig(lr"), ("grad_accum_steps", "TrainerArgs(")]
+    ("name", "advice"),
+    [("learning_rate", "lr="), ("grad_accum_steps", "TrainerArgs"), ("warmup_steps", "lr_scheduler")],
 )
-def test_an_attribute_that_is_no_setting_is_told(name, advice, monkeypatch, warnings_of):
+def test_an_attribute_under_another_trainers_name_is_refused(name, advice, monkeypatch):
     config = TrainerConfig()
     setattr(config, name, 4)
-    config.notes = "the script's own"
-    build(monkeypatch, config=config)
-    (warning,) = warnings_of()
-    assert f"config.{name}. Use {advice}" in warning
+    with pytest.raises(SettingError, match=f"config.{name}. Use .*{advice}"):
+        build(monkeypatch, config=config)
+
+
+def test_attributes_and_fields_that_the_script_reads_are_its_own(monkeypatch, warnings_of):
+    config = dataclasses.make_dataclass("Own", [("max_steps", int, 7)], bases=(TrainerConfig,))()
+    config.notes, config.tokenizer, config.learning_rate = "the script's own", "gpt2", 0.5
+    model = net()
+    build(monkeypatch, "--config.max_steps 9", config, model=model, optimizer=torch.optim.SGD(model.parameters(), 0.5))
+    assert warnings_of() == []
+
+
+def own_parts():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    return {"model": model, "optimizer": optimizer, "lr_scheduler": schedule, "train_loader": DataLoader(data(), 8)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "job"),
+    [
+        ("--config.optimizer adamw", own_parts),
+        ("--config.optimizer_params.momentum 0.5", own_parts),
+        ("--config.weight_decay_on matrices", own_parts),
+        ("--config.lr_scheduler WarmupCosine", own_parts),
+        ("--config.lr_scheduler_params.gamma 0.5", own_parts),
+        ("--config.batch-size 4", own_parts),
+        ("--config.batch_size 32", own_parts),
+        ("--config.shuffle true", own_parts),
+        ("--config.drop_last true", own_parts),
+        ("--config.optimizer adamw", lambda: {"model": Gan(), "task": None}),
+        ("--config.optimizer_params.momentum 0.1", lambda: {"model": Gan(), "task": None}),
+        ("--config.lr_scheduler_params.gamma 0.5", dict),
+        ("--config.scheduler_after_epoch false", dict),
+        ("--config.precision fp32 --config.mixed_precision true", dict),
+        ("--config.lr 0.5 --config.lr_scheduler OneCycleLR --config.lr_scheduler_params.max_lr 0.1", dict),
+    ],
+)
+def test_a_flag_that_would_change_the_weights_and_does_not_is_refused(flags, job, monkeypatch):
+    with pytest.raises(SettingError, match=r"--config\..* has no effect"):
+        build(monkeypatch, flags, **job())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--config.optimizer sgd --config.optimizer_params.momentum 0.9 --config.lr_scheduler step_lr",
+        "--config.batch_size 8 --config.shuffle false --config.scheduler_after_epoch false --config.precision bf16",
+    ],
+)
+def test_a_flag_whose_value_is_in_force_is_accepted(flags, monkeypatch, warnings_of):
+    build(monkeypatch, flags, **own_parts())
+    assert warnings_of() == []
+
+
+def test_an_idle_flag_that_changes_no_weight_is_only_told(monkeypatch, warnings_of):
+    build(monkeypatch, "--config.num_loader_workers 2", **own_parts())
+    assert ["--config.num_loader_workers has no effect" in each for each in warnings_of()] == [True]

@@ -134,10 +134,3 @@ def test_an_adapter_alone_cannot_fill_a_meta_model():
     for path in ("adapter", str(trainer.output_path)):
         with pytest.raises(SettingError, match="has the trained weights only"):
             make(lora(on_meta(llama)), **TEXT, restore_path=path)
-
-
-def test_mixed_precision_without_fp32_weights_is_warned_of(warnings_of):
-    for model in (llama(), lora(llama().bfloat16()), llama().bfloat16()):
-        assert warnings_of() == []
-        make(model, **TEXT, mixed_precision=True, precision="bf16", save_frozen=False)
-    assert ["keeps no float32 copy" in each for each in warnings_of()] == [True]

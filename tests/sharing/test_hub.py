@@ -179,7 +179,8 @@ def test_user_text_stays_text(hub):
     def step(batch, trainer):
         return dict.fromkeys(("loss", metric), loss_of(trainer.model, batch))
 
-    trainer = trained(task=None, train_step=step, run_name=name, run_description="1. a\n---\n# b", target_loss=metric)
+    target = {"target_loss": metric, "target_mode": "min"}
+    trainer = trained(task=None, train_step=step, run_name=name, run_description="1. a\n---\n# b", **target)
     trainer.log({"=cell": "=HYPERLINK(1)"}, trainer.total_steps_done)
     trainer.push_to_hub("m")
 

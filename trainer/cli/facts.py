@@ -16,6 +16,8 @@ from trainer.export.curves import is_result
 _MATRIX = re.compile(r"(.*\.)?(weight(_v|_orig|\.original1?)?|weight_[ih]h(_l\d+)?(_reverse)?|in_proj_weight)")
 _EMBEDDING = re.compile(r"(.*\.)?(\w*emb\w*|wte|shared)\.weight")
 
+_OTHER_LIMITS = ("max_updates", "train_for")
+
 
 def describe(run: Run) -> dict[str, Any]:
     """A fact that the file does not hold is None."""
@@ -133,7 +135,8 @@ def _resume(run: Run) -> dict[str, Any] | None:
     if phase == Phase.DONE:
         epoch, batch, phase = epoch + 1, 0, Phase.NEW
     limit = None
-    if phase == Phase.NEW and config.get("epochs") is not None and epoch >= config["epochs"]:
+    counts_epochs = run.part("launch").get("has_epochs", True) or not any(map(config.get, _OTHER_LIMITS))
+    if phase == Phase.NEW and counts_epochs and config.get("epochs") is not None and epoch >= config["epochs"]:
         limit = "epochs"
     elif config.get("max_updates") and state.get("updates_done", 0) >= config["max_updates"]:
         limit = "max_updates"

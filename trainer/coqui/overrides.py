@@ -9,6 +9,7 @@ from trainer.core import rng
 from trainer.core.methods import takes_positional
 from trainer.core.modes import modes_kept
 from trainer.core.notices import Notices
+from trainer.errors import SettingError
 from trainer.model import TrainerModel
 from trainer.run.detours import Detours
 
@@ -39,6 +40,9 @@ _REPLACEMENTS = {
 }
 NEVER_CALLED = {name: ours for ours, names in _REPLACEMENTS.items() for name in names.split()}
 
+# A job that leaves one of these out gives other numbers than its script means.
+_DECIDING = ("training_step", "training_step or optimization_step", "evaluation_step", "grad_clip", "target_loss")
+
 _defaults: set[Callable[..., Any]] = set()
 
 
@@ -46,6 +50,10 @@ def replaceable(method: Method) -> Method:
     """Marks the trainer's own version. A script may have patched the class itself."""
     _defaults.add(method)
     return method
+
+
+def _never_called(name: str) -> str:
+    return f"The trainer never calls its {name}, as Coqui's did. Use {NEVER_CALLED[name]} in its place."
 
 
 class ScriptOverrides(Detours):
@@ -110,10 +118,23 @@ class ScriptOverrides(Detours):
                 self.warn_if_idle(name)
 
     def warn_if_idle(self, name: str) -> None:
-        if getattr(getattr(self._trainer, name), "__func__", None) not in _defaults and not self.is_subclass_own(name):
-            self._notices.warn(
-                f"The trainer never calls its {name}, as Coqui's did. Use {NEVER_CALLED[name]} in its place."
-            )
+        if NEVER_CALLED[name] not in _DECIDING and self._is_idle(name):
+            self._notices.warn(_never_called(name))
+
+    def refuse_idle_ones(self) -> None:
+        """As the trainer's own loop begins. A script that feeds `train_step` by hand may call them itself."""
+        for name, ours in NEVER_CALLED.items():
+            if (
+                ours in _DECIDING
+                and callable(inspect.getattr_static(self._trainer, name, None))
+                and self._is_idle(name)
+            ):
+                raise SettingError(_never_called(name))
+
+    def _is_idle(self, name: str) -> bool:
+        return getattr(getattr(self._trainer, name), "__func__", None) not in _defaults and not self.is_subclass_own(
+            name
+        )
 
     def is_subclass_own(self, name: str, seen: frozenset[str] = frozenset()) -> bool:
         """Whether the subclass uses the name itself, in another method that is ever called."""

@@ -43,6 +43,11 @@ def _put_back(module: nn.Module, name: str, value: Tensor) -> None:
         buffers_of(module)[name] = value.clone()
 
 
+def _count_bad(values: Tensor | None) -> int:
+    """A NaN counts twice, so that an infinity which turns into one shows."""
+    return 0 if values is None else int(2 * values.isnan().sum() + values.isposinf().sum())
+
+
 class _Constant:
     """The one copy of a large buffer that updates leave alone, such as a table or a mask.
 
@@ -129,6 +134,28 @@ class BufferSnapshot:
                 return False
             self._constants[place] = _Constant(live)  # one that is set now and then, as by a load or a hook
         return True
+
+    def _maybe_changed(self) -> Iterator[tuple[Place, Tensor]]:
+        """The floating-point buffers that steps since `take` may have written to."""
+        for module, name, buffers in self._places:
+            live = entry_of(buffers, name)
+            if type(live) is Tensor and live.is_floating_point() and live.layout == torch.strided and live.itemsize > 1:
+                constant = self._constants.get((module, name))
+                if live.numel() and not (constant and constant.seems_unchanged(live)):
+                    yield (module, name), live
+
+    def peaks(self) -> list[Tensor]:
+        """A scalar for each device, which is finite unless a buffer there holds a NaN or plus infinity."""
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for _, live in self._maybe_changed():
+            by_device.setdefault(live.device, []).append(live.detach().flatten())
+        return [torch.cat(each).max().clamp(min=0) for each in by_device.values()]
+
+    def has_gone_bad(self) -> bool:
+        """Whether a buffer has more such values than at `take`. Some hold them by design, as for "nothing seen yet"."""
+        before = {place: each.copy for place, each in self._constants.items()}
+        before |= zip(self._copied, self._copies, strict=True)
+        return any(_count_bad(live) > _count_bad(before.get(place)) for place, live in self._maybe_changed())
 
     def _restore_constants(self) -> None:
         for place, constant in list(self._constants.items()):

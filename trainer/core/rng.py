@@ -164,6 +164,7 @@ class GlobalGenerators(Stateful):
         self._paused: dict[str, Any] | None = None
         self._is_in_use = False
         self._left_to_script: dict[str, Any] | None = None  # while the script may still seed the run
+        self._branches = (0, 0)  # the last seed that was branched off from, and how often
 
     @contextlib.contextmanager
     def in_use(self, open_to_seeding: bool = True) -> Iterator[None]:
@@ -184,6 +185,14 @@ class GlobalGenerators(Stateful):
             self._is_in_use = False
             self._left_to_script = scripts if open_to_seeding and not was_loaded else None
             restore(scripts, self._device)
+
+    def callers(self, rank: int) -> contextlib.AbstractContextManager[None]:
+        """For a block that draws anew each time. A caller inside the run gets numbers that a continued run gets too."""
+        if not self._is_in_use:
+            return contextlib.nullcontext()
+        seed = self._seed_for(rank)
+        self._branches = (seed, self._branches[1] + 1 if seed == self._branches[0] else 0)
+        return isolated(derive_seed(*self._branches), self._device)
 
     def resume(self) -> None:
         if self._paused is not None:

@@ -1,10 +1,12 @@
 """Map-style data. Its order is drawn at the start of each epoch, so any position is reached without loading."""
 
 import bisect
+import contextlib
 import heapq
 import itertools
 import logging
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -274,6 +276,20 @@ class IndexedSource(Source):
         finally:
             self._restore([], self._stateful_data, before)
             self.close()
+
+    def preview(self, count: int) -> list[Any]:
+        before = self._capture([], self._stateful_data)
+        with rng.isolated(), contextlib.suppress(Exception):  # an error comes again, in its turn
+            self._load(self._count + count)
+        batches = [batch for batch, _, _ in self._loaded]
+        self._loaded = deque(itertools.islice(self._loaded, self._own_taken))
+        self._batches = None
+        self._restore([], self._stateful_data, before)
+        return batches
+
+    def has_batch_of_one(self) -> bool:
+        edges = self._all_edges[-2:] if type(self.loader.batch_sampler) is BatchSampler else self._all_edges
+        return not self._items_are_batches and any(end - start == 1 for start, end in itertools.pairwise(edges))
 
     def commit(self) -> None:
         self._batches_used, self._samples_used = self._taken

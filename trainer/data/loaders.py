@@ -1,8 +1,6 @@
 """Where the training and evaluation loaders come from, and when they are built anew."""
 
 import contextlib
-import inspect
-import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,8 +13,6 @@ from trainer.core.signals import NO_SIGNALS, Signals
 from trainer.data.content import length_of
 from trainer.data.source import Source, has_state
 
-log = logging.getLogger("trainer")
-
 _COLUMN_NAMES = {"input_ids", "labels", "label"}
 PREPARED_LOADER = (
     "is from accelerator.prepare. Such a loader may repeat samples on several processes, and lose some when a run is "
@@ -24,7 +20,7 @@ PREPARED_LOADER = (
 )
 
 
-class _AsStream(IterableDataset[Any]):
+class AsStream(IterableDataset[Any]):
     """Any iterable of samples as a dataset. Its epoch and its state stay its own."""
 
     def __init__(self, samples: Iterable[Any]) -> None:
@@ -48,10 +44,7 @@ def dataset_loader(
     if not isinstance(dataset, IterableDataset) and not (
         hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     ):
-        if workers > 1 and not _knows_of_workers(dataset):
-            log.info("A %s is read by one worker, since each would read all of it.", type(dataset).__name__)
-            workers = 1
-        dataset = _AsStream(dataset)
+        dataset = AsStream(dataset)
     return DataLoader(
         dataset,
         batch_size=batch_size,
@@ -60,12 +53,6 @@ def dataset_loader(
         num_workers=workers,
         collate_fn=collator or batches.collate,
     )
-
-
-def _knows_of_workers(samples: object) -> bool:
-    """Whether its methods ask which worker they run in. If that is missed, the data is only read more slowly."""
-    methods = (each for cls in type(samples).__mro__ for each in vars(cls).values() if inspect.isfunction(each))
-    return any("get_worker_info" in each.__code__.co_names for each in methods)
 
 
 def _is_unformatted_hugging_face(dataset: Any) -> bool:

@@ -54,6 +54,14 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def exhausted(self) -> bool: ...
 
+    def preview(self, count: int) -> list[Any]:
+        """The batches that are taken, and up to `count` that follow. The run will find everything as it was."""
+        return []
+
+    def has_batch_of_one(self) -> bool:
+        """Whether this pass is known to have a batch with a single sample."""
+        return False
+
     def taken_indices(self) -> list[list[Any]]:
         """The dataset's indices of each batch that is taken and not None. Empty where the data has none."""
         return []
@@ -90,6 +98,9 @@ class FirstBatches(Feed):
 
     def exhausted(self) -> bool:
         return self._left <= 0
+
+    def preview(self, count: int) -> list[Any]:
+        return self._source.preview(count)
 
     def unreadable(self) -> list[Unreadable]:
         return self._source.unreadable()

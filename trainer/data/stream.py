@@ -1,6 +1,7 @@
 """Any other iterable of batches. It is asked for its state if it has one, and replayed otherwise."""
 
 import contextlib
+import copy
 import itertools
 import logging
 from collections import deque
@@ -17,7 +18,7 @@ from trainer.data.replay_progress import ReplayProgress
 from trainer.data.source import Item, Source, has_state
 from trainer.data.stream_state import WorkerStream, has_shuffle_buffer, has_state_in_workers
 from trainer.data.stream_units import stream_units
-from trainer.data.workers import Counted, for_one_pass
+from trainer.data.workers import Counted, for_one_pass, workers_repeat_each_other
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
@@ -46,8 +47,7 @@ class StreamSource(Source):
         self._samples_read = 0
         self._units: deque[int] = deque()  # by how much each loaded batch moves the position
         self._hint = loader.batch_size if isinstance(loader, DataLoader) else None
-        self._workers = loader.num_workers if isinstance(loader, DataLoader) else 0
-        self._first_prints: list[int] = []
+        self.compares_workers = True  # before the first pass
         self._first_batch: tuple[int, int] | None = None  # of this pass: its samples and its checksum
         self._broken_off: BaseException | None = None  # in this pass, by a signal or an error in reading ahead
         # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
@@ -78,6 +78,8 @@ class StreamSource(Source):
             raise
 
     def _open(self, epoch: int, saved: dict[str, Any] | None) -> None:
+        if self.compares_workers:
+            self._use_one_worker_if_they_repeat()
         midway = saved is not None and saved["epoch"] == epoch
         self._broken_off = self._first_batch = self._after_taken = self._just_loaded = None
         self._ahead.start_over()
@@ -108,6 +110,16 @@ class StreamSource(Source):
         if saved and midway:
             self._together(self._skip_to, self._position_in(saved, epoch))
             self._compare_first_batch(saved.get("first_batch"))
+
+    def _use_one_worker_if_they_repeat(self) -> None:
+        if self.signals.wait_for(workers_repeat_each_other, self.loader):
+            log.info("The %s data is read by one worker, since each would read all of it.", self._purpose)
+            self.loader = copy.copy(self.loader)
+            self.loader.num_workers = 1
+            if self._in_workers is not None:
+                self._in_workers = WorkerStream(self.loader)
+                self._stateful = [self._in_workers]
+        self.compares_workers = False
 
     def _iterate(self) -> Iterator[Any]:
         return torch_internals.iterate(self._in_workers or for_one_pass(self.loader))
@@ -226,19 +238,6 @@ class StreamSource(Source):
         self._loaded.append((transfer.pinned(batch) if self._pin else batch, size, hint))
         self._units.append(stream_units(batch))
         self._samples_read += size
-        if self._workers > 1 and len(self._first_prints) <= self._workers:
-            self._compare_workers(batch)
-
-    def _compare_workers(self, batch: Any) -> None:
-        """The workers take turns, so the first batches are one of each. The next shows that batches differ at all."""
-        self._first_prints.append(batches.fingerprint(batch))
-        *firsts, following = self._first_prints
-        if len(firsts) == self._workers and len(set(firsts)) == 1 and following != firsts[0]:
-            log.warning(
-                "Each of the %d loader workers reads the whole stream, so every sample comes that many times. Share "
-                "it out with torch.utils.data.get_worker_info(), or use one worker.",
-                self._workers,
-            )
 
     @contextlib.contextmanager
     def _own_rng(self) -> Iterator[None]:
@@ -275,6 +274,17 @@ class StreamSource(Source):
             self._read(self._taken + self._count)
         except (Exception, Interrupted) as error:
             self._broken_off = error
+
+    def preview(self, count: int) -> list[Any]:
+        self._read(self._taken + count)
+        return [batch for batch, _, _ in self._loaded]
+
+    def has_batch_of_one(self) -> bool:
+        loader = self.loader
+        if isinstance(loader, list | tuple):
+            return samples.count(loader[-1]).samples == 1
+        is_plain = isinstance(loader, DataLoader) and loader.num_workers <= 1 and not loader.drop_last
+        return is_plain and (length_of(loader.dataset) or 0) % (loader.batch_size or 1) == 1
 
     def commit(self) -> None:
         for _ in range(self._taken):

@@ -44,6 +44,7 @@ class Weigher:
         count_tokens: Callable[[Any], int | None],
     ) -> None:
         self.on_unreadable: Callable[[Feed, Window], None] = lambda source, window: None
+        self.on_window: Callable[[Feed, Window], None] = lambda source, window: None  # one that is weighed
         self._count_tokens = count_tokens
         self._counter = counter
         self._weigh = weigh
@@ -127,6 +128,8 @@ class Weigher:
         has_data = _agree(window, bool(items), processes) if processes.is_distributed else bool(items)
         if window.has_lost_samples:
             self.on_unreadable(source, window)
+        if weighted and window.steps:
+            self.on_window(source, window)
         return window if has_data else None
 
 

@@ -1,12 +1,14 @@
 """What the trainer adds to a user's DataLoader: the set-up of its workers, and the count of a batch's samples."""
 
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from trainer.core import batches
+from trainer.core import batches, rng
 from trainer.core.signals import shield_worker
 
 
@@ -63,3 +65,40 @@ def for_one_pass(loader: Any) -> Any:
     if loader.batch_sampler is not None and has_own_collator(loader):
         twin.collate_fn = _CountingCollator(loader.collate_fn)
     return twin
+
+
+class _FirstBatch(StandIn, IterableDataset[Any]):
+    """In each of two workers, the checksum of the first batch that it would read, were they seeded alike."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset = loader.dataset
+        self._batch_size = loader.batch_size
+        self._collate = loader.collate_fn
+
+    def __iter__(self) -> Iterator[int]:
+        info = get_worker_info()
+        if info is None or info.id > 1:
+            return
+        object.__setattr__(info, "seed", 0)
+        rng.seed_all(0)
+        if callable(set_epoch := getattr(self.dataset, "set_epoch", None)):
+            set_epoch(0)
+        if first := list(itertools.islice(self.dataset, self._batch_size or 1)):
+            yield batches.fingerprint(self._collate(first if self._batch_size else first[0]))
+
+
+def workers_repeat_each_other(loader: Any) -> bool:
+    """Whether each worker would read all of the loader's stream, in whatever order."""
+    if not (isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1):
+        return False
+    probe = DataLoader(
+        _FirstBatch(loader),
+        batch_size=None,
+        num_workers=loader.num_workers,
+        worker_init_fn=StartWorker(loader.worker_init_fn),
+        multiprocessing_context=loader.multiprocessing_context,
+        timeout=loader.timeout,
+        generator=torch.Generator(),  # or making an iterator would draw from the training RNG
+    )
+    checksums = list(probe)
+    return len(checksums) == 2 and checksums[0] == checksums[1]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainer.core.buffers import BufferSnapshot
 from trainer.optim.guard import Verdict
 from trainer.scoring.averages import Term
 
@@ -27,9 +28,10 @@ WHOLE_BATCH = Piece(None, 1.0, 1.0, is_last=False)
 class Attempt:
     """What an update has gathered so far. `restart` drops what a redo gathers again, and keeps what is past undoing."""
 
-    is_weightless: bool = False  # no process has an item to learn from
+    buffers: BufferSnapshot | None = None  # as they were before the update
     losses: dict[int, list[torch.Tensor]] = field(default_factory=dict)  # by optimizer
-    without_loss: set[int] = field(default_factory=set)  # optimizers for which a step gave none
+    weights: list[float] = field(default_factory=list)  # of the pieces so far
+    without_loss: dict[int, list[float]] = field(default_factory=dict)  # by optimizer: of those whose step gave none
     terms: list[Term] = field(default_factory=list)
     was_split: bool = False
     steps_run: int = 0
@@ -53,7 +55,8 @@ class Attempt:
 
     def restart(self) -> None:
         self.losses = {}
-        self.without_loss = set()
+        self.weights = []
+        self.without_loss = {}
         self.terms = []
         self.was_split = False
         self.steps_run = 0

@@ -58,6 +58,7 @@ class AutomaticUpdate(UpdateStyle):
 
     def train(self, piece: Piece, batch: Any) -> None:
         self._piece = piece
+        self._attempt.weights.append(piece.weight)
         parts = []
         passes = 1 if self._has_one_loss else self._optimization.count
         for index in range(passes):
@@ -91,6 +92,7 @@ class AutomaticUpdate(UpdateStyle):
             self._overrides.backward(loss)
         if isinstance(loss, torch.Tensor) and loss.ndim:
             result["loss"] = results.scalar_loss(loss)
+        context.result = result
         return result
 
     def _go_without_loss(self, result: Result, index: int) -> None:
@@ -98,7 +100,7 @@ class AutomaticUpdate(UpdateStyle):
             raise results.missing_loss(result)
         self._strategy.require(Feature.STEP_WITHOUT_LOSS)
         if self._piece.factor:
-            self._attempt.without_loss.add(index)
+            self._attempt.without_loss.setdefault(index, []).append(self._piece.weight)
 
     def _may_add_gradients(self) -> bool:
         is_plain = self._optimization.scaler is None and not self._strategy.processes.is_distributed
@@ -170,6 +172,8 @@ class AutomaticUpdate(UpdateStyle):
         for index in range(len(self._attempt.verdicts), self._optimization.count):  # those that no last piece reached
             self._context.optimizer_idx = index
             self._step_optimizer(index)
+        if Verdict.NO_LOSS in (verdicts := self._attempt.verdicts) and Verdict.APPLIED in verdicts:
+            self._optimization.advance_idle([i for i, each in enumerate(verdicts) if each is not Verdict.NO_LOSS])
 
     def result(self) -> UpdateResult:
         attempt, verdicts = self._attempt, self._attempt.verdicts

@@ -13,13 +13,16 @@ from trainer.core.notices import Notices
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import StepContext
 from trainer.data.counter import SampleCounter
+from trainer.engine import model_kinds
 from trainer.engine.criteria import TorchCriterion
 from trainer.engine.labels import Labels
 from trainer.engine.model_loss import TaskLoss
 from trainer.engine.packing import Packing
-from trainer.tasks import CountingTask, LanguageModel, Task, count_input_ids, count_labels, logits_of
+from trainer.errors import SettingError
+from trainer.tasks import TARGET_MASKS, CountingTask, LanguageModel, Task, count_input_ids, count_labels, logits_of
 
 _BATCHES_TO_CHECK = 100
+_NAMES_OF_LOGITS = ("logits", "input", "inputs", "pred", "preds", "prediction", "predictions", "y_pred", "y_hat", "x")
 
 
 class Defaults:
@@ -37,6 +40,7 @@ class Defaults:
         labels: Labels,
         counter: SampleCounter,
         context: StepContext,
+        has_old_maths: bool,
     ) -> None:
         self._call = call
         self._task = task
@@ -45,7 +49,8 @@ class Defaults:
         self._counter = counter
         self._context = context
         self._notices = Notices()
-        self._criterion = TorchCriterion(criteria[0] if criteria else None)
+        self.criterion_wins = False  # over the model's own loss, as one that the script has given does
+        self.follow_criteria()
         self._model_loss = own_method(model, "compute_loss")
         loss_parameters = parameter_names(self._model_loss)
         self._loss_takes_logits = loss_parameters[:1] == ["logits"]  # as a Hezar model's does
@@ -56,36 +61,44 @@ class Defaults:
         self._own_token_counts = [each for owner in (model, task) if (each := own_method(owner, "count_tokens"))]
         self._keywords = parameter_names(model.forward)
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
-        self._is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
-        self._task_loss = None if task is None else TaskLoss(task, "labels" in self._keywords, self._is_encoder_decoder)
-        self._guesses_its_loss = _is_classification_head_of_transformers(_base_of(model))
-        self.packing = Packing(model, _base_of(model))
+        self._is_encoder_decoder = model_kinds.is_encoder_decoder(model)
+        self._task_loss = None
+        if task is not None:
+            self._task_loss = TaskLoss(task, labels.problem, model, "labels" in self._keywords, not has_old_maths)
+        self._guesses_its_loss = model_kinds.guesses_its_loss(model)
+        self.packing = Packing(model, model_kinds.base_of(model))
         self._count_items: Callable[[Any], float | None] | None = None
         if isinstance(task, CountingTask) and getattr(self._task_weigh, "__func__", None) is CountingTask.batch_weight:
             self._task_weigh = None
-            is_shifted_by_model = isinstance(task, LanguageModel) and self._is_encoder_decoder
-            self._count_items = _count_all if is_shifted_by_model else task.count_items
+            self._count_items = task.count_items
         self.loss_is_summed = False
         self._gave_labels = False  # to the model, in the last call
-        self._checks_left = _BATCHES_TO_CHECK
         self._late_checks_left = 0  # of labels that a raw batch did not have
 
     def follow_criteria(self) -> None:
         """After the list has been changed."""
-        self._criterion = TorchCriterion(self._criteria[0] if self._criteria else None)
+        criterion = self._criteria[0] if self._criteria else None
+        self.criterion = TorchCriterion(criterion)
+        self._criterions_first_argument = _first_argument(criterion)
         self._checks_left = _BATCHES_TO_CHECK
 
     def take_charge_of_loss(self) -> None:
         """No user code stands between the criterion and the backward pass."""
-        if self._task is None and self._model_loss is None:
-            self._count_items = self._criterion.count_items if self._criterion.is_torchs else None
-            self.loss_is_summed = self._criterion.is_summed
-        if len(self._criteria) > 1:
-            self._notices.warn("Only the first of %d criteria is used. Combine them in one.", len(self._criteria))
+        if self._task is None and (self._model_loss is None or self.criterion_wins):
+            self._count_items = self._count_for_criterion if self.criterion.is_torchs else None
+            self.loss_is_summed = self.criterion.is_summed
+        if len(self._criteria) > 1 and self.criterion_wins:
+            raise SettingError(
+                f"There are {len(self._criteria)} criteria, and the default step has one loss. Combine them in one "
+                "function, or write the step."
+            )
+
+    def _count_for_criterion(self, labels: Any) -> float | None:
+        return self.criterion.count_items(labels, self._labels.problem)
 
     def check_summing(self) -> None:
         """For a job that spreads an update over several batches."""
-        if self._criterion.may_be_summed and not self.loss_is_summed:
+        if self.criterion.may_be_summed and not self.loss_is_summed:
             self._notices.warn(
                 "The criterion has reduction='sum', but the trainer cannot see that the step's loss is that sum. "
                 "It takes it for a mean, so accumulation and several processes do not equal the large batch. "
@@ -117,7 +130,7 @@ class Defaults:
                 "Some labels are -100, but batches are weighted by their samples, so accumulation and means are off. "
                 "Pass task=LanguageModel() or task=Classifier(), or override batch_weight to count the labels."
             )
-        elif self._criterion.count_items(labels) not in (None, labels.numel()):
+        elif self._count_for_criterion(labels) not in (None, labels.numel()):
             self._checks_left = self._late_checks_left = 0
             self._notices.warn(
                 "The criterion has class weights or ignores a label, but batches are weighted by their samples, so "
@@ -147,8 +160,9 @@ class Defaults:
         given = {key: value for key, value in named.items() if self._takes_any or key in self._keywords}
         if self._withholds_labels():
             given.pop("labels", None)
-        elif "labels" not in given:
-            given |= self._derived_labels(batch, 0)
+        elif isinstance(self._task, LanguageModel):
+            given = {key: value for key, value in given.items() if key in self._keywords or key not in TARGET_MASKS}
+            given |= {"labels": self._labels.of(batch)} if "labels" in given else self._derived_labels(batch, 0)
         if missing := [name for name in required if name not in given]:
             inputs = [value for key, value in named.items() if key not in ("labels", "label")]
             if len(inputs) == len(required) == 1:
@@ -166,8 +180,10 @@ class Defaults:
 
     def _withholds_labels(self) -> bool:
         """Only where the model would use them for nothing but a loss that is not wanted."""
-        if self._task is None or "labels" in self._labels.required_inputs or self._is_encoder_decoder:
-            return self._task is not None and self._guesses_its_loss
+        if self._task is None:
+            return self.criterion_wins and (self._guesses_its_loss or self._labels.problem.stated.is_causal)
+        if "labels" in self._labels.required_inputs or self._is_encoder_decoder:
+            return self._guesses_its_loss
         return self._guesses_its_loss or self._context.is_predicting
 
     def _derived_labels(self, batch: Any, positional: int) -> dict[str, Any]:
@@ -187,17 +203,11 @@ class Defaults:
             self._check_labels(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
         if self._task_loss is not None:
             return self._task_loss.compute(outputs, labels, self._gave_labels)
-        if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
-            own = outputs["loss"]
-        elif self._model_loss is not None:
-            own = self._call_model_loss(self._model_loss, outputs, labels, others)
-        else:
-            return self._criterion_loss(outputs, labels)
-        if self._criteria:
-            self._notices.warn(
-                "The model gives a loss of its own, so the criterion is not used. Leave one of them out."
-            )
-        return own
+        if not self.criterion_wins and isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+            return outputs["loss"]
+        if not self.criterion_wins and self._model_loss is not None:
+            return self._call_model_loss(self._model_loss, outputs, labels, others)
+        return self._criterion_loss(outputs, labels)
 
     def _call_model_loss(self, loss: Callable[..., Any], outputs: Any, labels: Any, others: Mapping[str, Any]) -> Any:
         if not self._loss_takes_logits or (logits := logits_of(outputs)) is None:
@@ -213,22 +223,18 @@ class Defaults:
             )
         if labels is None:
             raise ValueError("The criterion needs labels: a batch with the key 'labels', or (inputs, labels).")
-        logits = logits_of(outputs) if self._criterion.is_torchs and isinstance(outputs, Mapping) else None
-        return self._criteria[0](outputs if logits is None else logits, labels)
+        if isinstance(outputs, Mapping) and self._criterion_takes_logits(outputs):
+            outputs = outputs if (logits := logits_of(outputs)) is None else logits
+        return self._criteria[0](*self.criterion.arguments(outputs, labels, self._labels.problem))
+
+    def _criterion_takes_logits(self, outputs: Any) -> bool:
+        """One of the user's own gets all outputs, unless the name of its argument asks for the logits."""
+        names = _NAMES_OF_LOGITS if model_kinds.is_output_of_transformers(outputs) else ("logits",)
+        return self.criterion.is_torchs or self._criterions_first_argument in names
 
 
-def _count_all(labels: Any) -> float | None:
-    return count_labels(labels) if isinstance(labels, torch.Tensor) else None
-
-
-def _base_of(model: Any) -> nn.Module:
-    """The model inside PEFT's wrapper."""
-    is_wrapped = hasattr(model, "peft_config") and hasattr(model, "get_base_model")
-    base: nn.Module = model.get_base_model() if is_wrapped else model
-    return base
-
-
-def _is_classification_head_of_transformers(model: nn.Module) -> bool:
-    """Such a model picks its loss by the look of the labels: one logit makes it a regression. A task knows better."""
-    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    return owner.__module__.startswith("transformers.") and owner.__name__.endswith("Classification")
+def _first_argument(criterion: Any) -> str | None:
+    try:
+        return next(iter(parameter_names(criterion.forward if isinstance(criterion, nn.Module) else criterion)), None)
+    except ValueError:  # a scripted or built-in one has no signature
+        return None

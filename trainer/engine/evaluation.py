@@ -82,12 +82,13 @@ class Evaluator:
         return self._processes.alone(self._hooks.is_on_main_only)
 
     @contextlib.contextmanager
-    def measuring(self, averaged: bool = True) -> Iterator[None]:
+    def measuring(self, averaged: bool = True, seeded: bool = True) -> Iterator[None]:
         """Eval mode, averaged weights and a fixed seed. Training finds everything as it left it."""
         context, processes = self._context, self._processes
         before = copy.copy(context)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(rng.isolated(self._config.training_seed + processes.rank, self._device))
+            if seeded:
+                stack.enter_context(rng.isolated(self._config.training_seed + processes.rank, self._device))
             stack.enter_context(torch.no_grad())
             if averaged and not self._depth:
                 stack.enter_context(swapped_in(self._modules[0], self._weights.overrides()))

@@ -1,6 +1,5 @@
 """Generating in evaluation, for the task `Seq2Seq`."""
 
-import logging
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -11,12 +10,11 @@ from trainer.core import batches
 from trainer.core.methods import parameter_names
 from trainer.core.state import StepContext
 from trainer.core.text import printable
+from trainer.engine.model_kinds import base_of
 from trainer.engine.protocols import Result, StepFunction
 from trainer.errors import SettingError, nearest
 from trainer.parallel.strategy import Strategy
-from trainer.tasks import LanguageModel, Seq2Seq, Task
-
-log = logging.getLogger("trainer")
+from trainer.tasks import Seq2Seq, Task
 
 TEXT_KEYS = ("predictions", "references")
 _NEW_TOKENS = 256
@@ -34,21 +32,15 @@ def check_task(model: nn.Module, task: Task | None) -> None:
         )
     if isinstance(task, Seq2Seq) and (config := getattr(model, "generation_config", None)) is not None:
         _refuse_misspelt(task.generate_arguments, model, config)
-    if type(task) is LanguageModel and is_encoder_decoder is True:
-        log.warning("The model is an encoder-decoder. Pass task=Seq2Seq(tokenizer), which also generates.")
 
 
 def _refuse_misspelt(arguments: Iterable[str], model: Any, config: Any) -> None:
     """`generate` would do so only in the first evaluation. It passes on names that we cannot list."""
-    base = _base_of(model)
+    base = base_of(model)
     known = {*vars(config), *parameter_names(base.generate), *parameter_names(base.forward)}
     for name in arguments:
         if name not in known and (meant := nearest(name, known, _NEAR)):
             raise SettingError(f"Unknown generate argument {name!r}. Did you mean {meant!r}?")
-
-
-def _base_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 class Generation:
@@ -60,7 +52,7 @@ class Generation:
         self._context = context
         self._generate = strategy.around_step(model, self._generated)
         self._in_step = {"synced_gpus": True} if strategy.splits_weights else {}  # each token takes a collective
-        accepted = parameter_names(_base_of(model).forward)
+        accepted = parameter_names(base_of(model).forward)
         self._inputs = {name for name in accepted if not name.startswith(("label", "decoder_"))}
         self._examples: list[tuple[str, str]] = []
 

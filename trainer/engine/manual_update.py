@@ -1,7 +1,6 @@
 """Running a model's own `optimize`, which calls backward and steps the optimizers as it sees fit."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -18,14 +17,13 @@ from trainer.engine.gradient_watch import FOREIGN_GRADIENTS
 from trainer.engine.optimizer_step import OptimizerStep
 from trainer.engine.protocols import Overrides
 from trainer.engine.update_style import UpdateStyle
+from trainer.errors import SettingError
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.guard import Guard, Verdict
 from trainer.optim.optimization import Optimization, gradients_set_aside
 from trainer.parallel.processes import Processes
 from trainer.parallel.reducers import Reducer
 from trainer.scoring.averages import read_numbers
-
-log = logging.getLogger("trainer")
 
 
 class ManualUpdate(UpdateStyle):
@@ -52,8 +50,12 @@ class ManualUpdate(UpdateStyle):
         self._bad_loss = False
         self._unscaled: list[SimpleNamespace] = []  # kept alive, because the scaler tells them apart by their address
         self._stepped: list[int] = []
-        if not all(isinstance(each, Optimizer) for each in optimization.optimizers):
-            log.warning("An optimizer that is not torch's gets no clipping or finite check inside `optimize`.")
+        for index, each in enumerate(optimization.optimizers):
+            if optimization.clip_limit(index) and not isinstance(each, Optimizer):
+                raise SettingError(
+                    f"grad_clip cannot reach the step of a {type(each).__name__}, which is no torch optimizer. Clip in "
+                    "optimize, and leave grad_clip out."
+                )
 
     def begin(self, attempt: Attempt) -> None:
         super().begin(attempt)
@@ -71,6 +73,8 @@ class ManualUpdate(UpdateStyle):
             context.result = results.from_step(self._overrides.training_step(batch), "training_step")
         for index in dict.fromkeys(self._stepped):
             optimization.advance(index, positions)
+        if all(verdict is Verdict.APPLIED for verdict in self._attempt.verdicts):
+            optimization.advance_idle(self._stepped)
 
     def finish(self) -> None:
         if self._attempt.is_dropped:
@@ -91,7 +95,11 @@ class ManualUpdate(UpdateStyle):
         losses = self._attempt.losses.pop(0, [])
         if losses and self._guard.is_on:  # no optimizer has stepped since
             self._attempt.before_waiting()
-            self._bad_loss |= self._processes.any(not math.isfinite(sum(read_numbers(losses))))
+            buffers = self._attempt.buffers
+            numbers = read_numbers(losses + (buffers.peaks() if buffers else []))
+            is_bad = not math.isfinite(sum(numbers[: len(losses)]))
+            is_bad = is_bad or (not math.isfinite(sum(numbers)) and buffers is not None and buffers.has_gone_bad())
+            self._bad_loss |= self._processes.any(is_bad)
         return self._bad_loss
 
     @contextlib.contextmanager
@@ -101,6 +109,7 @@ class ManualUpdate(UpdateStyle):
             for index, optimizer in enumerate(self._optimization.optimizers):
                 if isinstance(optimizer, Optimizer):
                     self._hook_onto(optimizer, index, stack)
+                    stack.enter_context(self._optimization.master_weights.in_steps_of(optimizer))
                 else:
                     self._stepped.append(index)
             for parameter in self._optimization.all_parameters() if self._processes.is_distributed else ():
@@ -161,8 +170,8 @@ class ManualUpdate(UpdateStyle):
         if len(args) > 1 or kwargs.get("closure"):  # such as LBFGS: there are no gradients yet
             self._stepped.append(index)
             return
-        optimization.note_request_to_step(index)
         if not optimization.gradients(index):
+            self._optimizer_step.preflight(index)
             return
         self._context.optimizer_idx = index
         self._optimizer_step.announce(index)
@@ -172,10 +181,12 @@ class ManualUpdate(UpdateStyle):
             losses = [torch.full((), math.nan, device=optimization.device)]
         if self._guard.reads_device:
             self._attempt.before_waiting()
-        verdict = self._guard.judge(index, losses, self._state.steps_done, blames_loss=optimization.scaler is not None)
+        step, buffers = self._state.steps_done, self._attempt.buffers
+        verdict = self._guard.judge(index, losses, buffers, step, blames_loss=optimization.scaler is not None)
         self._bad_loss |= self._guard.saw_bad_loss
         self._attempt.verdicts.append(verdict)
         if verdict is Verdict.APPLIED:
+            self._optimizer_step.preflight(index)
             optimization.clip(index, norm_is_fresh=self._guard.is_on)
             self._stepped.append(index)
         else:

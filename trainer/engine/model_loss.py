@@ -1,14 +1,16 @@
 """A task on a model that computes a loss of its own."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
-from trainer.core.notices import Notices
-from trainer.tasks import Classifier, LanguageModel, Regressor, Seq2Seq, Task, logits_of
+from trainer.core.problem import Problem, next_labels
+from trainer.engine.model_kinds import is_output_of_transformers, predicts_in_place
+from trainer.errors import SettingError
+from trainer.tasks import Classifier, LanguageModel, Regressor, Seq2Seq, Task, logits_of, token_loss
 
 _BUILT_IN_LOSSES = (Classifier.compute_loss, Regressor.compute_loss, LanguageModel.compute_loss, Seq2Seq.compute_loss)
 
@@ -16,73 +18,71 @@ _BUILT_IN_LOSSES = (Classifier.compute_loss, Regressor.compute_loss, LanguageMod
 class TaskLoss:
     """A loss that the model has computed from the labels stands, since it may hold more than the task knows of.
 
-    Any other scalar that may be meant as a loss is compared with the task's once, and named if it is left out.
+    Where the task is told to differ from it, as by class weights, the difference is added.
     """
 
-    def __init__(self, task: Task, names_labels: bool, is_encoder_decoder: bool) -> None:
+    def __init__(self, task: Task, problem: Problem, model: nn.Module, names_labels: bool, refuses: bool) -> None:
+        """Unless it `refuses` a job in which the model returns any other loss, that one is left out."""
         self._task = task
+        self._problem = problem
         self._is_built_in = type(task).compute_loss in _BUILT_IN_LOSSES
         self._names_labels = names_labels  # `**kwargs` may only swallow them
-        self._model_shifts: bool | None = None if isinstance(task, LanguageModel) and not is_encoder_decoder else True
-        self._has_compared = False
-        self._notices = Notices()
+        self._model_shifts: bool | None = False if predicts_in_place(model) else None
+        self._has_compared = not refuses
 
     def compute(self, outputs: Any, labels: Any, gave_labels: bool) -> Any:
         task = self._task
         if not self._is_built_in or (isinstance(outputs, Tensor) and outputs.ndim):
             return task.compute_loss(outputs, labels)
         own = _loss_among(outputs)
-        if own is None or not (gave_labels and (self._names_labels or _is_of_transformers(outputs))):
+        if own is None or not (gave_labels and (self._names_labels or is_output_of_transformers(outputs))):
             loss = task.compute_loss(outputs, labels)
             self._compare(loss, _scalar_after_logits(outputs) if own is None else own)
             return loss
-        if isinstance(task, Classifier) and task.label_smoothing:
-            return own + task.compute_loss(outputs, labels) - Classifier().compute_loss(outputs, labels)
-        if self._shifts(own, outputs, labels):
+        if isinstance(task, Classifier) and (task.label_smoothing or task.weight is not None):
+            plain = copy.copy(task)
+            plain.label_smoothing, plain.weight = 0.0, None
+            return own + task.compute_loss(outputs, labels) - plain.compute_loss(outputs, labels)
+        if not isinstance(task, LanguageModel):
             return own
-        return task.compute_loss(outputs, labels) + (own - _unshifted_loss(logits_of(outputs), labels))
+        self._find_out_if_model_shifts(own, outputs, labels)
+        if self._model_shifts in (None, self._problem.shifts):
+            return own
+        models_own_way = token_loss(logits_of(outputs), next_labels(labels) if self._model_shifts else labels)
+        return task.compute_loss(outputs, labels) + (own - models_own_way)
 
     def _compare(self, loss: Tensor, other: Tensor | None) -> None:
-        if other is not None and not self._has_compared:
-            self._has_compared = True
+        if not self._has_compared and other is not None and other.requires_grad and loss.isfinite():
             if not _are_close(loss, other):
-                self._notices.warn(
-                    "The model returns a loss or another scalar that it has not made from `labels`, so the task's loss "
-                    "is trained on and the model's is not. To add them, subclass the task and override compute_loss."
+                raise SettingError(
+                    "The model returns a loss or another scalar that it has not made from `labels`, and the task does "
+                    "not know whether to train on it. Subclass the task, and add it or leave it out in compute_loss."
                 )
+            self._has_compared = True
 
-    def _shifts(self, own: Tensor, outputs: Any, labels: Tensor) -> bool:
-        """Some language models, such as Bart's decoder, expect shifted labels. On ours they would learn to copy."""
+    def _find_out_if_model_shifts(self, own: Tensor, outputs: Any, labels: Tensor) -> None:
+        """Most language models shift their labels. Some, such as Bart's decoder, expect them shifted."""
         logits = logits_of(outputs)
         if self._model_shifts is not None or not isinstance(logits, Tensor) or logits.shape[:-1] != labels.shape:
-            return self._model_shifts is not False
-        with torch.set_grad_enabled(own.requires_grad and not _is_of_transformers(outputs)):
+            return
+        with torch.set_grad_enabled(own.requires_grad and not is_output_of_transformers(outputs)):
             probe = logits.detach().float().requires_grad_()
-            shifted, unshifted = LanguageModel().compute_loss(probe, labels), _unshifted_loss(probe, labels)
+            shifted, unshifted = token_loss(probe, next_labels(labels)), token_loss(probe, labels)
         if _are_close(own, shifted) != _are_close(own, unshifted):
             self._model_shifts = _are_close(own, shifted)
         elif _are_close(own, shifted) or not own.isfinite():
-            return True  # this batch cannot tell
-        elif _is_of_transformers(outputs):
+            return  # this batch cannot tell
+        elif is_output_of_transformers(outputs):
             # With further terms, or in half precision. Those that do not shift compute theirs in the logits' type.
-            self._model_shifts = not _are_close(own, _unshifted_loss(logits.detach(), labels))
+            self._model_shifts = not _are_close(own, token_loss(logits.detach(), labels))
         elif shifted.requires_grad and logits.requires_grad:  # it has further terms, so only the gradient tells
             (gradient,) = torch.autograd.grad(own, logits, retain_graph=True, materialize_grads=True)
             gaps = [(torch.autograd.grad(each, probe)[0] - gradient).norm() for each in (shifted, unshifted)]
-            self._model_shifts = not gradient.any() or bool(gaps[0] <= gaps[1])
-        return self._model_shifts is not False
-
-
-def _unshifted_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, -2), labels.flatten().long())
+            self._model_shifts = bool(gaps[0] <= gaps[1]) if gradient.any() else self._problem.shifts
 
 
 def _are_close(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(one.detach().float(), other.detach().float(), rtol=1e-6, atol=0)
-
-
-def _is_of_transformers(outputs: Any) -> bool:
-    return type(outputs).__module__.startswith("transformers.")
 
 
 def _scalar(value: Any) -> Tensor | None:

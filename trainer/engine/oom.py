@@ -27,6 +27,10 @@ _PHRASES = (
     "invalid buffer size",  # MPS, for one tensor that is too large
 )
 _STEPS_THAT_COUNT_AS_AGAIN = 50
+MASTER_WEIGHTS_ADVICE = (
+    "The float32 copies of the bf16 weights, with their optimizer state, more than double what those need. Train fewer "
+    "parameters, shard them, or set master_weights=False, which rounds small updates away."
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -103,6 +107,7 @@ class OomPolicy:
         has_stepped: bool,
         has_communicated: bool,
         can_redo: bool,
+        has_master_weights: bool,
     ) -> int | None:
         """The piece size for the next attempt, which may be marked as dropped. Raises if there can be none."""
         largest = max(
@@ -128,6 +133,8 @@ class OomPolicy:
             reason = "even a single sample, or a single row of packed ones, does not fit"
         else:
             return -(-smallest_tried // 2)
+        if has_master_weights:
+            advice += f" {MASTER_WEIGHTS_ADVICE}"
         raise torch.OutOfMemoryError(
             f"Out of memory at step {step}, and the update cannot be redone in pieces: {reason}. "
             f"{advice} ({str(error).partition(chr(10))[0]:.300})"

@@ -48,7 +48,7 @@ class Predictor:
         own: list[list[Output]] = []
         first: tuple[Any, int | None] | None = None
         has_packed_rows = False
-        with self._evaluator.measuring():
+        with self._evaluator.measuring(seeded=False):
             self._context.is_predicting = True
             for window in self._evaluator.windows(source, weighted=False):
                 if window.batches:

@@ -13,7 +13,7 @@ from trainer.core.state import Progress, RunState, StepContext
 from trainer.data.counter import UncuttableError
 from trainer.data.window import Weigher, Window
 from trainer.engine.attempt import Attempt, Piece, UpdateResult
-from trainer.engine.oom import OomPolicy, release_memory
+from trainer.engine.oom import MASTER_WEIGHTS_ADVICE, OomPolicy, is_out_of_memory, release_memory
 from trainer.engine.protocols import Overrides
 from trainer.engine.update_style import UpdateStyle
 from trainer.hooks.dispatcher import Dispatcher
@@ -103,7 +103,7 @@ class Updater:
         if self._has_dropout_of_cudnn:  # so that its masks follow from the generator, which a checkpoint holds
             rng.RngSnapshot(self._optimization.device).restore()
         may_redo = self.style.can_redo and self._oom.splits
-        return Attempt(), rng.RngSnapshot(self._optimization.device) if may_redo else None
+        return Attempt(self.buffers), rng.RngSnapshot(self._optimization.device) if may_redo else None
 
     def extend(self, window: Window, more: Window) -> None:
         """Add batches to an open window."""
@@ -135,6 +135,8 @@ class Updater:
                 raise self._oom.refusal_to_cut(error, self._state.steps_done) from error
             except Exception as error:
                 if not self._oom.handles(error):
+                    if is_out_of_memory(error) and self._optimization.has_master_weights:
+                        error.add_note(MASTER_WEIGHTS_ADVICE)
                     raise
                 size = self._after_oom(error, window, attempt, size)
             # Out here, because the traceback holds the failed step's tensors.
@@ -156,6 +158,7 @@ class Updater:
             has_stepped=has_stepped or attempt.is_stepping,
             has_communicated=self._processes.is_distributed and (self._reducer.in_flight or self._steps_communicate),
             can_redo=self.style.can_redo,
+            has_master_weights=self._optimization.has_master_weights,
         )
 
     def _undo(self, generators: rng.RngSnapshot | None) -> None:
@@ -172,7 +175,6 @@ class Updater:
             if step >= attempt.steps_announced:
                 attempt.steps_announced = step + 1
                 self._announce(window, step, attempt)
-            attempt.is_weightless = window.total_weight == 0
             if not attempt.is_dropped:
                 self._train_step(window, step, attempt, size)
             attempt.steps_run = step + 1

@@ -39,7 +39,8 @@ class UpdateStyle(abc.ABC):
         self._state = state
         self._context = context
         self._user_steps = "optimization_step" in overrides.replaced
-        self._attempt = self._outside_updates = Attempt()  # for an inner loop that the user has written from scratch
+        # For an inner loop that the user has written from scratch
+        self._attempt = self._outside_updates = Attempt(weights=[WHOLE_BATCH.weight])
         self._piece = WHOLE_BATCH
 
     @property
@@ -83,7 +84,9 @@ class UpdateStyle(abc.ABC):
             self._optimizer_step.run_outside_update(self._attempt)
             return
         index = self._context.optimizer_idx
-        self._optimizer_step.apply(index, untouched=not self._user_steps)
+        if self._user_steps:
+            self._optimization.clip_again(index)
+        self._optimizer_step.apply(index)
         self._optimization.zero(index)
 
     def _announce_loss(self, loss: torch.Tensor) -> torch.Tensor:

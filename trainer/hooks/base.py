@@ -57,6 +57,9 @@ class BaseHook:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back the `state` that `state_dict` gave."""
 
+    def _start_afresh(self, trainer: Any) -> None:
+        """A built-in hook is given to a new trainer. What it had is replaced and not cleared: a copy may keep it."""
+
     def ends_run(self, trainer: Any) -> bool:
         """Asked before each epoch and between updates. Unlike `request_stop`, it holds after continuing."""
         return False

@@ -1,7 +1,10 @@
 """Sending each event to those who listen to it: the model, its criteria and optimizers, callbacks and hooks."""
 
 import contextlib
+import copy
 import logging
+import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +21,7 @@ from trainer.hooks.progress import ProgressBarHook
 log = logging.getLogger("trainer")
 
 _ON_DEVICE = "on device"  # beside the states, and no name of a class
+_HOLDERS: "weakref.WeakValueDictionary[int, Dispatcher]" = weakref.WeakValueDictionary()  # by a built-in hook's id
 
 
 @dataclass
@@ -79,6 +83,11 @@ class Dispatcher(Stateful):
         for name in dir(hook):
             if name.startswith(("before_", "after_")) and name not in EVENTS and callable(getattr(hook, name)):
                 raise SettingError(f"{label}: {unknown('event', name, EVENTS)}")
+        if _own(hook, "_start_afresh"):
+            if (holder := _HOLDERS.get(id(hook), self)) is not self:
+                holder._go_on_with_copy_of(hook)
+            _HOLDERS[id(hook)] = self
+            hook._start_afresh(self._trainer)
         self.hooks.append(hook)
         self.may_end_on_one_process |= bool(_own(hook, "ends_run")) and not hook.same_on_all_processes
         if (main_only := isinstance(hook, MainProcessHook)) and not self._is_main:
@@ -90,6 +99,17 @@ class Dispatcher(Stateful):
             if method := _own(hook, name):
                 has_state, only_reads = bool(_own(hook, "state_dict")), type(hook) is ProgressBarHook
                 self.listen(name, Listener(method, label, hook.ord, True, has_state, main_only, only_reads))
+
+    def _go_on_with_copy_of(self, hook: BaseHook) -> None:
+        """A newer trainer has been given the hook. This one may still train, evaluate or export."""
+        twin = copy.copy(hook)
+        _HOLDERS[id(twin)] = self
+        self.hooks[:] = [twin if each is hook else each for each in self.hooks]
+        self._enders = [twin if each is hook else each for each in self._enders]
+        self._active = {name: twin if each is hook else each for name, each in self._active.items()}
+        for listener in (each for own in self._listeners.values() for each in own):
+            if isinstance(listener.call, types.MethodType) and listener.call.__self__ is hook:
+                listener.call = types.MethodType(listener.call.__func__, twin)
 
     @contextlib.contextmanager
     def listening(self, listeners: Mapping[str, Listener]) -> Iterator[None]:

@@ -31,6 +31,9 @@ class EarlyStoppingHook(BaseHook):
             )
         self.patience = patience
         self.min_delta = min_delta
+        self._start_afresh(None)
+
+    def _start_afresh(self, trainer: Any) -> None:
         self._best: float | None = None
         self._without_gain = 0
         self._evaluations_seen = 0

@@ -27,6 +27,7 @@ class EMAHook(BaseHook):
     ord = -10
     same_on_all_processes = True
     warmup = buffers = False  # for a subclass that has a constructor of its own
+    _model: torch.nn.Module | None = None
 
     def __init__(self, decay: float = 0.9999, warmup: bool = False, buffers: bool = False) -> None:
         if not isinstance(decay, int | float) or not 0 <= decay <= 1:
@@ -36,16 +37,36 @@ class EMAHook(BaseHook):
         self.buffers = buffers
         if buffers:  # an epoch's start is the last moment at which no step has changed them
             vars(self)["before_epoch"] = self._buffers_of
-        self._averages: dict[str, torch.Tensor] = {}
+        self._take({})
+
+    def _start_afresh(self, trainer: Any) -> None:
+        averages = self._averages if self._model is None else {}  # those that the script has loaded into a new hook
+        self._model = trainer.model
+        self._take(averages)
+
+    def _take(self, averages: Mapping[str, torch.Tensor]) -> None:
+        self._averages = dict(averages)
+        self._parameters = {} if self._model is None else plain_parameters(self._model)  # under the averages' names
         self._waiting: dict[str, torch.nn.Parameter] | None = None  # frozen so far, so equal to their average
         self._tracked: dict[str, torch.nn.Parameter] = {}
         self._bound_at: tuple[int, ...] = ()
+
+    def _follow_new_names(self) -> None:
+        """Pruning or a parametrization keeps a parameter, under another name."""
+        now = {} if self._model is None else plain_parameters(self._model)
+        names = {id(each): name for name, each in now.items()}
+        renamed = {old: new for old, each in self._parameters.items() if (new := names.get(id(each), old)) != old}
+        self._parameters = now
+        if renamed:
+            self._averages, self._tracked = (_renamed(each, renamed) for each in (self._averages, self._tracked))
+            self._waiting = self._waiting and _renamed(self._waiting, renamed)
 
     def before_update(self, trainer: Any) -> None:
         # The model may have got other parameters by the next epoch, or along with a new group in an optimizer.
         moment = (trainer.state.epoch, *(len(each.param_groups) for each in trainer.optimizer))
         if self._waiting is None or moment != self._bound_at:
             self._bound_at = moment
+            self._follow_new_names()
             self._waiting, self._tracked = plain_parameters(trainer.model), {}
             shapes = {name: each.shape for name, each in plain_tensors(trainer.model).items() if not is_lazy(each)}
             self._averages = {name: each for name, each in self._averages.items() if each.shape == shapes.get(name)}
@@ -82,10 +103,16 @@ class EMAHook(BaseHook):
             average.copy_(average.lerp(value, share).where(average != value, value))  # a mask's infinity stays
 
     def averaged_weights(self) -> Mapping[str, torch.Tensor]:
+        self._follow_new_names()
         return self._averages
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_new_names()
         return {"averages": dict(self._averages)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._averages, self._waiting, self._tracked = dict(state["averages"]), None, {}
+        self._take(state["averages"])
+
+
+def _renamed(values: Mapping[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    return {new_names.get(name, name): value for name, value in values.items()}

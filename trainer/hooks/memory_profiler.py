@@ -46,6 +46,9 @@ class MemoryProfilerHook(BaseHook):
         if not isinstance(min_growth_mb, int | float) or not min_growth_mb > 0:
             raise SettingError(f"min_growth_mb must be a number above 0, not {min_growth_mb!r}.")
         self.freq, self.window, self.min_growth_mb, self.snapshots = freq, window, min_growth_mb, snapshots
+        self._start_afresh(None)
+
+    def _start_afresh(self, trainer: Any) -> None:
         self.records: list[dict[str, float]] = []
         self._step_seen = 0
         self._warned: set[str] = set()

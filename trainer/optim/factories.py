@@ -13,7 +13,7 @@ from trainer import schedulers
 from trainer.core.methods import takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import has_sparse_gradients
-from trainer.errors import SettingError, unknown
+from trainer.errors import SettingError, listed, unknown
 from trainer.settings.values import BOOLEANS, parse_number
 
 log = logging.getLogger("trainer")
@@ -107,6 +107,23 @@ def decaying_matrices_only(cls: type, arguments: Mapping[str, Any], lr: float, p
     return optimizer
 
 
+def parameters_of_criteria(criteria: Iterable[nn.Module], model: nn.Module) -> list[nn.Parameter]:
+    """Their own, such as class centres. A network inside one may be meant to learn, or to judge as it is."""
+    in_model = set(model.parameters())
+    found: dict[nn.Parameter, None] = {}
+    for criterion in criteria:
+        lists = [each for each in criterion.children() if isinstance(each, nn.ParameterList | nn.ParameterDict)]
+        own = [each for holder in (criterion, *lists) for each in holder.parameters(recurse=False)]
+        found |= dict.fromkeys(each for each in own if each not in in_model)
+        named = criterion.named_parameters()
+        if inner := [name for name, each in named if each.requires_grad and each not in found and each not in in_model]:
+            raise SettingError(
+                f"The criterion {type(criterion).__name__} has a module with trainable parameters: {listed(inner)}. "
+                "Freeze it with requires_grad_(False), or pass an optimizer that has all that is to be trained."
+            )
+    return list(found)
+
+
 def is_function(given: object) -> bool:
     return callable(given) and not (isinstance(given, type) or hasattr(given, "param_groups"))
 
@@ -167,11 +184,14 @@ def refuse_other_protocols(optimizer: Any, steps_it: bool, saves_it: bool) -> No
         )
 
 
-def make_scheduler(name: str, arguments: Mapping[str, Any] | None, optimizer: Any) -> Any:
+def refuse_ambiguous_schedule(name: object, arguments: Mapping[str, Any] | None) -> None:
     if name == "linear" and not arguments:
-        log.warning(
-            "lr_scheduler='linear' is torch's LinearLR, which rises from a third of the rate. For Transformers' decay "
-            "to zero, write 'WarmupLinear'. To keep this one, write 'LinearLR'."
+        raise SettingError(
+            "lr_scheduler='linear' is a decay to zero in Transformers, and a rise from a third of the rate in torch. "
+            "Write 'WarmupLinear' for the first, or 'LinearLR' for the second."
         )
+
+
+def make_scheduler(name: str, arguments: Mapping[str, Any] | None, optimizer: Any) -> Any:
     defaults = {"factor": 1.0} if name.lower() == "constant" else {}  # ConstantLR's own would start at a third
     return _construct(scheduler_class(name), optimizer, {**defaults, **(arguments or {})}, "lr_scheduler_params")

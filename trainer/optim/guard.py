@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from trainer.config import TrainerConfig, quick_view
+from trainer.core.buffers import BufferSnapshot
 from trainer.core.parts import Stateful
 from trainer.errors import DivergenceError, NonFiniteError
 from trainer.optim.optimization import Optimization
@@ -15,13 +16,14 @@ from trainer.optim.spikes import SpikeWatch
 from trainer.parallel.processes import Processes
 
 MOST_IN_A_ROW = 20
+_STRETCH = 80  # updates, among which that many non-finite ones end the run too
 
 
 class Verdict(enum.Enum):
     """What becomes of one optimizer's gradients."""
 
     APPLIED = enum.auto()
-    NO_LOSS = enum.auto()  # a step gave none, or all weights were 0
+    NO_LOSS = enum.auto()  # no step gave one, or all weights were 0
     OUT_OF_MEMORY = enum.auto()
     OVERFLOW = enum.auto()  # the scaler backs off, as it does now and then
     NON_FINITE = enum.auto()
@@ -45,13 +47,48 @@ class Fault(NamedTuple):
 class Votes(NamedTuple):
     """What one process adds to the message that settles the verdict."""
 
-    no_loss: bool = False
+    with_loss: float = 1.0  # the weight of the batches whose step gave this optimizer a loss
+    without_loss: float = 0.0
     dropped: bool = False
     split: bool = False
     may_have_requests: bool = True
 
 
+class _Findings(NamedTuple):
+    """What this process has read from the device."""
+
+    bad_loss: bool = False
+    bad_buffer: bool = False
+    bad_gradient: bool = False
+    news: float = math.nan
+
+
 _NO_VOTES = Votes()
+_ALL_FINITE = _Findings()
+
+
+class RecentFailures(Stateful):
+    """For each optimizer, how many updates ago its recent non-finite ones were."""
+
+    def __init__(self, optimizers: int) -> None:
+        self._ages: list[list[int]] = [[] for _ in range(optimizers)]
+
+    @property
+    def most(self) -> int:
+        return max(map(len, self._ages))
+
+    def add(self, index: int, has_failed: bool) -> None:
+        if has_failed or self._ages[index]:
+            self._ages[index] = [age + 1 for age in self._ages[index] if age + 1 < _STRETCH] + [0] * has_failed
+
+    def reset(self) -> None:
+        self._ages = [[] for _ in self._ages]
+
+    def state_dict(self) -> list[list[int]]:
+        return self._ages
+
+    def load_state_dict(self, state: list[list[int]]) -> None:
+        self._ages = list(state)
 
 
 class Guard(Stateful):
@@ -60,13 +97,14 @@ class Guard(Stateful):
     def __init__(self, optimization: Optimization, config: TrainerConfig, processes: Processes) -> None:
         self._optimization = optimization
         self._config = quick_view(config)
-        self._processes = processes
+        self.processes = processes
         self._in_a_row = [0] * optimization.count
         self._last_kind = ""  # of fault that skipped an update
         self.spikes = SpikeWatch(optimization.count)
+        self.failures = RecentFailures(optimization.count)
         self.faults: list[Fault] = []  # the same on all processes. Whoever reports them clears the list.
         # These ride on the same message as the verdict.
-        self.saw_bad_loss = False
+        self.saw_bad_loss = False  # or a bad buffer
         self.anyone_split = False
         self.anyone_may_have_requests = True  # to stop or to save at the coming boundary
 
@@ -87,19 +125,21 @@ class Guard(Stateful):
         return self.is_on or self._optimization.scaler is not None or self._config.on_spike == "skip"
 
     @staticmethod
-    def news_of(losses: list[torch.Tensor], votes: Votes, may_be_edited: bool) -> torch.Tensor:
+    def news_of(scalars: list[torch.Tensor], votes: Votes, may_be_edited: bool) -> torch.Tensor:
         """One number, whose mean over the processes spares a usual update the verdict's own message.
 
-        It is NaN if that message is needed, else positive if there may be requests, else 0.
+        It is NaN if that message is needed, else positive if there may be requests, else 0. The `scalars`
+        are those that must be finite.
         """
-        is_unusual = may_be_edited or votes.no_loss or votes.dropped or votes.split
-        total = losses[0] if len(losses) == 1 else torch.stack(losses).sum()
+        is_unusual = may_be_edited or votes.without_loss or votes.dropped or votes.split
+        total = scalars[0] if len(scalars) == 1 else torch.stack(scalars).sum()
         return total * 0 + (math.nan if is_unusual else float(votes.may_have_requests))
 
     def judge(
         self,
         index: int,
         losses: list[torch.Tensor],
+        buffers: BufferSnapshot | None,
         step: int,
         votes: Votes = _NO_VOTES,
         news: torch.Tensor | None = None,
@@ -107,48 +147,70 @@ class Guard(Stateful):
     ) -> Verdict:
         """All processes come to the same verdict. Unless it `blames_loss`, the losses are only looked at."""
         optimization, is_on, on_spike = self._optimization, self.is_on, self._config.on_spike
-        loss_ok, gradient_ok, heard, usual = True, True, math.nan, None
-        is_watched = on_spike == "skip" or (is_on and on_spike != "off")  # a warning is not worth a wait of its own
+        optimization.spike_limit = 0.0
+        found, usual = _ALL_FINITE, None
+        is_watched = on_spike == "skip" or (is_on and on_spike != "off")  # the others are not worth a wait of their own
         if is_on or is_watched or optimization.scaler is not None:
-            loss_ok, gradient_ok, heard = optimization.check(index, losses if is_on else [], news)
-            if is_watched and gradient_ok:
+            found = self._read(index, losses, buffers, news)
+            if is_watched and not found.bad_gradient:
                 usual = self.spikes.usual_limit(index, optimization.checked_norm, optimization.gradient_count)
-            gradient_ok = gradient_ok or not (is_on or optimization.scaler is not None)
         elif optimization.wants_norms and not optimization.clip_limit(index):
             optimization.measure(index)
-        if loss_ok and gradient_ok and heard >= 0:  # reduced gradients are the same everywhere
-            flags: Sequence[float] = (0, 0, usual is not None, 0, 0, 0, heard)
+        bad_gradient = found.bad_gradient and (is_on or optimization.scaler is not None)
+        own = (found.bad_loss, found.bad_buffer, bad_gradient)
+        if not any(own) and found.news >= 0:  # reduced gradients are the same everywhere
+            sums: Sequence[float] = (*own, usual is not None, *Votes(may_have_requests=found.news > 0))
         else:
-            flags = self._processes.sum((not loss_ok, not gradient_ok, usual is not None, *votes))
-        bad_loss, bad_gradient, spike, no_loss, dropped, self.anyone_split, self.anyone_may_have_requests = map(
-            bool, flags
-        )
-        self.saw_bad_loss = bad_loss
-        bad_loss = bad_loss and blames_loss
+            sums = self.processes.sum((*own, usual is not None, *votes))
+        bad_loss, bad_buffer, bad_gradient, spike = map(bool, sums[:4])
+        with_loss, without_loss, dropped, split, may_have_requests = sums[4:]
+        self.anyone_split = bool(split)
+        self.anyone_may_have_requests = bool(may_have_requests)
+        self.saw_bad_loss = bad_loss or bad_buffer
         if dropped:
             return Verdict.OUT_OF_MEMORY
-        if bad_loss or bad_gradient:
-            return self._judge_non_finite(index, step, bad_loss)
-        if no_loss:
+        if bad_loss and blames_loss:
+            return self._judge_non_finite(index, step, "loss")
+        if bad_gradient or bad_buffer:
+            return self._judge_non_finite(index, step, "value of a buffer" if bad_buffer else "gradient")
+        if not with_loss:
             return Verdict.NO_LOSS
+        if without_loss:
+            optimization.scale_own_gradients(index, (with_loss + without_loss) / with_loss)
         if spike and self._skips_spike(index, usual):
             return Verdict.SPIKE
-        if is_watched and math.isfinite(norm := optimization.checked_norm):
+        if usual and on_spike == "clip":
+            optimization.spike_limit = usual
+            self.spikes.add_clipped(index, usual)
+        elif is_watched and math.isfinite(norm := optimization.checked_norm):
             self.spikes.add(index, norm)
         self._in_a_row[index] = 0
+        self.failures.add(index, has_failed=False)
         return Verdict.APPLIED
+
+    def _read(
+        self, index: int, losses: list[torch.Tensor], buffers: BufferSnapshot | None, news: torch.Tensor | None
+    ) -> _Findings:
+        """One read from the device, unless a buffer holds a NaN or plus infinity."""
+        losses = losses if self.is_on else []
+        peaks = buffers.peaks() if buffers is not None and self.is_on else []
+        is_finite, numbers = self._optimization.check(index, [*losses, *peaks, *([] if news is None else [news])])
+        heard = math.nan if news is None else numbers.pop()
+        bad_buffer = buffers is not None and not math.isfinite(sum(numbers[len(losses) :])) and buffers.has_gone_bad()
+        return _Findings(not math.isfinite(sum(numbers[: len(losses)])), bad_buffer, not is_finite, heard)
 
     def _named(self, what: str, index: int) -> str:
         return what + (f" of optimizer {index}" if self._optimization.count > 1 else "")
 
-    def _judge_non_finite(self, index: int, step: int, bad_loss: bool) -> Verdict:
+    def _judge_non_finite(self, index: int, step: int, culprit: str) -> Verdict:
         norm = self._optimization.checked_norm
-        if not bad_loss and (self._optimization.can_back_off() or not self.is_on):
+        if culprit == "gradient" and (self._optimization.can_back_off() or not self.is_on):
             self.faults.append(Fault("nonfinite", "the loss scale was too high", norm, is_routine=True))
             return Verdict.OVERFLOW
         self._in_a_row[index] += 1
+        self.failures.add(index, has_failed=True)
         self._last_kind = "nonfinite"
-        what = self._named("loss" if bad_loss else "gradient", index)
+        what = self._named(culprit, index)
         self.faults.append(Fault("nonfinite", f"the {what} is non-finite (NaN or infinite)", norm))
         if self._config.on_nonfinite == "raise":
             raise NonFiniteError(
@@ -160,6 +222,7 @@ class Guard(Stateful):
         norm, skips = self._optimization.checked_norm, self._config.on_spike == "skip"
         cause = f"the {self._named('gradient', index)} has a norm of {norm:.3g}"
         cause += f", where the largest recent one was {usual:.3g}" if usual else ", and spikes on another process"
+        cause += ". It is clipped to that" if usual and self._config.on_spike == "clip" else ""
         self.faults.append(Fault("spike", cause, norm, skips))
         if skips:
             self._in_a_row[index] += 1
@@ -167,17 +230,20 @@ class Guard(Stateful):
         return skips
 
     def raise_if_diverged(self, step: int) -> None:
-        if max(self._in_a_row) < MOST_IN_A_ROW:
+        is_streak = max(self._in_a_row) >= MOST_IN_A_ROW
+        if not is_streak and self.failures.most < MOST_IN_A_ROW:
             return
         self._in_a_row = [min(count, 1) for count in self._in_a_row]  # a continued run gets a new chance
+        self.failures.reset()
         if self._last_kind == "spike":
             raise DivergenceError(
                 f"{MOST_IN_A_ROW} updates in a row were skipped as spikes, up to step {step}. If the gradients have "
-                'grown for good, as after a change of the loss, continue with on_spike="warn".'
+                'grown for good, as after a change of the loss, continue with on_spike="clip".'
             )
         raise NonFiniteError(
-            f"{MOST_IN_A_ROW} updates in a row were non-finite (NaN or infinite), up to step {step}. None was "
-            "applied. Check the data and the loss, or continue from a checkpoint with a lower lr or with grad_clip."
+            f"{MOST_IN_A_ROW} {'updates in a row' if is_streak else f'of the last {_STRETCH} updates'} were non-finite "
+            f"(NaN or infinite), up to step {step}. None of them was applied. Check the data and the loss, or continue "
+            "from a checkpoint with a lower lr or with grad_clip."
         )
 
     def state_dict(self) -> list[int]:

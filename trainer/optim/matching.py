@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.core.weights import plain_parameters
+from trainer.core.weights import laid_out_like, plain_parameters
+from trainer.optim.master_weights import MASTER, is_torchs
 
 Layout = list[list[tuple[str | None, list[int] | None]]]  # by group: each parameter's name and shape, where it has them
 
@@ -64,7 +65,7 @@ def reordered(state: Any, places: list[list[int]]) -> Any:
 
 def check_moments(optimizer: Any) -> None:
     """For a checkpoint without names. A fused kernel would write past the end of a moment that is too small."""
-    if type(optimizer).__module__.startswith("torch.optim."):
+    if is_torchs(optimizer):
         for parameter, moments in optimizer.state.items():
             for name in _SHAPED_LIKE_PARAMETER if not nn.parameter.is_lazy(parameter) else ():
                 if isinstance(value := moments.get(name), torch.Tensor) and value.shape != parameter.shape:
@@ -73,16 +74,21 @@ def check_moments(optimizer: Any) -> None:
                     )
 
 
-def restore_precision(optimizer: Any, state: Any) -> None:
-    """torch casts each tensor that it loads to its parameter's type. A master copy or 8-bit state has its own."""
+def restore_precision(optimizer: Any, state: Any, with_masters: Sequence[torch.Tensor]) -> None:
+    """torch casts each tensor that it loads to its parameter's type. A master copy or 8-bit state has its own.
+
+    In torch's optimizers, only the parameters `with_masters` have such state.
+    """
     if not (isinstance(state, Mapping) and "param_groups" in state and isinstance(optimizer, torch.optim.Optimizer)):
         return
-    if type(optimizer).__module__.startswith("torch.optim."):  # theirs has that type, also if the model's has changed
-        return
+    wanted = {id(each) for each in with_masters}
     for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
         for parameter, key in zip(group["params"], saved["params"], strict=False):
             moments = optimizer.state.get(parameter, {})
+            if is_torchs(optimizer) and not (id(parameter) in wanted and MASTER in moments):
+                moments.pop(MASTER, None)
+                continue
             for name, value in state.get("state", {}).get(key, {}).items():
                 loaded = moments.get(name)
                 if isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
-                    moments[name] = value.to(loaded.device, copy=True)
+                    moments[name] = laid_out_like(loaded, value).clone()

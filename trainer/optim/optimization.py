@@ -2,27 +2,26 @@
 
 import contextlib
 import itertools
-import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig, autocast_precision, quick_view
 from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
 from trainer.optim import fused_adam
+from trainer.optim.master_weights import MasterWeights
 from trainer.optim.reach import Reach
 from trainer.optim.schedules import Schedule
 from trainer.optim.shared_gradients import SharedGradients
 
-log = logging.getLogger("trainer")
-
 _NO_AUTOCAST = contextlib.nullcontext()
+_ROUNDING = 1e-4  # by which the norm of a clipped gradient may seem to exceed the limit
 
 
 class Optimization:
@@ -38,23 +37,17 @@ class Optimization:
         self._config = quick_view(config)
         self.device = device
         self._device_type = device.type
-        self.dtype = None
-        if config.mixed_precision:
-            self.dtype = torch.float16 if config.precision == "fp16" else torch.bfloat16
+        self.dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, None: None}[autocast_precision(config)]
+        self.master_weights = MasterWeights(config.master_weights)
         scaled = config.use_grad_scaler or self.dtype is torch.float16
         self.scaler = torch.amp.GradScaler(device.type) if scaled else None
         self._scaler_has_news = False
         if scaled:
             _refuse_half_weights(self.all_parameters(), device)
-        if self.dtype and any(each.requires_grad and each.dtype is self.dtype for each in self.all_parameters()):
-            log.warning(
-                "The trained weights are %s, and mixed_precision keeps no float32 copy of them, so small updates are "
-                "lost to rounding. Build the model in float32, or turn mixed_precision off to train in bf16 alone.",
-                self.dtype,
-            )
         if isinstance(config.grad_clip, list) and len(config.grad_clip) not in (0, 1, self.count):
             raise SettingError(f"grad_clip has {len(config.grad_clip)} values, for {self.count} optimizer(s).")
         self.norms: dict[int, torch.Tensor | float] = {}  # of each optimizer's last measured gradient, unclipped
+        self.spike_limit = 0.0  # to which the gradient that was judged last is clipped, if it is a spike
         self.checked_norm = 0.0  # as the last check read it
         self.gradient_count = 0  # at that check
         self.foreign_step_hook: object = None  # a pre-hook that is meant for steps other than ours
@@ -62,9 +55,6 @@ class Optimization:
         self.shared_gradients = SharedGradients(self.parameters, self.count)
         self.stepped_in_epoch = [False] * self.count
         self.holds_schedules = False  # in trial updates, which are no part of the run that the schedules count
-        # What this launch has seen, for the audit
-        self.was_asked = [False] * self.count  # to step, with a loss behind it
-        self.had_gradients = [False] * self.count
         self.reached = Reach()
         self._zero_directly = [type(each).zero_grad is Optimizer.zero_grad for each in optimizers]
 
@@ -82,10 +72,9 @@ class Optimization:
     def gradients(self, index: int) -> list[torch.Tensor]:
         return [gradient for each in self.parameters(index) if (gradient := each.grad) is not None]
 
-    def note_request_to_step(self, index: int) -> None:
-        if not self.had_gradients[index]:
-            self.was_asked[index] = True
-            self.had_gradients[index] = bool(self.gradients(index))
+    @property
+    def has_master_weights(self) -> bool:
+        return any(each.requires_grad for own in self._each for each in self.master_weights.copied_by(own))
 
     def have_parameters_in_common(self) -> bool:
         return len(self.all_parameters()) < sum(len(self.parameters(index)) for index in range(self.count))
@@ -128,15 +117,18 @@ class Optimization:
             limit = limit[min(index, len(limit) - 1)] if limit else 0.0
         return limit if limit and limit > 0 else 0.0
 
-    def measure(self, index: int) -> torch.Tensor:
+    def _norm(self, index: int) -> torch.Tensor:
         """The gradient's norm, on the device, computed as `clip_grad_norm_` does."""
         gradients = [each.coalesce().values() if each.is_sparse else each for each in self.gradients(index)]
         norm = torch.nn.utils.get_total_norm(gradients)
-        self.norms[index] = norm = norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[attr-defined]
+        return norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[attr-defined]
+
+    def measure(self, index: int) -> torch.Tensor:
+        self.norms[index] = norm = self._norm(index)
         return norm
 
-    def check(self, index: int, losses: list[torch.Tensor], news: torch.Tensor | None) -> tuple[bool, bool, float]:
-        """Whether the losses and the gradients are finite, and the value of `news`, in one read from the device."""
+    def check(self, index: int, scalars: list[torch.Tensor]) -> tuple[bool, list[float]]:
+        """Whether the gradients are finite, and the values of `scalars`, in one read from the device."""
         gradients, limit = self.gradients(index), self.clip_limit(index)
         self.gradient_count = len(gradients)
         if not gradients:
@@ -148,26 +140,32 @@ class Optimization:
                 parts = torch_internals.norm_of_each(gradients)
             except NotImplementedError:  # sparse
                 parts = [self.measure(index)]
-        if not (tensors := parts + losses + ([] if news is None else [news])):
+        if not (tensors := parts + scalars):
             self.checked_norm = 0.0
-            return True, True, math.nan
+            return True, []
         try:
             numbers = torch.stack(tensors).tolist()
         except RuntimeError:  # a model that is spread over devices
             numbers = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist()
-        heard = math.nan if news is None else numbers.pop()
         norm = math.hypot(*numbers[: len(parts)])
         self.checked_norm = norm
         if not limit:
             self.norms[index] = norm
         # The norm can overflow although every element is finite.
         finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, gradients)))
-        return math.isfinite(sum(numbers[len(parts) :])), finite, heard
+        return finite, numbers[len(parts) :]
 
     def clip(self, index: int, norm_is_fresh: bool) -> None:
-        if limit := self.clip_limit(index):
+        if limit := min(filter(None, (self.clip_limit(index), self.spike_limit)), default=0.0):
             norm = self.norms[index] if norm_is_fresh and index in self.norms else self.measure(index)
             torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, torch.as_tensor(norm))
+
+    def clip_again(self, index: int) -> None:
+        """After user code has had the clipped gradients. Those that it has not raised keep their bits."""
+        if limit := self.clip_limit(index):
+            norm = self._norm(index)
+            is_above = norm > limit * (1 + max(_ROUNDING, 4 * torch.finfo(norm.dtype).eps))
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm * is_above)
 
     def step(self, index: int) -> None:
         torch_internals.step(self._each[index], self.foreign_step_hook, fused_adam.step)
@@ -176,6 +174,14 @@ class Optimization:
         for gradient in (*(each.grad for each in self.all_parameters()), *self.shared_gradients.held()):
             if gradient is not None:
                 gradient.mul_(factor)
+
+    def scale_own_gradients(self, index: int, factor: float) -> None:
+        """Of one optimizer, with the norms that were taken of them."""
+        for gradient in self.gradients(index):
+            gradient.mul_(factor)
+        self.checked_norm *= factor
+        if index in self.norms:
+            self.norms[index] = self.norms[index] * factor
 
     def zero(self, index: int) -> None:
         if not self._zero_directly[index]:
@@ -201,10 +207,19 @@ class Optimization:
             if mine and (positions_before is None or positions_before[place] == schedule.position()):
                 schedule.advance()
 
-    def advance_after_epoch(self) -> None:
-        for schedule in self.schedules:
-            if schedule.unit == "epoch" and self.stepped_in_epoch[schedule.optimizer_idx]:
+    def advance_idle(self, stepped: Collection[int], unit: str = "update") -> None:
+        """After only these optimizers have stepped. A schedule that is to end with the run advances all the same."""
+        for schedule in self.schedules if stepped and not self.holds_schedules else ():
+            if schedule.follows_run and schedule.unit == unit and schedule.optimizer_idx not in stepped:
+                torch_internals.mark_as_stepped(self._each[schedule.optimizer_idx])
                 schedule.advance()
+
+    def advance_after_epoch(self) -> None:
+        stepped = [index for index in range(self.count) if self.stepped_in_epoch[index]]
+        for schedule in self.schedules:
+            if schedule.unit == "epoch" and schedule.optimizer_idx in stepped:
+                schedule.advance()
+        self.advance_idle(stepped, "epoch")
         self.stepped_in_epoch = [False] * self.count
 
     def feed_plateaus(self, value: float | None) -> None:

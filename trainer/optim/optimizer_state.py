@@ -42,8 +42,10 @@ class OptimizerState(Stateful):
 
     def remake_schedules(self) -> None:
         """For another length of the run, before it has begun."""
-        made = self._optimization.schedules
+        made, rate = self._optimization.schedules, base_rate(self._optimization)
         made[:] = [each.remake() if each.remake else each for each in made]
+        if base_rate(self._optimization) != rate:  # a flag had replaced the one that they were made with
+            change_rate(self._optimization, rate)
         self._note_as_built()
 
     def _note_as_built(self) -> None:
@@ -90,13 +92,13 @@ class OptimizerState(Stateful):
         if built_from_it:
             self.load_state_dict(saved)
         else:
-            log.warning("config.lr was changed, but no optimizer was built from it, so it has no effect.")
+            self.set_rate(lr_setting)
 
-    def set_rate(self, rate: float) -> None:
-        """For one optimizer. A `config.lr` that is changed later replaces it."""
+    def set_rate(self, rate: float | list[float]) -> None:
+        """A `config.lr` that is changed later replaces it."""
         before = base_rate(self._optimization)
-        change_rate(self._optimization, before, rate)
-        self._rate_factor *= rate / before if before else 1.0
+        change_rate(self._optimization, rate)
+        self._rate_factor *= base_rate(self._optimization) / before if before else 1.0
 
     def _scheduler_states(self) -> list[dict[str, Any]]:
         return [storable_state(each.scheduler) for each in self._optimization.schedules]
@@ -112,6 +114,7 @@ class OptimizerState(Stateful):
                 "parameters": matching.layouts_of(optimization.optimizers, self._modules),
                 "nested": [each.state_dict() for each in self._nested],
                 "planned": [each.planned for each in optimization.schedules],
+                "paces": [(each.unit, each.follows_run) for each in optimization.schedules],
                 "rate_factor": self._rate_factor,
                 "stepped_in_epoch": list(optimization.stepped_in_epoch),
                 "gradients": {i: p.grad for i, p in enumerate(optimization.all_parameters()) if p.grad is not None},
@@ -151,6 +154,8 @@ class OptimizerState(Stateful):
             before = earlier["scheduler_states"][place] if earlier else None
             self._load_scheduler(place, state, before)
             schedule.planned = own["planned"][place] if own else schedule.planned
+            unit, schedule.follows_run = own["paces"][place] if own and "paces" in own else (schedule.unit, False)
+            schedule.unit = schedule.unit if schedule.is_unit_stated else unit
         if optimization.scaler is not None and saved.get("scaler"):
             optimization.scaler.load_state_dict(saved["scaler"])
         if own:
@@ -172,7 +177,7 @@ class OptimizerState(Stateful):
             state = {**state, "param_groups": groups}
         optimizer.load_state_dict(_sharded_for(optimizer, state))
         matching.check_moments(optimizer)
-        matching.restore_precision(optimizer, state)
+        matching.restore_precision(optimizer, state, self._optimization.master_weights.copied_by(optimizer))
         for parameter, moments in getattr(optimizer, "state", {}).items():
             for name, value in moments.items() if isinstance(parameter, torch.Tensor) else ():
                 if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:

@@ -12,8 +12,8 @@ class Reach:
         self._found: set[int] = set()
         self._seen: set[int] | None = None  # the optimizers whose loss has been looked at; None if none need be
 
-    def look_again(self, wanted: bool) -> None:
-        self._seen = set() if wanted else None
+    def look_again(self) -> None:
+        self._seen = set()
 
     def look_at(self, loss: Tensor, optimizer_idx: int) -> None:
         if self._seen is not None and optimizer_idx not in self._seen:

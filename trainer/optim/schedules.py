@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch.optim import Optimizer, lr_scheduler
 
@@ -12,13 +12,21 @@ from trainer.core import torch_internals
 from trainer.core.methods import parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.errors import SettingError
-from trainer.optim import factories
+from trainer.optim import factories, units
 from trainer.schedulers import WarmupConstant, WarmupLinear
 from trainer.settings.values import parse_number
 
 log = logging.getLogger("trainer")
 
 NOT_YET_KNOWN = -1  # a run's length, which its batches will tell
+
+
+class Length(Protocol):
+    """What a schedule that spans the run needs to know of it."""
+
+    def total(self, unit: str) -> int | None: ...
+
+    def unit_to_fill_in(self) -> str: ...
 
 
 @dataclass
@@ -28,7 +36,10 @@ class Schedule:
     scheduler: Any
     optimizer_idx: int
     unit: str  # "update", "epoch" or "evaluation"
+    is_unit_stated: bool  # by `scheduler_after_epoch`. If not, a continued run keeps the one that it began with.
+    own_length: float | None = None  # set if that is what tells the unit
     length_argument: str | None = None  # set if the run filled in the length
+    follows_run: bool = False  # it also advances while only other optimizers step
     planned: int | None = None
     remake: Callable[[], "Schedule"] | None = None  # for another length, before the run has begun
     warmup_share: float = 0.0  # of the length, where the warm-up was given so
@@ -72,13 +83,22 @@ class Schedule:
         torch_internals.set_last_rates(scheduler, rates)
 
 
-def _unit(cls: type, after_epoch: bool) -> str:
+def _unit(cls: type, after_epoch: bool | None) -> str | None:
+    """None if neither the setting nor the class tells it."""
     if issubclass(cls, lr_scheduler.ReduceLROnPlateau):
         return "evaluation"
+    if after_epoch is None:
+        return "update" if issubclass(cls, units.COUNTING_UPDATES) else None
     return "epoch" if after_epoch and not issubclass(cls, WarmupLinear) else "update"
 
 
-def _from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: bool) -> list[Schedule]:
+def _with_own_unit(scheduler: Any, index: int, after_epoch: bool | None) -> Schedule:
+    unit = _unit(type(scheduler), after_epoch) or ("update" if units.counts_updates(scheduler) else None)
+    length = None if unit else units.own_length(scheduler)
+    return Schedule(scheduler, index, unit or ("update" if length else "epoch"), after_epoch is not None, length)
+
+
+def _from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: bool | None) -> list[Schedule]:
     schedules = []
     for place, scheduler in enumerate(schedulers):
         if scheduler is None:
@@ -93,13 +113,12 @@ def _from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: boo
                 "Pass that optimizer too, or pass lr_scheduler=lambda optimizer: ..."
             )
         index = matches[0] if matches else min(place, len(optimizers) - 1)
-        unit = _unit(type(scheduler), after_epoch)
-        if unit != "evaluation" and not takes_positional(scheduler.step, 0):
+        schedules.append(_with_own_unit(scheduler, index, after_epoch))
+        if schedules[-1].unit != "evaluation" and not takes_positional(scheduler.step, 0):
             raise SettingError(
                 f"{type(scheduler).__name__}.step needs {parameter_names(scheduler.step)[0]!r}, which the trainer does "
                 "not know how to give. Leave lr_scheduler out, and step it from a hook that saves its state."
             )
-        schedules.append(Schedule(scheduler, index, unit))
     return schedules
 
 
@@ -108,9 +127,9 @@ def _from_name(
     arguments: Mapping[str, Any],
     optimizers: OneOrMany,
     index: int,
-    after_epoch: bool,
+    after_epoch: bool | None,
     target_mode: str,
-    run_length: Callable[[str], int | None],
+    run_length: Length,
 ) -> Schedule:
     cls, arguments = factories.scheduler_class(name), dict(arguments)
     unit = _unit(cls, after_epoch)
@@ -120,12 +139,13 @@ def _from_name(
     warm_up = parse_number(str(arguments.get("warmup_steps", 0)))
     share = warm_up if isinstance(warm_up, float) and warm_up < 1 else 0.0
     if missing is None or arguments.keys() & {missing, "steps_per_epoch"} or (cls is WarmupConstant and not share):
-        return Schedule(factories.make_scheduler(name, arguments, optimizers[index]), index, unit)
-    length = run_length(unit)
+        return _with_own_unit(factories.make_scheduler(name, arguments, optimizers[index]), index, after_epoch)
+    unit = unit or run_length.unit_to_fill_in()
+    length = run_length.total(unit)
     if length is None:
         raise SettingError(
-            f"{cls.__name__} needs the length of the run, but the data has no length. "
-            f"Set max_updates or train_for, or {missing!r} in lr_scheduler_params."
+            f"{cls.__name__} needs the run's length in {unit}s, which a time or data with no length does not tell. "
+            f"Set max_updates or epochs, train_for in another unit, or {missing!r} in lr_scheduler_params."
         )
     if length == NOT_YET_KNOWN and cls is lr_scheduler.OneCycleLR:
         raise SettingError(
@@ -141,38 +161,17 @@ def _from_name(
         return _from_name(name, arguments, optimizers, index, after_epoch, target_mode, run_length)
 
     scheduler = factories.make_scheduler(name, {**arguments, missing: max(length, 1)}, optimizers[index])
-    return Schedule(scheduler, index, unit, missing, length, remake, share)
-
-
-def warn_of_misfit(schedule: Schedule, length: int) -> None:
-    """`length` is the run's, in the schedule's unit."""
-    scheduler = schedule.scheduler
-    warm_up = getattr(scheduler, "warmup_steps", 0)
-    if isinstance(scheduler, lr_scheduler.LinearLR) and scheduler.start_factor < scheduler.end_factor:
-        warm_up = scheduler.total_iters
-    if isinstance(warm_up, int | float) and warm_up > length:
-        log.warning(
-            "The warm-up of %d %ss is longer than the run's %d, so the peak rate is never reached. %s",
-            warm_up,
-            schedule.unit,
-            length,
-            "Set scheduler_after_epoch=False to count updates."
-            if schedule.unit == "epoch"
-            else "Shorten it: scheduler_after_epoch does not apply, as this schedule already counts updates.",
-        )
-    elif schedule.unit == "epoch" and length == 1:
-        log.warning(
-            "The %s advances once per epoch, and the run ends within its first, so the rate never changes. Set "
-            "scheduler_after_epoch=False to count updates.",
-            type(scheduler).__name__,
-        )
-    elif isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps < length:
-        log.warning(
-            "The OneCycleLR ends after %d of the run's %d %ss, and its last rate then stays. Raise total_steps.",
-            scheduler.total_steps,
-            length,
-            schedule.unit,
-        )
+    return Schedule(
+        scheduler,
+        index,
+        unit,
+        is_unit_stated=after_epoch is not None,
+        length_argument=missing,
+        follows_run=True,
+        planned=length,
+        remake=remake,
+        warmup_share=share,
+    )
 
 
 def make_schedules(given: Any, optimizers: OneOrMany, config: TrainerConfig) -> list[Schedule]:
@@ -191,7 +190,7 @@ def make_named_schedules(
     optimizers: OneOrMany,
     config: TrainerConfig,
     target_mode: str,
-    run_length: Callable[[str], int | None],
+    run_length: Length,
 ) -> list[Schedule]:
     each_name = names if isinstance(names, list) else [names or ""] * len(optimizers)
     if len(each_name) != len(optimizers):

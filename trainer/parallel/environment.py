@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.config import TrainerArgs, TrainerConfig
+from trainer.config import TrainerArgs, TrainerConfig, autocast_precision
 from trainer.errors import SettingError
 from trainer.parallel.processes import launched_count
 
@@ -58,7 +58,7 @@ def adopt_launcher_settings(args: TrainerArgs, config: TrainerConfig, accelerato
         given = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")
         steps = int(given) if given.isdecimal() else 1
     if precision != "no":
-        if precision not in ("fp16", "bf16") or (config.mixed_precision and config.precision != precision):
+        if precision not in ("fp16", "bf16") or autocast_precision(config) not in (None, precision):
             raise SettingError(f"{source} asks for {precision}, which contradicts precision={config.precision!r}.")
         config.mixed_precision, config.precision = True, precision
     if steps != 1:

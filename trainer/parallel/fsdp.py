@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainer.config import TrainerConfig
+from trainer.config import TrainerConfig, autocast_precision
 from trainer.core.batches import map_tensors
 from trainer.core.torch_internals import is_view
 from trainer.errors import CheckpointError, SettingError
@@ -27,6 +27,7 @@ _REFUSED_PARTS = {
     Feature.BUILT_OPTIMIZER: "an optimizer built before sharding (name it, or pass a function of the model)",
     Feature.MANUAL_UPDATE: "a custom optimize",
     Feature.SEVERAL_OPTIMIZERS: "several optimizers",
+    Feature.TRAINED_CRITERION: "a criterion that has parameters to train (move them into the model)",
 }
 _REFUSED_CALLS: dict[Feature, tuple[type[Exception], str]] = {
     Feature.TRIAL_UPDATES: (
@@ -68,7 +69,7 @@ class FsdpAlone(Strategy):
 
     def prepare(self, model: nn.Module, meta: MetaModel | None) -> None:
         config = self._config
-        if config.use_grad_scaler or (config.mixed_precision and config.precision == "fp16"):
+        if config.use_grad_scaler or autocast_precision(config) == "fp16":
             raise self._refusal("fp16 or a scaler (use bf16)")
         if config.channels_last or config.model_param_stats:
             raise self._refusal("channels_last or model_param_stats")
@@ -131,7 +132,7 @@ class Fsdp(FsdpAlone):
 
         norms = (nn.LayerNorm, nn.GroupNorm) if self._device.type == "cpu" else ()
         needs_fp32 = any(isinstance(each, norms) or hasattr(each, "running_mean") for each in model.modules())
-        if not self._config.mixed_precision or needs_fp32:
+        if not autocast_precision(self._config) or needs_fp32:
             return MixedPrecisionPolicy()
         return MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 

@@ -22,6 +22,7 @@ class Feature(enum.Enum):
     BUILT_OPTIMIZER = enum.auto()  # made by the script, before the trainer
     MANUAL_UPDATE = enum.auto()
     SEVERAL_OPTIMIZERS = enum.auto()
+    TRAINED_CRITERION = enum.auto()
     TRIAL_UPDATES = enum.auto()
     SINGLE_FILE = enum.auto()  # `TrainerModel.save`
     MAIN_PROCESS_PASS = enum.auto()  # running the model on the main process alone

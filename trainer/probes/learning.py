@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from trainer.core.checksums import checksum, has_checksum
 from trainer.core.weights import local_part, plain_parameters
+from trainer.optim.master_weights import MASTER
 from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
 
@@ -24,6 +25,7 @@ class LearningWatch:
 
     def before_update(self) -> None:
         """A parameter may have been thawed, or have got its shape."""
+        self._optimization.reached.look_again()
         self._first_rates = self._first_rates or self._optimization.rates()
         for place, module in enumerate(self._modules):
             for own, parameter in plain_parameters(module).items():
@@ -60,12 +62,14 @@ class LearningWatch:
             index, group = groups[id(parameter)]
             if is_warming[index]:
                 continue
-            if parameter.dtype in (torch.float16, torch.bfloat16):
+            has_master = MASTER in getattr(optimization.optimizers[index], "state", {}).get(parameter, ())
+            if parameter.dtype in (torch.float16, torch.bfloat16) and not has_master:
                 return (
                     name,
                     f"Its updates are rounded away in {parameter.dtype}: load it in float32, with mixed_precision.",
                 )
-            if not any(id(each) in moved for each in group["params"]):
+            is_adding_up = has_master and group.get("lr")  # in its float32 copy, until that shows in bf16
+            if not (is_adding_up or any(id(each) in moved for each in group["params"])):
                 return (
                     name,
                     f"Its rate is {float(group.get('lr') or 0):.3g}: check lr, the schedule and scheduler_after_epoch.",

@@ -5,13 +5,16 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader
 
 from trainer.core import rng
 from trainer.core.notices import Notices
-from trainer.data.loaders import PREPARED_LOADER, LoaderSlot, check_data, has_named_sets
+from trainer.data.indexed import is_indexed
+from trainer.data.loaders import PREPARED_LOADER, AsStream, LoaderSlot, check_data, has_named_sets
 from trainer.data.source import Source
 from trainer.data.sources import Repeated, make_source
+from trainer.data.stream import StreamSource
 from trainer.errors import SettingError
 from trainer.run.launch import Launch
 from trainer.settings.values import as_data
@@ -47,6 +50,7 @@ class Datasets:
         self._config = launch.config
         self._model_has_loaders = model_has_loaders
         self._notices = Notices()
+        self.unread_settings: dict[str, str] = {}  # each with the reason
         for name, given in (train.by_argument("train") | evaluation.by_argument("eval")).items():
             self._check(name, given)
         model_has_data = all(each is None for each in train)
@@ -60,7 +64,7 @@ class Datasets:
         build: Callable[[], Any] | None = None
         settings = self._all_settings
         if loader is not None:
-            self._launch.warn_of_idle_flags(f"{kind}_loader", _DATASET_SETTINGS[kind])
+            self.unread_settings |= dict.fromkeys(_DATASET_SETTINGS[kind], f"the script has built the {kind}_loader")
         elif dataset is not None:
             if not getattr(self._config, size := _DATASET_SETTINGS[kind][0]) and (
                 kind == "train" or self._config.run_eval
@@ -116,10 +120,14 @@ class Datasets:
         if getattr(loader, "use_stateful_dataloader", None) is True:
             self._notices.warn("The %s loader %s", purpose, PREPARED_LOADER)
         seed = self._config.training_seed
+        if purpose == "predict" and _draws_elsewhere(loader):
+            seed = self._launch.processes.broadcast(int(torch.randint(2**62, ())))
         limit = None if whole else self._args.small_run
         if purpose == "train" and self._args.overfit_batch:
             loader, limit = Repeated(loader, seed, limit), None
         source = make_source(loader, seed, self._launch.processes, limit, purpose, self._launch.device)
+        if isinstance(source, StreamSource) and purpose == "train" and self._launch.has_old_maths:
+            source.compares_workers = isinstance(getattr(loader, "dataset", None), AsStream)
         if self._config.on_bad_sample == "skip" and purpose != "predict" and not isinstance(loader, list | Repeated):
             source.skip_bad_samples()
         return source
@@ -147,3 +155,8 @@ class Datasets:
             self._args.small_run = size
             for slot in (self.train, self.eval):
                 slot.loader = None if slot.build else slot.loader
+
+
+def _draws_elsewhere(loader: Any) -> bool:
+    """Whether its samples' random augmentation follows from a seed, and not from the generators as they stand."""
+    return not is_indexed(loader) or loader.num_workers > 0

@@ -9,7 +9,7 @@ import tempfile
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -25,7 +25,7 @@ from trainer.errors import CheckpointError, SettingError
 from trainer.logging.messages import Messages
 from trainer.parallel import environment
 from trainer.parallel.processes import Processes
-from trainer.run import strays
+from trainer.run import earlier_defaults, strays
 from trainer.scoring.target import Target
 from trainer.settings import flags
 from trainer.settings.names import unknown_setting
@@ -103,6 +103,9 @@ class Launch:
         self.continues_in_place = False  # in the folder of an earlier launch
         self.is_branching = False  # into a new folder, from that of an earlier launch
         self._origin: dict[str, Any] = {"started": time.time(), **dict.fromkeys(self._BRANCH_KEYS)}  # of the run
+        self._maths: int | None = earlier_defaults.MATHS_VERSION
+        self._had_epochs: bool | None = None  # `has_epochs`, at the last launch of the same script
+        self.replaced_rate: float | None = None  # the script's own, where `--config.lr` has taken its place
         self.log_files: list[str] = []
         self.checkpoint_path: str | None = None
         self._saved: dict[str, Any] | None = None
@@ -122,6 +125,18 @@ class Launch:
     def is_throwaway(self) -> bool:
         """In a check, a replay or a dry run, nothing of the user's is written to."""
         return self.order is not None or self.dry_run is not None
+
+    @property
+    def has_old_maths(self) -> bool:
+        """Whether the run was begun by an earlier release or another trainer, which decided some things otherwise."""
+        return self._maths is None
+
+    @property
+    def has_epochs(self) -> bool:
+        """Whether anyone has set `epochs`. The default is told from an equal number by being the very same object."""
+        if self._had_epochs is not None and self.config.epochs == TrainerConfig.epochs:
+            return self._had_epochs
+        return self.config.epochs is not TrainerConfig.epochs
 
     def accelerator(self) -> Any:
         """The one that was given, or else one that is made on first use."""
@@ -176,20 +191,16 @@ class Launch:
             self._adopt(self.order)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
         self._check()
-        if self.config.precision == "fp32" and self.config.mixed_precision:
-            log.warning("mixed_precision has no effect with precision='fp32'. Choose fp16 or bf16.")
-            self.config.mixed_precision = False
-        if self.config.precision == "bf16" and not self.config.mixed_precision:
-            log.warning("precision=%r has no effect until mixed_precision is set.", self.config.precision)
 
     @property
     def _wants_branch(self) -> bool:
         return bool(self._own_argument("branch"))
 
-    def _as_branch(self) -> dict[str, Any]:
+    def _as_branch(self, in_old_terms: bool = False) -> dict[str, Any]:
         """What tells this command's branch from others. Ask before the run's stored settings are merged in."""
         start = storage.without_credentials(storage.normalise(self.args.continue_path))
         settings = {name: value for name, value in as_data(self.config).items() if name not in _OF_THIS_LAUNCH}
+        settings = earlier_defaults.in_old_terms(settings) if in_old_terms else settings
         text = json.dumps([settings, self.args.grad_accum_steps], sort_keys=True)
         return dict(zip(self._BRANCH_KEYS, (start, zlib.crc32(text.encode())), strict=True))
 
@@ -236,7 +247,8 @@ class Launch:
         trial = self._trial_settings().items()
         runs = [each for each in named if all(each.launch.get(name, value) == value for name, value in trial)]
         if args.continue_path:  # the same command has made its branch before
-            made = [each for each in runs if each.step >= 0 and self._as_branch().items() <= each.launch.items()]
+            marks = [self._as_branch().items(), self._as_branch(in_old_terms=True).items()]
+            made = [each for each in runs if each.step >= 0 and any(mark <= each.launch.items() for mark in marks)]
             return (made[0].path, False) if made else (storage.normalise(args.continue_path), True)
         # A branch has the name of its original, whose command this is.
         runs = [each for each in runs if not each.launch.get("branched_from")] or runs
@@ -268,15 +280,17 @@ class Launch:
     def _merge(self, stored: dict[str, Any], earlier: dict[str, Any] | None) -> None:
         """A flag wins, then what the script has changed since its last launch, then the run's `config.json`."""
         script: Any = self._from_script["config"]
-        for name in (
-            stored.keys()
-            - script.keys()
-            - {*self.foreign.extra_settings, *(earlier["script"]["config"] if earlier else ())}
-        ):
+        last_script = earlier["script"]["config"] if earlier else script
+        if earlier and "maths" not in earlier:
+            last_script = earlier_defaults.in_todays_terms(last_script, script)
+        self._maths = (earlier or {}).get("maths")
+        if self.has_old_maths:
+            stored = earlier_defaults.OLD_DEFAULTS | stored
+        for name in stored.keys() - script.keys() - {*self.foreign.extra_settings, *last_script}:
             if earlier:
                 raise SettingError(f"{CONFIG_FILE}: {unknown_setting(name, script)}")
             log.warning("The run's %s has the setting %r, which this config lacks.", CONFIG_FILE, name)
-        wanted = merge(earlier["script"]["config"] if earlier and self._has_config else script, script, stored)
+        wanted = merge(last_script if self._has_config else script, script, stored)
         for name, value in wanted.items():
             if name in script and name not in _OF_THIS_LAUNCH and differences({name: script[name]}, {name: value}):
                 assign(self.config, name, value, strict=name in TrainerConfig.__dataclass_fields__)
@@ -284,12 +298,15 @@ class Launch:
         for name, (own, used) in differences(script, as_data(self.config)).items():
             if name not in self._config_flags and self._has_config:
                 log.info("The run's %s sets %s to %.80r, in place of the script's %.80r.", CONFIG_FILE, name, used, own)
+        if "epochs" not in self._config_flags and (last_script["epochs"] == script["epochs"] or not self._has_config):
+            self._had_epochs = (earlier or {}).get("has_epochs", True)
         if earlier:
+            self.replaced_rate = earlier.get("replaced_rate")
             unchanged = earlier["script"]["grad_accum_steps"] == self._from_script["grad_accum_steps"]
             if unchanged and "grad_accum_steps" not in self._args_flags:
                 self.args.grad_accum_steps = earlier["grad_accum_steps"]
             if not self._has_config:
-                self._from_script["config"] = earlier["script"]["config"]
+                self._from_script["config"] = last_script
 
     def _adopt(self, order: Order) -> None:
         """For a replay: the settings that its step was trained with, whatever the script now says. A flag wins."""
@@ -319,22 +336,25 @@ class Launch:
             start |= {"grad_accum_steps": self.args.grad_accum_steps, "processes": self.processes.world_size}
             record_start(self.open_folder().local, start | ({} if weights is None else {"weights": weights}))
 
-    def warn_of_idle_flags(self, argument: str, names: Collection[str], unlike: Collection[str] = ()) -> None:
-        """The script has passed a finished object as `argument`, so these settings do not reach it.
+    def has_flag(self, name: str) -> bool:
+        return name in self._config_flags
 
-        It may have read a flag itself, unless the object is `unlike` the setting.
-        """
-        changed = {name.partition(".")[0] for name in differences(self._from_script["config"], as_data(self.config))}
-        for flag in self._config_flags:
-            if (name := flag.partition(".")[0].replace("-", "_")) in names and name in {*changed, *unlike}:
-                log.warning("--config.%s has no effect on the %s that the script has built.", flag, argument)
+    @property
+    def scripts_config(self) -> Mapping[str, Any]:
+        """The settings as the script gave them, before any flag or stored value."""
+        settings: Mapping[str, Any] = self._from_script["config"]
+        return settings
 
-    def warn_of_strays(self, in_force: strays.InForce) -> None:
+    def check_strays(self, job: strays.Job) -> None:
+        changed = differences(self.scripts_config, as_data(self.config))
+        strays.check_config_flags(self._config_flags, changed, self.config, job)
         own = {"output_path": [os.fspath(self._given_output_path)], "device": [str(self.device), self.device.type]}
-        strays.warn_of_strays(self._argv, self.args, self.config, {**own, **in_force})
+        in_force = {**own, **job.values_in_force()}
+        strays.check_strays(self._argv, self.args, self.config, in_force, refuses=not self.has_old_maths)
 
     def record(self) -> dict[str, Any]:
-        record = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
+        record: dict[str, Any] = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
+        record |= {"maths": self._maths, "has_epochs": self.has_epochs, "replaced_rate": self.replaced_rate}
         return {**record, **self._origin, **self._trial_settings(), "model_settings": self._model_settings}
 
     def report_changes(self, saved: Mapping[str, Any]) -> None:

@@ -1,17 +1,21 @@
 """How long a run is, for the loop, the progress bar and the schedules that are to end with it."""
 
 import math
+import sys
 from fractions import Fraction
 from typing import NamedTuple
 
-from trainer.config import TrainerArgs, TrainerConfig, quick_view
+from trainer.config import quick_view
 from trainer.core.duration import Duration, Unit
-from trainer.core.notices import Notices
 from trainer.core.state import RunState
 from trainer.data.loaders import LoaderSlot
 from trainer.data.window import Window
-from trainer.optim.schedules import NOT_YET_KNOWN, Schedule, warn_of_misfit
+from trainer.optim.schedules import NOT_YET_KNOWN, Schedule
+from trainer.optim.units import check_fit, nearer_unit
 from trainer.run.durations import Durations
+from trainer.run.launch import Launch
+
+_ENDLESS = sys.maxsize
 
 
 class Limit(NamedTuple):
@@ -28,15 +32,13 @@ class RunLength:
     Where only the batches tell how many updates `train_for` takes, the length is estimated anew before each update.
     """
 
-    def __init__(
-        self, args: TrainerArgs, config: TrainerConfig, state: RunState, data: LoaderSlot, durations: Durations
-    ) -> None:
-        self._args = args
-        self._config = quick_view(config)
+    def __init__(self, launch: Launch, state: RunState, data: LoaderSlot, durations: Durations) -> None:
+        self._launch = launch
+        self._args = launch.args
+        self._config = quick_view(launch.config)
         self._state = state
         self._data = data
         self._durations = durations
-        self._notices = Notices()
         self._estimated: list[Schedule] = []
         self.cut_off_at = math.inf  # the update at which a dry run ends. Schedules keep the real run's length.
 
@@ -47,7 +49,19 @@ class RunLength:
     @property
     def epochs(self) -> int:
         limit = self._durations.of("train_for")
-        return min(self._config.epochs, int(limit.amount)) if limit and limit.is_whole_epochs else self._config.epochs
+        return min(self._epochs_allowed, int(limit.amount)) if limit and limit.is_whole_epochs else self._epochs_allowed
+
+    @property
+    def _epochs_allowed(self) -> int:
+        """By the setting `epochs`, whose default ends no run that has another limit."""
+        config = self._config
+        gives_way = (config.max_updates or config.train_for) and not self._launch.has_epochs
+        return _ENDLESS if gives_way else config.epochs
+
+    @property
+    def planned_epochs(self) -> int:
+        """A number to show, or to loop to, also where the epochs are not what ends the run."""
+        return max(self._config.epochs, self._state.epoch + 1) if self.is_ended_by_another_limit else self.epochs
 
     @property
     def is_reached_by_updates(self) -> bool:
@@ -56,22 +70,15 @@ class RunLength:
 
     @property
     def is_ended_by_another_limit(self) -> bool:
-        """So that the default number of epochs means nothing."""
-        return self.epochs == TrainerConfig.epochs and bool(self._config.max_updates or self._config.train_for)
+        return self.epochs == _ENDLESS
 
     def reached_setting(self) -> str | None:
         """The setting that has ended the run."""
-        if self._state.epoch >= self._config.epochs:
+        if self._state.epoch >= self._epochs_allowed:
             return "epochs"
         if self._state.epoch >= self.epochs or self._durations.has_trained_enough:
             return "train_for"
         return "max_updates" if self.is_reached_by_updates else None
-
-    def warn_if_cut_short(self) -> None:
-        limit, epochs = self._durations.of("train_for"), self._config.epochs
-        is_default = self._state.epoch >= epochs == TrainerConfig.epochs
-        if limit and is_default and self._durations.done(limit.unit) < limit.amount:
-            self._notices.warn("The default of %d epochs has ended the run before train_for. Raise epochs.", epochs)
 
     def limit(self) -> Limit | None:
         """None if the epochs will end the run."""
@@ -97,26 +104,37 @@ class RunLength:
     def total(self, unit: str) -> int | None:
         return NOT_YET_KNOWN if self._is_estimated() else self._from(RunState(), unit)
 
+    def unit_to_fill_in(self) -> str:
+        """For a schedule that is to span the run: epochs, if the run is known to have several."""
+        epochs = self.total("epoch")
+        may_end_within_one = self._steps_per_epoch() is None and self.total("update") is not None
+        return "epoch" if epochs is not None and epochs > 1 and not may_end_within_one else "update"
+
+    def choose_units(self, schedules: list[Schedule], updates: int | None = None) -> None:
+        """Of those whose own length has to tell it. `updates` is the first estimate of the run's."""
+        for each in schedules:
+            if each.own_length and (updates is not None or not self._is_estimated()):
+                run = [self._from(RunState(), unit, updates) for unit in ("epoch", "update")]
+                each.unit = nearer_unit(each.scheduler, each.own_length, *run)
+
     def stretch(self, schedules: list[Schedule]) -> None:
         """Make each schedule whose length the run filled in end with the run."""
         timed = [each for each in schedules if each.unit != "evaluation"]
         self._estimated = timed if timed and self._is_estimated() else []
-        for schedule in [] if self._estimated else timed:
+        if self._estimated:
+            return
+        if not self._state.has_begun:
+            self._settle(timed)
+        for schedule in timed:
             if (length := self.total(schedule.unit)) is not None:
-                if not self._state.has_begun:
-                    warn_of_misfit(schedule, length)
-                    self._warn_of_time(schedule)
                 schedule.stretch(length, self._from(self._state, schedule.unit) or 0)
 
-    def _warn_of_time(self, schedule: Schedule) -> None:
-        config, limit = self._config, self._durations.of("train_for")
-        is_open = config.epochs == TrainerConfig.epochs and not config.max_updates
-        if limit and limit.unit is Unit.SECONDS and is_open and schedule.length_argument:
-            self._notices.warn(
-                "A schedule cannot take its length from a time, so it spans the default of %d epochs. Set epochs or "
-                "max_updates too.",
-                config.epochs,
-            )
+    def _settle(self, schedules: list[Schedule], updates: int | None = None) -> None:
+        """Before the run's first update."""
+        self.choose_units(schedules, updates)
+        for each in schedules:
+            length, epochs = (self._from(RunState(), unit, updates) for unit in (each.unit, "epoch"))
+            check_fit(each.scheduler, each.unit, each.is_unit_stated, length, epochs)
 
     def estimate(self, window: Window) -> None:
         """Before an update, from the mean size of all updates so far and this one."""
@@ -126,10 +144,9 @@ class RunLength:
         size = window.total_tokens if limit.unit is Unit.TOKENS else window.samples
         left = math.ceil((limit.amount - done) * (state.updates_done + 1) / max(done + size, 1))
         for schedule in self._estimated:
-            remaining = self._from(state, schedule.unit, left) or 0
-            schedule.resize(remaining)
-            if not state.steps_done:
-                warn_of_misfit(schedule, remaining)
+            schedule.resize(self._from(state, schedule.unit, left) or 0)
+        if not state.steps_done:
+            self._settle(self._estimated, left)
 
     def _is_estimated(self) -> bool:
         limit = self._durations.of("train_for")
@@ -145,6 +162,8 @@ class RunLength:
         if config.max_updates:
             left = config.max_updates - state.updates_done
             allowed = left if allowed is None else min(allowed, left)
+        if self.is_ended_by_another_limit and (allowed is None or (steps is None and unit == "epoch")):
+            return None
         if steps is None:
             return self.epochs - state.epoch if unit == "epoch" else allowed
         per_epoch = max(1, -(-steps // accumulation))

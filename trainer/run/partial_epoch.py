@@ -40,7 +40,8 @@ class PartialEpoch:
         if at_limit:
             if self._validation.is_on and self._state.evaluated_at != self._state.steps_done:
                 eval_means = self._validation.run_extra(record=True)
-            value = self._target.value(eval_means if self._validation.is_on else train_means)
+            is_required = self._validation.is_on and self._validation.must_give_target
+            value = self._target.value(eval_means if self._validation.is_on else train_means, is_required)
         self._enter(before, train_means, eval_means, value)
 
     def close_without_training(self) -> None:

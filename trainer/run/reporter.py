@@ -8,12 +8,13 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoints.store import CheckpointStore
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import autocast_precision, quick_view
 from trainer.core.bars import is_interactive, open_bar
 from trainer.core.state import RunState, crossed
 from trainer.core.storage import without_credentials
 from trainer.core.text import printable
 from trainer.core.weights import count_parameters
+from trainer.errors import listed
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.console_logger import ConsoleLogger, step_line
@@ -72,7 +73,7 @@ class Reporter:
         self._plot_due = False
         self._print_due = False
         self._rates: list[float] = []
-        self._speed_since = (0.0, 0, 0)  # training seconds, samples and tokens
+        self._speed_since = dict.fromkeys(("recent", "line"), (0.0, 0, 0))  # training seconds, samples and tokens
         self._epoch_began = time.perf_counter()
         self._evaluation_bar: Any = None
         self.latest_record: dict[str, float] = {}  # replaced, and never changed, as another thread reads it
@@ -127,12 +128,12 @@ class Reporter:
 
     def epoch_started(self, output_path: object) -> None:
         self._epoch_began = time.perf_counter()
-        self._speed_since = (self.clock.training_seconds, self._state.samples_seen, self._state.tokens_seen)
+        self._speed_since = dict.fromkeys(self._speed_since, self._work_done())
         if self._is_main:
             if type(self.console) is ConsoleLogger and self._length.is_ended_by_another_limit:
                 self.console.log_with_flush(f"Epoch {self._state.epoch + 1}")
             else:
-                self.console.print_epoch_start(self._state.epoch, self._length.epochs, output_path)
+                self.console.print_epoch_start(self._state.epoch, self._length.planned_epochs, output_path)
             self.console.print_train_start()
 
     def before_update(self, steps: int) -> None:
@@ -148,24 +149,28 @@ class Reporter:
         self.averages.add(terms)
         if not self.is_due:
             return
-        values = self._recent_values()
         if self._print_due:
+            values = self._take_values("line")
             self.latest_record = self.latest_record | {f"train/{name}": value for name, value in values.items()}
             self._print_step(values)
         if self._plot_due:
-            self._record("train", values)
-            self.averages.start_over("recent")
-            self._speed_since = (self.clock.training_seconds, self._state.samples_seen, self._state.tokens_seen)
+            self._record("train", self._take_values("recent"))
 
-    def _recent_values(self) -> dict[str, float]:
-        means, norms = self._train_means("recent"), self._optimization.norms
+    def _work_done(self) -> tuple[float, int, int]:
+        return self.clock.training_seconds, self._state.samples_seen, self._state.tokens_seen
+
+    def _take_values(self, span: str) -> dict[str, float]:
+        """The means and speeds of this stretch, which then starts over."""
+        means, norms = self._train_means(span), self._optimization.norms
+        self.averages.start_over(span)
+        since, self._speed_since[span] = self._speed_since[span], self._work_done()
         suffixes = [""] if len(self._rates) == 1 else [f"_{index}" for index in range(len(self._rates))]
         own = {f"lr{suffix}": rate for suffix, rate in zip(suffixes, self._rates, strict=True)}
         own |= {f"grad_norm{suffixes[i]}": n for i, n in zip(norms, read_numbers([*norms.values()]), strict=True)}
-        seconds = self.clock.training_seconds - self._speed_since[0]
-        own["samples_per_second"] = (self._state.samples_seen - self._speed_since[1]) / max(seconds, 1e-9)
+        seconds = self.clock.training_seconds - since[0]
+        own["samples_per_second"] = (self._state.samples_seen - since[1]) / max(seconds, 1e-9)
         if tokens := self._state.tokens_seen:
-            own |= {"tokens_seen": tokens, "tokens_per_second": (tokens - self._speed_since[2]) / max(seconds, 1e-9)}
+            own |= {"tokens_seen": tokens, "tokens_per_second": (tokens - since[2]) / max(seconds, 1e-9)}
         return means | {f"trainer_{name}" if name in means else name: value for name, value in own.items()}
 
     def _print_step(self, values: Mapping[str, float]) -> None:
@@ -204,8 +209,6 @@ class Reporter:
             self.console.print_train_epoch_end(state.steps_done, state.epoch, seconds, dict(state.train_means))
             if self._config.model_param_stats:
                 self.dashboards.model_weights(self._model, state.steps_done)
-        if state.skipped_in_epoch and not any(self._optimization.stepped_in_epoch):
-            log.warning("No update was applied in epoch %d.", state.epoch + 1)
         self.averages.start_over("whole")
 
     # Evaluation
@@ -250,10 +253,15 @@ class Reporter:
         total, trainable = count_parameters(model), count_parameters(model, trainable_only=True)
         rates = zip(optimization.optimizers, optimization.rates(unscheduled=True), strict=True)
         schedules = (f"{type(each.scheduler).__name__}, advancing per {each.unit}" for each in optimization.schedules)
-        precision = config.precision if config.mixed_precision else "full precision"
+        precision = autocast_precision(config) or "no mixed precision"
+        precision += ", float32 master weights" if optimization.has_master_weights else ""
+        optimized = {id(each) for each in optimization.all_parameters()}
+        untrained = [
+            name for name, each in model.named_parameters() if each.requires_grad and id(each) not in optimized
+        ]
         processes = self._processes.world_size
         limits = [config.max_updates and f"{config.max_updates} updates", printable(config.train_for or "")]
-        if config.epochs != TrainerConfig.epochs or not any(limits):
+        if self._launch.has_epochs or not any(limits):
             limits.insert(0, f"{config.epochs} epoch(s)")
         is_mostly_frozen = config.save_frozen and trainable < total / 2
         lines = {
@@ -261,6 +269,7 @@ class Reporter:
             "About": "\n".join(map(printable, config.run_description.split("\n"))),
             "Model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
             "Frozen": "Most of the model. save_frozen=False leaves that out of checkpoints." * is_mostly_frozen,
+            "Untrained": f"No optimizer has {listed(untrained)}." if untrained else "",
             **facts,
             "Optimizer": ", ".join(f"{type(each).__name__} at lr {rate:.3g}" for each, rate in rates),
             "Schedule": ", ".join(schedules),

@@ -74,7 +74,11 @@ class Rollback(Observer, Stateful):
         self._pending: list[list[tuple[Any, Any]]] = []  # each update's losses with their weights, on this process
         self._anchors: list[tuple[int, int]] = []  # an update and its step
         self._test: list[bool] | None = None  # on each batch so far, whether the older weights won
-        self._hook.rollbacks = 0
+        self._set_count(0)
+
+    def _set_count(self, count: int) -> None:
+        """The hook only shows it, since other trainers may have the same hook."""
+        self._count = self._hook.rollbacks = count
 
     @property
     def _updates(self) -> int:
@@ -153,7 +157,7 @@ class Rollback(Observer, Stateful):
     # Going back
 
     def _go_back(self) -> None:
-        path, step, count = self._processes.broadcast(self._good_file()), self._state.steps_done, self._hook.rollbacks
+        path, step, count = self._processes.broadcast(self._good_file()), self._state.steps_done, self._count
         if count >= self._hook.max_rollbacks:
             self._checkpointer.finish(save=False)
             raise DivergenceError(
@@ -165,7 +169,7 @@ class Rollback(Observer, Stateful):
     def _train_on(self, diverged_at: int, count: int) -> None:
         """The anchor is written anew with the lower rate. A kill before that leads to the same rollback again."""
         step = self._state.steps_done
-        self._hook.rollbacks = count
+        self._set_count(count)
         self._anchors = [(self._updates, step)]
         self._protect_anchors()
         rate = self._scale_rate(self._hook.lr_factor)
@@ -179,7 +183,7 @@ class Rollback(Observer, Stateful):
     def state_dict(self) -> dict[str, Any]:
         values = iter(read_numbers([value for each in self._pending for value, _ in each]))
         pending = [[(next(values), weight) for _, weight in each] for each in self._pending]
-        own = {"anchors": self._anchors, "test": self._test, "rollbacks": self._hook.rollbacks}
+        own = {"anchors": self._anchors, "test": self._test, "rollbacks": self._count}
         return {**own, "curve": dataclasses.asdict(self._curve), "pending": pending}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -188,7 +192,7 @@ class Rollback(Observer, Stateful):
         self._anchors = list(state["anchors"])
         self._test = None if state["test"] is None else list(state["test"])
         self._older = None
-        self._hook.rollbacks = state["rollbacks"]
+        self._set_count(state["rollbacks"])
         self._protect_anchors()
 
 

@@ -4,24 +4,29 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec
 
 from torch import nn
+from torch.utils.data import RandomSampler
 
-from trainer.config import TrainerArgs, TrainerConfig, misplaced
+from trainer.config import TrainerArgs, TrainerConfig, autocast_precision, misplaced
 from trainer.core.text import printable
 from trainer.errors import SettingError, nearest
+from trainer.optim import factories
 from trainer.optim.optimization import Optimization
+from trainer.schedulers import WarmupLinear
 from trainer.settings import flags
-from trainer.settings.names import RENAMED, our_way
-from trainer.settings.values import check_values
+from trainer.settings.names import RENAMED, is_another_name_for_a_setting, our_way
+from trainer.settings.values import check_values, resolve
 
 log = logging.getLogger("trainer")
 
 P = ParamSpec("P")
 InForce = Mapping[str, Sequence[object]]  # by setting, the values of objects that the script has built itself
 
+_UNKNOWN = object()
+_ONLY_FOR_SPEED = ("eval_batch_size", "num_loader_workers", "num_eval_loader_workers")
 _NEAR = 0.86  # --grad_acum_steps is near, and --gpus is not
 _FLAGS = {each.name: f"--{each.name}" for each in dataclasses.fields(TrainerArgs)}
 _FLAGS |= {each.name: f"--config.{each.name}" for each in dataclasses.fields(TrainerConfig)}
@@ -44,42 +49,111 @@ def explaining_keywords(constructor: Callable[P, None]) -> Callable[P, None]:
     return explained
 
 
-def values_in_force(optimization: Optimization, train_loader: object, eval_loader: object) -> InForce:
-    groups = [group for each in optimization.optimizers for group in each.param_groups]
-    batch_sampler = getattr(train_loader, "batch_sampler", None)
-    return {
-        "lr": [group.get("initial_lr", group.get("lr")) for group in groups],
-        "optimizer": [type(each).__name__ for each in optimization.optimizers],
-        "lr_scheduler": [type(each.scheduler).__name__ for each in optimization.schedules],
-        "batch_size": [getattr(each, "batch_size", None) for each in (train_loader, batch_sampler)],
-        "eval_batch_size": [getattr(eval_loader, "batch_size", None)],
-        "num_loader_workers": [getattr(train_loader, "num_workers", None)],
-        "drop_last": [getattr(train_loader, "drop_last", None)],
-    }
+@dataclasses.dataclass
+class Job:
+    """A built job, and the settings that have had no part in it, each with the reason."""
+
+    optimization: Optimization
+    train_loader: object
+    eval_loader: object
+    unread: dict[str, str]
+    left_to_user_code: dict[str, str]  # the model or a function of the script may have read these
+
+    def values_in_force(self) -> InForce:
+        optimization, train_loader = self.optimization, self.train_loader
+        groups = [group for each in optimization.optimizers for group in each.param_groups]
+        batch_sampler = getattr(train_loader, "batch_sampler", None)
+        is_shuffled = isinstance(getattr(train_loader, "sampler", None), RandomSampler)
+        return {
+            **{f"optimizer_params.{key}": [group.get(key) for group in groups] for key in groups[0] if key != "params"},
+            "lr": [group.get("max_lr", group.get("initial_lr", group.get("lr"))) for group in groups],
+            "optimizer": [type(each).__name__ for each in optimization.optimizers],
+            "lr_scheduler": [type(each.scheduler).__name__ for each in optimization.schedules] or [None],
+            "batch_size": [getattr(each, "batch_size", None) for each in (train_loader, batch_sampler)],
+            "eval_batch_size": [getattr(self.eval_loader, "batch_size", None)],
+            "num_loader_workers": [getattr(train_loader, "num_workers", None)],
+            "drop_last": [getattr(train_loader, "drop_last", False)],
+            "shuffle": [is_shuffled],
+        }
+
+    def without_effect(self, config: TrainerConfig) -> dict[str, str]:
+        """The `unread` settings, and those that others leave nothing to act on."""
+        schedules = [each for each in self.optimization.schedules if each.unit != "evaluation"]
+        found = {}
+        if not self.optimization.schedules:
+            found["lr_scheduler_params"] = "lr_scheduler is not set"
+        if all(isinstance(each.scheduler, WarmupLinear) and config.scheduler_after_epoch for each in schedules):
+            found["scheduler_after_epoch"] = "there is no schedule whose unit it decides"
+        if "max_lr" in (config.lr_scheduler_params or {}):
+            found["lr"] = "the schedule takes its rates from lr_scheduler_params"
+        if config.precision != "fp32" and autocast_precision(config) is None:
+            found["precision"] = "mixed_precision is not on"
+        if config.precision == "fp32" and config.mixed_precision:
+            found["mixed_precision"] = "precision is fp32"
+        return found | self.unread
 
 
-def warn_of_strays(argv: list[str], args: TrainerArgs, config: TrainerConfig, in_force: InForce) -> None:
+def check_config_flags(typed: Iterable[str], changed: Collection[str], config: TrainerConfig, job: Job) -> None:
+    """Refuse a flag that would have changed the weights, and has not. `changed` differ from the script's settings."""
+    in_force, without_effect = job.values_in_force(), job.without_effect(config)
+    reasons = job.left_to_user_code | without_effect
+    for flag in typed:
+        path = flag.replace("-", "_")
+        if (name := path.partition(".")[0]) not in reasons:
+            continue
+        holder, key, _ = resolve(config, flag)
+        value = getattr(config, key) if holder is config else holder[key]
+        # A script that has read the flag itself has its value in its own config, and may have built anything from it.
+        is_new_to_script = any(each == path or each.startswith(f"{path}.") for each in changed)
+        if path in in_force and (wanted := _as_built(name, value)) is not _UNKNOWN:
+            is_default = holder is config and value == getattr(TrainerConfig(), key)
+            is_idle = (is_new_to_script or is_default) and not _is_among(wanted, in_force[path])
+        else:
+            is_idle = is_new_to_script and name in without_effect
+        if is_idle and name in _ONLY_FOR_SPEED:
+            log.warning("--config.%s has no effect, since %s.", flag, reasons[name])
+        elif is_idle:
+            raise SettingError(f"--config.{flag} has no effect, since {reasons[name]}. Leave it out, or change that.")
+
+
+def _as_built(setting: str, value: Any) -> Any:
+    """For a name, that of the class which the trainer would have built."""
+    find = {"optimizer": factories.optimizer_class, "lr_scheduler": factories.scheduler_class}.get(setting)
+    if find is None or value is None:
+        return value
+    try:
+        return find(value).__name__ if isinstance(value, str) else _UNKNOWN
+    except SettingError:  # a name of the model's own
+        return _UNKNOWN
+
+
+def check_strays(argv: list[str], args: TrainerArgs, config: TrainerConfig, in_force: InForce, refuses: bool) -> None:
     """The script may have read one itself, so only a value that differs from the one in force is told."""
 
     def differs(name: str, value: object) -> bool:
+        if name not in _FLAGS:
+            return not _is_among(value, in_force.get(f"optimizer_params.{name}", ()))
         own = getattr(args if name in TrainerArgs.__dataclass_fields__ else config, name)
-        return _plain(value) not in map(_plain, [own, *in_force.get(name, ())])
+        return not _is_among(value, [own, *in_force.get(name, ())])
 
     for typed, name, value in _stray_flags(argv, args):
         if differs(name, value):
             log.warning("The trainer does not read %s. Did you mean %s?", printable(typed), _FLAGS[name])
-    for typed, value in vars(config).items():
-        name = RENAMED.get(typed, typed)
-        if typed not in config.__dataclass_fields__ and name in _FLAGS and differs(name, value):
-            log.warning("The trainer does not read config.%s. %s", typed, _advice(typed))
+    for typed, value in vars(config).items() if refuses else ():
+        is_meant = typed in TrainerArgs.__dataclass_fields__ or is_another_name_for_a_setting(typed)
+        if is_meant and typed not in config.__dataclass_fields__ and differs(RENAMED.get(typed, typed), value):
+            raise SettingError(
+                f"The trainer does not read config.{typed}. Use {our_way(typed) or f'TrainerArgs({typed}=...)'}. If it "
+                "is for your own code, declare it as a field of a subclass."
+            )
 
 
-def _advice(name: str) -> str:
-    return f"Use {our_way(name) or f'TrainerArgs({name}=...)'}."
+def _is_among(value: object, others: Iterable[object]) -> bool:
+    def plain(each: Any) -> object:
+        each = each.tolist() if hasattr(each, "tolist") else each
+        return each.lower().rstrip("/") if isinstance(each, str) else list(each) if isinstance(each, tuple) else each
 
-
-def _plain(value: object) -> object:
-    return value.lower().rstrip("/") if isinstance(value, str) else value
+    return plain(value) in map(plain, others)
 
 
 def _stray_flags(argv: list[str], args: TrainerArgs) -> Iterator[tuple[str, str, Any]]:

@@ -93,6 +93,11 @@ class Validation:
         return is_due and self.has_data
 
     @property
+    def must_give_target(self) -> bool:
+        """A model's first steps may have no loss, and a script's own `eval_epoch` may sit an evaluation out."""
+        return self._state.updates_done > 0 and not self._detours.has_evaluation
+
+    @property
     def has_work_at_the_end(self) -> bool:
         """Whether a run that ended at this step would still evaluate or test."""
         return self._has_test or (self.is_on and self._state.evaluated_at != self._state.steps_done)

@@ -14,11 +14,11 @@ _MOST_PENDING = 4096
 
 
 class Averages(Stateful):
-    """Sums over the whole pass, and over the stretch since the last record."""
+    """Sums over the whole pass, and over the stretches since the last record ("recent") and the last printed line."""
 
     def __init__(self) -> None:
         self._pending: list[Term] = []
-        self._sums: dict[str, dict[str, list[float]]] = {"whole": {}, "recent": {}}
+        self._sums: dict[str, dict[str, list[float]]] = {"whole": {}, "recent": {}, "line": {}}
         self.latest: dict[str, float] = {}
         self.since_mark: Averages | None = None  # of the rest of this pass, for a script that has reset its means
 
@@ -33,17 +33,19 @@ class Averages(Stateful):
         """Read the pending tensors in bulk. They are added one by one, so when this happens changes no sum."""
         pending, self._pending = self._pending, []
         numbers = iter(read_numbers([part for _, value, weight, _ in pending for part in (value, weight)]))
-        whole, recent = self._sums["whole"], self._sums["recent"]
+        whole, recent, line = self._sums.values()
         for (name, _, _, is_sum), value, weight in zip(pending, numbers, numbers, strict=False):
             if weight is None:  # the stretch shows a batch's, or it would grow from line to line
                 self.latest[name] = value
                 _add(whole, name, value, 0.0)
                 _add(recent, name, value, 1.0)
+                _add(line, name, value, 1.0)
             elif weight:
                 total = value if is_sum else value * weight
                 self.latest[name] = total / weight
                 _add(whole, name, total, weight)
                 _add(recent, name, total, weight)
+                _add(line, name, total, weight)
 
     def means(self, processes: Processes, span: str = "whole") -> dict[str, float]:
         self.fold()
@@ -66,7 +68,7 @@ class Averages(Stateful):
     def reshard(self, states: Sequence[dict[str, Any]], rank: int) -> None:
         """The main process takes over all sums."""
         self._pending = []
-        self._sums = {span: _added([] if rank else [state[span] for state in states]) for span in self._sums}
+        self._sums = {span: _added([] if rank else [state.get(span, {}) for state in states]) for span in self._sums}
 
 
 def _add(sums: dict[str, list[float]], name: str, total: float, weight: float) -> None:

@@ -3,25 +3,32 @@
 import contextlib
 import copy
 import inspect
-import logging
 import numbers
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from trainer.core import batches, torch_internals
+from trainer.core.problem import Problem
 from trainer.errors import SettingError, unknown
-from trainer.metrics import BY_NAME, MeanMetric
-from trainer.scoring import class_scores
+from trainer.metrics import BY_NAME, MeanMetric, accuracy, accuracy_in
+from trainer.scoring import class_scores, direction
 from trainer.scoring.averages import Term
-
-log = logging.getLogger("trainer")
 
 OPTIMIZER_LOSS = re.compile(r"loss_\d+")
 _NESTED_TEXTS = re.compile(r"([\w.]*(Sequence|[Ll]ist)\[){2}str]]")
+_USUAL_KEYS = ["logits", "labels"]
+
+
+class LabelFinder(Protocol):
+    """Finds a batch's labels as the loss does."""
+
+    problem: Problem
+
+    def of(self, batch: Any, is_prepared: bool = False) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class _Entry:
     metric: Any
     prediction_key: str = "logits"
     label_key: str = "labels"
+    problem: Problem | None = None  # of a built-in metric on classes
 
 
 class MetricSet:
@@ -42,15 +50,22 @@ class MetricSet:
         given: Any,
         device: torch.device,
         optimizers: int,
-        labels_of: Callable[[Any], Any],
+        labels: LabelFinder,
         object_keys: Sequence[str] = (),
+        shifts_for_all: bool = False,
     ) -> None:
-        """`object_keys` are what a metric object is fed unless it names its own."""
+        """`object_keys` are what a metric object is fed unless it names its own.
+
+        Where the loss shifts the labels, so do the built-in metrics, and with `shifts_for_all` the user's too.
+        """
         self.loss_is_summed = False  # over the batch's items, so that losses add up where they would be averaged
-        self._labels_of = labels_of
-        entries = {**_entries(from_task, object_keys), **_entries(given, object_keys)}
+        self.is_default_step = False  # whose result has the labels as the batch has them
+        self._labels = labels
+        self._shifts_for_all = shifts_for_all
+        own = _entries(given, labels.problem, object_keys)
+        self._entries = entries = _entries(from_task, labels.problem, object_keys) | own
         self.names = list(entries)
-        self._asked_for = set(_entries(given))  # a task's metrics give way to a step that does not feed them
+        self._asked_for = set(own)  # a task's metrics give way to a step that does not feed them
         self._optimizers = optimizers
         self._sums = {name: entry for name, entry in entries.items() if isinstance(entry.metric, MeanMetric)}
         self._objects = {name: entry for name, entry in entries.items() if name not in self._sums}
@@ -64,6 +79,19 @@ class MetricSet:
     @property
     def has_objects(self) -> bool:
         return bool(self._objects)
+
+    @property
+    def has_classes(self) -> bool:
+        return any(entry.problem is self._labels.problem for entry in self._entries.values())
+
+    def try_out(self, result: dict[str, Any], batch: Any) -> None:
+        """On a training step's result, with its graph: a built-in metric refuses now what it could not measure."""
+        for name, entry in self._entries.items():
+            pair = self._inputs(name, entry, result, batch, False, detached=False) if entry.problem else None
+            if entry.problem and pair and name not in result and all(map(torch.is_tensor, pair)):
+                entry.problem.decisions(*pair)
+                if name in self._objects:
+                    copy.deepcopy(entry.metric).update(*pair)
 
     def terms(self, result: dict[str, Any], batch: Any, weight: float, required: bool) -> list[Term]:
         """The sums to which one step adds. A training step need not return what the metrics are fed."""
@@ -102,13 +130,16 @@ class MetricSet:
     def object_inputs(self, result: dict[str, Any], batch: Any) -> dict[str, Any]:
         return {name: self._inputs(name, entry, result, batch, True) for name, entry in self._objects.items()}
 
-    def _inputs(self, name: str, entry: _Entry, result: dict[str, Any], batch: Any, required: bool) -> list[Any] | None:
-        pair: list[Any] = [result.get(entry.prediction_key), result.get(entry.label_key)]
-        for place, key in enumerate((entry.prediction_key, entry.label_key)):
+    def _inputs(
+        self, name: str, entry: _Entry, result: dict[str, Any], batch: Any, required: bool, detached: bool = True
+    ) -> list[Any] | None:
+        keys = [entry.prediction_key, entry.label_key]
+        pair: list[Any] = [result.get(key) for key in keys]
+        for place, key in enumerate(keys):
             if pair[place] is None:
                 outputs = result.get("outputs")
                 named = {**(batches.named_parts(batch) or {}), **(batches.named_parts(outputs) or {}), **result}
-                usual = {"labels": self._labels_of(batch), "logits": outputs if torch.is_tensor(outputs) else None}
+                usual = {"labels": self._labels.of(batch), "logits": outputs if torch.is_tensor(outputs) else None}
                 own_labels = (
                     key == "labels" and usual[key] is not None and key not in (batches.named_parts(outputs) or {})
                 )  # as the loss finds them
@@ -117,9 +148,19 @@ class MetricSet:
                     if required:
                         raise ValueError(f"The metric {name!r} cannot be fed. " + unknown("result key", key, named))
                     return None
-            if isinstance(pair[place], torch.Tensor) and pair[place].requires_grad:
+            if detached and isinstance(pair[place], torch.Tensor) and pair[place].requires_grad:
                 pair[place] = pair[place].detach()
-        return pair
+        may_shift = self._labels.problem.shifts and keys == _USUAL_KEYS and (self._shifts_for_all or entry.problem)
+        return self._shifted(batch, *pair) if may_shift and all(map(torch.is_tensor, pair)) else pair
+
+    def _shifted(self, batch: Any, predictions: torch.Tensor, labels: torch.Tensor) -> list[Any]:
+        """Each position's prediction with the next label, unless a step of the user's has paired them already."""
+        if not self.is_default_step:
+            in_batch = self._labels.of(batch)
+            if not (isinstance(in_batch, torch.Tensor) and torch.equal(in_batch, labels)):
+                return [predictions, labels]
+        places = labels.shape[-1] - 1
+        return [predictions.narrow(labels.ndim - 1, 0, places), labels[..., 1:]]
 
     def twin(self) -> "MetricSet":
         """With metric objects of its own, to measure a part of the data."""
@@ -145,24 +186,20 @@ class MetricSet:
                 values.update(_flattened(name, entry.metric.compute()))
         return values
 
-    def mode_of(self, name: str) -> str:
-        """Whether a measure is better at its "min" or its "max"."""
+    def stated_mode(self, name: str) -> str | None:
+        """Whether a measure is better at its "min" or its "max", by its metric's own statement or else by its name."""
         name = name if name in self._direction else name.rpartition("/")[2]  # of one evaluation set
-        owners = (each for each in self._objects if name.startswith(f"{each}_"))  # one may give several values
-        is_part = name not in self._direction and not _sounds_bad(name)
-        higher = self._direction.get(max(owners, key=len, default=name) if is_part else name)
-        higher = getattr(BY_NAME.get(name), "higher_is_better", None) if higher is None else higher
-        if higher is None and not _sounds_bad(name):
-            log.warning("The lowest %s counts as the best. If higher is better, set target_mode='max'.", name)
-        return "max" if higher else "min"
+        higher = self._direction.get(name)
+        owner = max((each for each in self._objects if name.startswith(f"{each}_")), key=len, default=None)
+        if higher is None and owner is not None:  # one may give several values, a loss among them
+            part = direction.by_name(name.removeprefix(owner))
+            higher = self._direction[owner] if part is None else part
+        higher = direction.by_name(name) if higher is None else higher
+        return None if higher is None else "max" if higher else "min"
 
 
 def _is_loss(name: str) -> bool:
     return name == "loss" or OPTIMIZER_LOSS.fullmatch(name) is not None
-
-
-def _sounds_bad(name: str) -> bool:
-    return "loss" in name.lower() or "err" in name.lower()
 
 
 def _takes_several_references(metric: Any) -> bool:
@@ -171,16 +208,16 @@ def _takes_several_references(metric: Any) -> bool:
     return len(parameters) > 1 and _NESTED_TEXTS.fullmatch(str(parameters[1].annotation)) is not None
 
 
-def _named(name: str) -> Any:
+def _named(name: str, problem: Problem) -> Any:
     if name.lower() in class_scores.NAMES:
-        return class_scores.ClassScore(name.lower())
+        return class_scores.ClassScore(name.lower(), problem)
     if name.lower() not in BY_NAME:
         known = [*BY_NAME, *class_scores.NAMES]
         raise SettingError(unknown("metric", name, known) + " For others, pass a torchmetrics object.")
     return BY_NAME[name.lower()]
 
 
-def _entries(metrics: Any, object_keys: Sequence[str] = ()) -> dict[str, _Entry]:
+def _entries(metrics: Any, runs_problem: Problem, object_keys: Sequence[str]) -> dict[str, _Entry]:
     if metrics is None:
         return {}
     if isinstance(metrics, str) or not (hasattr(metrics, "items") or isinstance(metrics, list | tuple)):
@@ -194,8 +231,9 @@ def _entries(metrics: Any, object_keys: Sequence[str] = ()) -> dict[str, _Entry]
     entries = {}
     for name, given in metrics.items():
         metric, *keys = given if isinstance(given, tuple) else (given,)
+        problem = runs_problem if keys in ([], _USUAL_KEYS) else Problem()  # another head poses another
         if isinstance(metric, str):
-            metric = _named(metric)
+            metric = _named(metric, problem)
         elif not (keys or isinstance(metric, MeanMetric)):
             keys = list(object_keys)
         usable = all(callable(getattr(metric, method, None)) for method in ("update", "compute", "reset"))
@@ -204,7 +242,11 @@ def _entries(metrics: Any, object_keys: Sequence[str] = ()) -> dict[str, _Entry]
                 f"The metric {name!r} must be an object with update, compute and reset, "
                 f"or (metric, prediction key, label key), not {given!r:.80}."
             )
-        entries[str(getattr(name, "value", name))] = _Entry(metric, *keys)
+        is_on_classes = metric is accuracy or isinstance(metric, class_scores.ClassScore)
+        metric = accuracy_in(problem) if metric is accuracy else metric
+        prediction_key, label_key = keys or _USUAL_KEYS
+        entry = _Entry(metric, prediction_key, label_key, problem if is_on_classes else None)
+        entries[str(getattr(name, "value", name))] = entry
     return entries
 
 

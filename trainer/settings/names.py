@@ -33,11 +33,11 @@ _SAME_VALUE = {
     "progress": ("enable_progress_bar",),
     "save_checkpoints": ("enable_checkpointing",),
     "project_name": ("project",),
+    "grad_accum_steps": ("gradient_accumulation_steps", "accumulate_grad_batches"),
 }
 RENAMED = {theirs: ours for ours, names in _SAME_VALUE.items() for theirs in names}
 
 _WRITTEN_AS = {
-    "TrainerArgs(grad_accum_steps=...)": ("gradient_accumulation_steps", "accumulate_grad_batches"),
     "TrainerArgs(continue_path=...), or auto_resume=True": ("resume_from_checkpoint", "ckpt_path"),
     "TrainerArgs(start_with_eval=True)": ("eval_on_start", "num_sanity_val_steps"),
     "TrainerArgs(dry_run=...)": ("fast_dev_run",),
@@ -50,7 +50,7 @@ _WRITTEN_AS = {
     "lr_scheduler, such as 'WarmupLinear' or 'WarmupCosine'": ("lr_scheduler_type",),
     "lr_scheduler_params": ("lr_scheduler_kwargs",),
     "lr_scheduler='WarmupLinear' and lr_scheduler_params={'warmup_steps': ...}": ("warmup_steps", "warmup_ratio"),
-    "mixed_precision=True and precision='bf16'": ("bf16",),
+    "precision='bf16'": ("bf16",),
     "mixed_precision=True and precision='fp16'": ("fp16",),
     "evaluate_every, such as '500 updates'": ("eval_steps", "eval_strategy", "evaluation_strategy"),
     "evaluate_every, such as '2 epochs'": ("check_val_every_n_epoch",),
@@ -73,7 +73,16 @@ _WRITTEN_AS = {
     "trainer.fit_with_largest_batch_size()": ("auto_find_batch_size",),
 }
 _OURS = {theirs: ours for ours, names in _WRITTEN_AS.items() for theirs in names}
-_OURS |= {theirs: f"TrainerConfig({ours}=...)" for theirs, ours in RENAMED.items()}
+_OURS |= {
+    theirs: f"{'TrainerArgs' if ours == 'grad_accum_steps' else 'TrainerConfig'}({ours}=...)"
+    for theirs, ours in RENAMED.items()
+}
+# A script may well keep an object or a choice of its own under these.
+_EVERYDAY_WORDS = ("tokenizer", "logger", "strategy", "devices", "monitor", "project", "benchmark", "optimizers")
+
+
+def is_another_name_for_a_setting(name: str) -> bool:
+    return name in _OURS and name not in _EVERYDAY_WORDS
 
 
 def our_way(name: str) -> str | None:

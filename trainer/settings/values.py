@@ -193,6 +193,8 @@ def assign(settings: Any, path: Any, value: Any, *, strict: bool = True) -> None
     field = holder.__dataclass_fields__[key]
     if value is False and "off" in field.metadata.get("choices", ()):
         value = "off"  # other YAML readers turn the word into a boolean
+    if hint is bool and field.default is None:
+        hint = bool | None
     try:
         value = _fit(value, hint, parse=True)
     except _Misfit:

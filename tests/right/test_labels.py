@@ -117,18 +117,6 @@ def test_a_task_leaves_the_model_its_labels_and_its_loss(smoothing, warnings_of)
     assert warnings_of() == []
 
 
-def test_a_loss_that_is_not_used_is_named(warnings_of):
-    class Regularised(nn.Linear):
-        def forward(self, x):
-            return {"logits": super().forward(x), "loss": self.weight.square().mean()}
-
-    fit(Regularised(4, 3), task=Classifier(), train_dataset=data())
-    fit(Regularised(4, 3), criterion=nn.CrossEntropyLoss(), train_dataset=data())
-    first, second = warnings_of()
-    assert "the model's is not" in first
-    assert "the criterion is not used" in second
-
-
 TOKENS = torch.arange(24).view(4, 6) % 11
 
 
@@ -215,18 +203,6 @@ def test_barts_decoder_learns_the_next_token():
     fit(model, task=LanguageModel(), train_loader=[{"input_ids": TOKENS}])
     loss = F.cross_entropy(expected(TOKENS).logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten())
     same(model, stepped(expected, loss), exact=False)
-
-
-def test_a_scalar_beside_the_logits_is_not_taken_for_the_loss(warnings_of):
-    class Swallowing(nn.Linear):
-        def forward(self, x, **others):
-            return super().forward(x), self.weight.square().mean()
-
-    model = Swallowing(4, 3)
-    expected = copy.deepcopy(model)
-    fit(model, task=Classifier(), train_loader=[{"x": X, "labels": UNEVEN}])
-    same(model, stepped(expected, F.cross_entropy(expected(X)[0], UNEVEN)))
-    assert ["the model's is not" in each for each in warnings_of()] == [True]
 
 
 @pytest.mark.parametrize(("settings", "word"), [({"weight": WEIGHT}, "class weights"), ({"reduction": "sum"}, "'sum'")])

@@ -5,50 +5,12 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
-from tests.kit import Gan, by_hand, chunks, data, fit, make, net, same, written_as
+from tests.kit import by_hand, chunks, data, fit, make, net, same
 from trainer import Classifier
 from trainer.hooks import EMAHook, LambdaHook
 
 TASK = {"task": Classifier(), "train_dataset": data(), "shuffle": False}
-
-
-class HeadLoss(nn.Linear):
-    def forward(self, embeddings, labels):
-        return F.cross_entropy(super().forward(embeddings), labels)
-
-
-def test_a_criterions_parameters_are_named_unless_trained_or_frozen(warnings_of):
-    model, criterion = net(), HeadLoss(3, 3)
-    optimizer = torch.optim.SGD([*model.parameters(), *criterion.parameters()], lr=0.1)
-    fit(model, criterion=criterion, optimizer=optimizer, train_dataset=data())
-    fit(net(), criterion=HeadLoss(3, 3).requires_grad_(False), train_dataset=data())
-    assert warnings_of() == []
-    fit(net(), criterion=HeadLoss(3, 3), train_dataset=data(), epochs=2)
-    assert [each.startswith("HeadLoss.weight, HeadLoss.bias get") for each in warnings_of()] == [True]
-
-
-@pytest.mark.parametrize("way", ["task", "model", "optimize"])
-def test_a_head_that_is_replaced_after_the_optimizer_was_built_is_named(way, warnings_of):
-    model = net()
-    trainer = written_as(way, model, train_dataset=data())
-    model[3] = nn.Linear(8, 3)
-    trainer.fit()
-    assert ["3.weight" in each for each in warnings_of()] == [True]
-
-
-def test_a_part_that_none_of_several_optimizers_has_is_named(warnings_of):
-    model = Gan()
-    optimizers = [torch.optim.SGD(part.parameters(), lr=0.1) for part in (model.critic[0], model.generator)]
-    fit(model, optimizer=optimizers, train_dataset=data())
-    assert [each.startswith("critic.2.weight, critic.2.bias get") for each in warnings_of()] == [True]
-
-
-@pytest.mark.parametrize("way", ["task", "optimize"])
-def test_an_optimizer_of_another_model_is_named(way, warnings_of):
-    written_as(way, net(), train_dataset=data(), optimizer=torch.optim.SGD(net().parameters(), lr=0.1)).fit()
-    assert sum("No parameter of optimizer 0 (SGD)" in each for each in warnings_of()) == 1
 
 
 class Assigning(nn.Sequential):

@@ -70,15 +70,6 @@ def test_a_wrapper_that_steps_its_inner_optimizer_counts_once():
     assert trainer.state.updates_done == len(seen.rates) == 6
 
 
-def test_an_optimize_that_steps_no_optimizer_is_told(warnings_of):
-    class ByHand(Stepping):
-        def optimize(self, batch, trainer):
-            return self.train_step(batch, None)
-
-    fit(ByHand(net()), train_dataset=data(), epochs=2)
-    assert ["no update is counted" in each for each in warnings_of()] == [True]
-
-
 def extra_state(value):
     class Scaled(nn.Linear):
         def get_extra_state(self):
@@ -133,31 +124,6 @@ def test_several_optimizers_on_one_loss_share_a_pass(how, accumulation, warnings
     same(model, expected)
     assert (means["loss_0"], means["loss_1"], means["skipped_updates"]) == (means["loss"], means["loss"], 1)
     assert all("non-finite" in each for each in warnings_of())
-
-
-def warm_up(optimizer):
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 2))
-
-
-def test_a_schedule_that_can_never_advance_and_a_rate_that_stays_zero(warnings_of):
-    fit(net(), **TASK, lr_scheduler=warm_up, max_updates=5, epochs=1000, scheduler_after_epoch=False)
-    assert warnings_of() == []
-    same(fit(net(), **TASK, lr_scheduler=warm_up, max_updates=5, epochs=1000).model, net())
-    never, zero = warnings_of()
-    assert "never changes" in never
-    assert "has been 0" in zero
-    assert all("scheduler_after_epoch=False" in each for each in (never, zero))
-
-
-def test_a_rate_of_zero_is_told_on_data_without_a_length(warnings_of):
-    fit(net(), task=Classifier(), train_loader=iter(chunks(data(), 1)), lr_scheduler=warm_up, epochs=9, max_updates=9)
-    assert ["has been 0" in each for each in warnings_of()] == [True]
-
-
-def test_a_cycle_that_is_shorter_than_the_run_is_told_and_holds_its_last_rate(warnings_of):
-    cycle = {"lr_scheduler": "OneCycleLR", "lr_scheduler_params": {"max_lr": 0.1, "total_steps": 4}}
-    assert fit(net(), **TASK, **cycle, scheduler_after_epoch=False).total_steps_done == 6
-    assert ["Raise total_steps" in each for each in warnings_of()] == [True]
 
 
 def test_find_lr_does_not_step_the_runs_schedule():

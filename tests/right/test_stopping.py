@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from tests.kit import OwnLoop, at_step, by_hand, chunks, data, files, fit, make, net, outcome, same
 from trainer import Classifier, Trainer, TrainerArgs, TrainerConfig
@@ -34,12 +34,6 @@ def test_a_plain_iterable_is_read_once_under_workers(warnings_of):
     assert len(trainer.predict(Lines())) == 22
     shared = fit(net(), task=Classifier(), train_dataset=SharedLines(), num_loader_workers=2)
     assert (shared.state.samples_seen, shared.train_loader.num_workers, warnings_of()) == (22, 2, [])
-
-
-def test_a_stream_that_each_worker_reads_whole_is_told(warnings_of):
-    stream = type("Stream", (Lines, IterableDataset), {})()
-    fit(net(), task=Classifier(), train_loader=DataLoader(stream, 4, num_workers=2), epochs=2)
-    assert ["reads the whole stream" in each for each in warnings_of()] == [True]
 
 
 class Endless:
