@@ -30,8 +30,8 @@ def _setting(default: T, text: str, **limits: Any) -> T:
     A field with a `common_name` leaves a flag whose value does not fit to the script.
     """
     metadata = {"help": text, **limits}
-    if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)  # type: ignore[return-value]
+    if isinstance(default, dict | list):
+        return field(default_factory=type(default), metadata=metadata)  # type: ignore[return-value]
     return field(default=default, metadata=metadata)
 
 
@@ -69,6 +69,7 @@ class TrainerArgs(_Settings):
     dry_run: int | None = _setting(
         None, "Train this many updates, evaluate, save and load, all in a throwaway folder.", least=1, common_name=True
     )
+    accept_changed_data: bool = _setting(False, "For this launch: go on although the data is another.")
 
 
 @dataclass
@@ -158,6 +159,7 @@ class TrainerConfig(_Settings):
     shard_size: int | None = _setting(None, "With hsdp, the processes that share one copy (default: a node).", least=1)
     activation_checkpointing: bool = _setting(False, "Recompute each block's activations in backward.")
     master_weights: bool = _setting(True, "Update trained bf16 parameters through a float32 copy.")
+    restore_skip: list[str] = _setting([], "Patterns of tensors that `restore_path` is meant to leave as they are.")
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:

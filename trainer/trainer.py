@@ -956,7 +956,7 @@ class Trainer:
         push_optimizer: bool = True,
         push_logs: bool = True,
         commit_message: str | None = None,
-        private: bool = False,
+        private: bool = True,
         token: str | None = None,
         subfolder: str | None = None,
         config_filename: str | None = None,
@@ -975,7 +975,7 @@ class Trainer:
             push_optimizer: Whether to send the optimizers' state.
             push_logs: Whether to send the metrics.
             commit_message: In place of the default one.
-            private: Whether a new repository is private.
+            private: Whether a new repository is private. An existing one keeps its visibility.
             token: In place of `HF_TOKEN` or the stored login.
             subfolder: As for `save`.
             config_filename: As for `save`.

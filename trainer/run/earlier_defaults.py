@@ -9,7 +9,7 @@ from trainer.config import TrainerConfig
 MATHS_VERSION = 2
 
 OLD_DEFAULTS = {"mixed_precision": False, "scheduler_after_epoch": True, "on_spike": "warn", "master_weights": False}
-_NEW_FIELDS = ("master_weights",)
+_NEW_FIELDS = ("master_weights", "restore_skip")
 
 
 def _left_at_default(script: Mapping[str, Any]) -> list[str]:
