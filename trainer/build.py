@@ -64,6 +64,7 @@ from trainer.optim.modes import OptimizerModes
 from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.optim.placing import move_state_to_parameters
+from trainer.optim.rates import base_rate
 from trainer.parallel import environment
 from trainer.parallel.blocks import blocks_of, set_recomputing
 from trainer.parallel.fsdp import Fsdp, FsdpAlone
@@ -78,8 +79,10 @@ from trainer.run.commands import Commands
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
 from trainer.run.durations import Durations
+from trainer.run.finished import FinishedRun
 from trainer.run.foreign_methods import refuse_foreign_methods
 from trainer.run.given_rate import RateFlag, SentRate
+from trainer.run.held_modules import HeldModules
 from trainer.run.incidents import Incidents
 from trainer.run.launch import Launch
 from trainer.run.length import RunLength
@@ -147,6 +150,7 @@ class Parts:
         parts = [
             Part(Weights.KEYS, self.model_weights, Scope.LEARNED),
             Part("criteria", self._criterion_weights, Scope.LEARNED),
+            Part("held_modules", self._held_modules, Scope.LEARNED),
             Part(TrainableFlags.KEYS, self._flags, Scope.LEARNED),
             Part(OptimizerState.KEYS, self.optimizer_state, Scope.LEARNED),
             Part("outside_parameters", self._outside_parameters, Scope.LEARNED),
@@ -464,6 +468,19 @@ class Parts:
             step.evaluate = self._generation.after(step.evaluate)
         if self._config.compile and not self.strategy.compiles_blocks:
             self._compile()
+        if self._metrics.has_classes and not (self._config.compile or is_compiled):
+            self._watch_for_sigmoid()
+
+    def _watch_for_sigmoid(self) -> None:
+        """In the steps whose outputs may have no graph."""
+        problem, step = self._labels.problem, self.step
+
+        def is_open() -> bool:
+            return problem.stated.gives_probabilities is None and not self.state.steps_done
+
+        if not self._is_default_step:
+            step.train = problem.sigmoids.over_first_call(step.train, is_open)
+        step.evaluate = step.evaluate and problem.sigmoids.over_first_call(step.evaluate, is_open)
 
     def _preview_labels(self, source: Feed, window: Window) -> None:
         if not self.state.updates_done:
@@ -525,9 +542,9 @@ class Parts:
         """Makes the run folder, unless the run goes on in one."""
         launch, is_main = self.launch, self._processes.is_main
         local = launch.open_folder().local
-        launch.messages.write_to(local)
         if launch.checkpoint_path is None:
-            launch.write_settings()
+            launch.open_log()
+            self._processes.on_main(launch.write_settings)
         has_dashboards = is_main and not launch.is_throwaway
         self.events = EventLog(local)
         self.reporter = Reporter(
@@ -547,7 +564,8 @@ class Parts:
 
     def make_checkpointer(self) -> None:
         config, launch, state = self._config, self.launch, self.state
-        self.optimizer_state = OptimizerState(self.optimization, self.modules, config.lr)
+        may_read_rate = self._has_named_optimizer or not self._has_given_optimizer
+        self.optimizer_state = OptimizerState(self.optimization, self.modules, config.lr, may_read_rate)
         self.sent_rate = SentRate(self.optimization, self.optimizer_state)
         self._outside_parameters = OutsideParameters(self.modules, self.optimization)
         self.guard = Guard(self.optimization, config, self._processes)
@@ -555,6 +573,7 @@ class Parts:
         self.optimizer_modes = OptimizerModes(list(self.optimizers), self.model)
         self._weights = EvaluationWeights(self.model, self.hooks, self.optimizer_modes)
         self.model_weights = Weights(self.model, config)
+        self._held_modules = HeldModules(self.modules, config)
         self._flags = TrainableFlags(self.model)
         self.piece_size = PieceSize()
         self.provenance = Provenance()
@@ -573,7 +592,6 @@ class Parts:
             hooks=self.hooks,
             weights=self._weights,
             optimization=self.optimization,
-            optimizer_state=self.optimizer_state,
             guard=self.guard,
             clock=self.clock,
             detours=self.script,
@@ -616,8 +634,9 @@ class Parts:
             self.is_manual,
             self._has_user_code_in_updates,
         )
+        self.finished = FinishedRun(self.launch, state, self.length, self.control, datasets, self.optimizer_state)
         self.updater = self._updater(
-            self.strategy, hooks, self.guard, oom, self._may_have_requests, self.preflight.judge
+            self.strategy, hooks, self.guard, oom, self._may_have_requests, self._before_stepping
         )
         self.evaluator = Evaluator(
             config,
@@ -646,6 +665,7 @@ class Parts:
             self.script,
             self.durations,
             self._generation,
+            self.launch.has_old_maths,
         )
         self.partial_epoch = PartialEpoch(state, self._target, self.validation, checkpointer, reporter, self._processes)
         self.closing_save = ClosingSave(
@@ -738,6 +758,10 @@ class Parts:
         is_overridden = not self._is_default_step or "optimization_step" in self.overrides.replaced
         return is_overridden or is_wrapped or self.hooks.may_act_on(*events, "before_epoch", "after_epoch")
 
+    def _before_stepping(self, index: int) -> None:
+        self.preflight.judge(index)
+        self.model_weights.keep_thawed()
+
     def _may_have_requests(self) -> bool:
         """Asked just before an optimizer steps: whether there is a request, or user code to come that may make one."""
         if not self._processes.is_distributed:
@@ -752,7 +776,7 @@ class Parts:
         guard: Guard,
         oom: OomPolicy,
         may_have_requests: Callable[[], bool] = lambda: True,
-        preflight: Callable[[int], None] = lambda index: None,
+        before_stepping: Callable[[int], None] = lambda index: None,
     ) -> Updater:
         optimization, overrides, adapter = self.optimization, self.overrides, self.adapter
         state, context, processes = self.state, self.context, strategy.processes
@@ -769,7 +793,7 @@ class Parts:
             state,
             context,
             may_have_requests,
-            preflight,
+            before_stepping,
             always_has_loss,
         )
         style: UpdateStyle
@@ -804,7 +828,7 @@ class Parts:
         """Continue the run, or take the weights that it starts from."""
         launch, args = self.launch, self.launch.args
         self.opening.start_construction()
-        self.optimizer_state.note_groups()
+        self._held_modules.note_base()
         if launch.checkpoint_path is not None:
             self._continue_from(launch.checkpoint_path)
         elif args.restore_path:
@@ -819,7 +843,8 @@ class Parts:
         launch.hold_model_settings()
         if launch.checkpoint_path is None and self._processes.is_distributed:
             self._take_weights_from_main()
-            self._processes.broadcast_tensors(self._outside_parameters.state_dict())
+            held = [each for module in self._held_modules.found().values() for each in module.state_dict().values()]
+            self._processes.broadcast_tensors([*self._outside_parameters.state_dict(), *filter(torch.is_tensor, held)])
             if not self._processes.is_main:  # its own dropout and augmentation
                 rng.seed_all(rng.derive_seed(self._config.training_seed, self._processes.rank), launch.device)
 
@@ -837,12 +862,19 @@ class Parts:
         if base := self.model_weights.base_to_restore(saved, launch.args.restore_path):
             self._restore_weights(base)
         self.model_weights.note_base(base)
+        built_rate = base_rate(self.optimization)
         self.checkpointer.load(saved, path, launch.continues_in_place)
-        launch.report_changes(saved)
-        launch.write_settings()
+        changes = launch.changes_since(saved)
+        for name, (old, new) in changes.items():
+            log.info("Changed on continuing: %s, from %.80r to %.80r.", name, old, new)
+        self.finished.note_changes(changes)
+        if launch.has_new_flag("lr") or "lr" in self.optimizer_state.changed:
+            self.commands.overrule(built_rate, self.optimizer_state.has_other_rate)
         # A kill may have come before a best model's copy.
         if launch.is_branching or storage.split(path)[1].startswith("best_model_"):
             self._processes.on_main(self.store.point_at_best)
+        if launch.is_branching:  # it is whole from here on
+            self._processes.on_main(launch.write_settings)
 
     # Made when they are asked for
 

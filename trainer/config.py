@@ -31,7 +31,7 @@ def _setting(default: T, text: str, **limits: Any) -> T:
     """
     metadata = {"help": text, **limits}
     if isinstance(default, dict | list):
-        return field(default_factory=type(default), metadata=metadata)  # type: ignore[return-value]
+        return field(default_factory=type(default), metadata=metadata)
     return field(default=default, metadata=metadata)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainer import attachments, build
-from trainer.config import TrainerArgs, TrainerConfig
+from trainer.config import TrainerArgs, TrainerConfig, quick_view
 from trainer.coqui.by_hand import Loop, StepResult
 from trainer.coqui.checkpoints import COQUI_RUNS
 from trainer.coqui.overrides import replaceable
@@ -206,6 +206,7 @@ class Trainer:
         self._launch = launch = Launch(args, config, parse_command_line_args, gpu, accelerator, COQUI_RUNS)
         self.args = launch.args
         self.config = launch.config
+        self._quick_config = quick_view(launch.config)
         self.device = launch.device
         self.model: Any = unwrap(model)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -282,6 +283,8 @@ class Trainer:
 
     def fit(self) -> None:
         """Train to the end of the run, from wherever it stands."""
+        if not self.skip_train_epoch:
+            self._parts.finished.refuse_another_job()
         self._parts.opening.close_fit()
         self._run_session.outcome = EpochOutcome.NONE
         with self._run_session.running(whole_run=True):
@@ -432,6 +435,7 @@ class Trainer:
             save = control.agree() or save
         if guard.has_failing_streak:
             self._raise_if_diverged()
+        self._parts.optimizer_state.follow_rate(self._quick_config.lr)
         for observer in self._observers:
             save = observer.at_safe_point() or save
         is_due = self._checkpointer.is_due(steps_before)
@@ -466,6 +470,7 @@ class Trainer:
                 self._evaluate_epoch()
             state.phase = Phase.DONE
             self._hooks.fire("after_epoch")
+            parts.optimizer_state.follow_rate(self.config.lr)
             state.next_epoch()
 
             save = self._run_control.agree()
@@ -520,11 +525,12 @@ class Trainer:
         self._checkpointer.keep_tokenizer(self._preprocessor())
         self._durations.warn_of_idle_ones(self._evaluations.has_data)
         self._durations.start_timing()
-        self._parts.commands.follow_record(self._parts.events.read() if self.is_main else ())
+        self._parts.commands.follow_own_record()
         for observer in self._observers:
             observer.fit_opened()
         if self._run_length.reached_setting() is None:
             step = self.state.steps_done
+            self._launch.write_settings()
             self._launch.record_start(step, None if step else checksum_of_model(self._parts.model))
 
     def _announce_end(self) -> None:
@@ -780,6 +786,7 @@ class Trainer:
         return self._run_control.request_save(self._save_now)
 
     def _save_now(self) -> None:
+        self._launch.open_log()
         with self._launch.messages.attached():
             self._parts.rewinder.settle()
             self._checkpointer.save(wait=True, direct=True)

@@ -138,7 +138,7 @@ def test_a_save_after_going_back_is_where_the_run_continues():
 
 def test_a_file_that_no_longer_fits_changes_nothing():
     trainer = fit(net(), **TASK, save_step=2)
-    trainer.optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
+    trainer.optimizer.param_groups[0]["params"].append(torch.ones(1, requires_grad=True))
     expected = outcome(trainer)
     with pytest.raises(CheckpointError, match="parameter groups"):
         trainer.load_checkpoint("checkpoint_2.pth")

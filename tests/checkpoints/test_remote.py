@@ -8,8 +8,10 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from tests.care.jobs import line, once, regression
 from tests.kit import Noisy, at_step, data, fit, make, net, outcome, same, send
 from trainer import CheckpointError, Classifier
+from trainer.hooks import LambdaHook, RollbackHook
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +45,7 @@ def test_saving_pruning_finding_and_continuing(url):
     filesystem, path = fsspec.core.url_to_fs(continued.output_path)
     filesystem.invalidate_cache()
     names = {name.rpartition("/")[2] for name in filesystem.ls(path, detail=False)}
-    assert {name for name in names if not name.startswith(("events.", "dashboards"))} == {
+    assert {name for name in names if not name.startswith(("events.", "dashboards", ".owner"))} == {
         path.name for path in local.output_path.iterdir()
     }
     assert {name for name in names if name.startswith("checkpoint")} == {"checkpoint_10.pth", "checkpoint_12.pth"}
@@ -126,3 +128,35 @@ def test_what_an_outage_left_behind_is_sent_by_the_next_launch(outage):
     assert (continued.total_steps_done, waiting()) == (14, [])
     continued.fit()
     assert outcome(continued) == outcome(fit(net(0.2), **LONG, train_dataset=Noisy()))
+
+
+def test_a_branch_sees_the_files_that_wait_to_be_sent_and_leaves_them(outage):
+    job = {**LONG, "train_dataset": Noisy()}
+    original = make(
+        net(0.2), **job, output_path=f"memory://{uuid.uuid4().hex}", hooks=outage.between(2), max_updates=14
+    )
+    with pytest.raises(CheckpointError, match="does not answer"):
+        original.fit()
+    outage.is_on = False
+    before = stored(original), waiting()
+    for start in (original.output_path, f"{original.output_path}/checkpoint_14.pth"):
+        branch = make(net(0.2), **job, continue_path=start, branch=True)
+        assert branch.total_steps_done == 14
+        branch.fit()
+        assert outcome(branch) == outcome(fit(net(0.2), **job | {"auto_resume": False}))
+    assert (stored(original), waiting()) == before
+
+
+def test_a_rollback_waits_for_the_store(outage):
+    def train(*hooks, **more):
+        rollback = RollbackHook()
+        spoil = LambdaHook(
+            after_update=lambda t: rollback.rollbacks or t.total_steps_done < 120 or t.model.bias.data.fill_(9)
+        )
+        trainer = fit(line(), **regression(800), lr=0.02, hooks=[rollback, spoil, *hooks], **more)
+        assert rollback.rollbacks == 1
+        return trainer.model
+
+    turns = [once(step, lambda trainer: setattr(outage, "is_on", not outage.is_on)) for step in (110, 170)]
+    same(train(*turns, output_path=f"memory://{uuid.uuid4().hex}"), train())
+    assert outage.refused

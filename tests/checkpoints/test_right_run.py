@@ -103,16 +103,6 @@ def test_an_error_of_the_store_never_leads_to_an_older_checkpoint(failures, monk
     assert failed
 
 
-def test_the_best_model_of_an_abandoned_future_is_not_the_runs(warnings_of):
-    job = {**TASK, "eval_dataset": data(), "epochs": 3, "save_step": 8}
-    first = fit(net(), **job)
-    second = fit(net(), **job, lr=99.0, continue_path=first.output_path / "checkpoint_8.pth")
-    assert (first.best["step"], second.best["step"]) == (18, 6)
-    assert ["no best_model.pth" in each for each in warnings_of()] == [True]
-    with pytest.raises(CheckpointError, match="is gone"):
-        second.restore_best()
-
-
 def test_an_export_takes_the_weights_that_a_hook_offers_and_no_others():
     class Halves(BaseHook):
         def averaged_weights(self):

@@ -105,11 +105,11 @@ def test_what_a_checkpoint_cannot_hold_of_a_schedule_is_named_at_the_start(warni
     assert ["cannot hold other of the schedule" in each for each in warnings_of()] == [True]
 
 
-def test_a_group_that_is_added_later_is_told_at_the_first_save(warnings_of):
+def test_an_added_group_that_no_launch_can_make_again_is_told_at_the_first_save(warnings_of):
     trainer = make(net(), **TASK, save_step=2)
     trainer.optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
     trainer.fit()
-    assert ["will not fit the next launch" in each for each in warnings_of()] == [True]
+    assert ["in no module" in each for each in warnings_of()] == [True]
 
 
 @pytest.mark.parametrize("where", ["before the constructor", "on_init_end", "before fit", "before_fit"])

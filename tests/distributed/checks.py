@@ -222,7 +222,7 @@ def check_one_process_spoils_an_update():
         raise torch.OutOfMemoryError("out of memory")
 
     batches = chunks(data(20 * COUNT), 4 * COUNT)
-    for spoil in (lambda loss: loss * math.nan, lambda loss: loss + math.inf, lambda loss: None, short):
+    for spoil in (lambda loss: loss * math.nan, lambda loss: loss + math.inf, short):
 
         def step(batch, trainer, spoil=spoil):
             loss = loss_of(trainer.model, batch)

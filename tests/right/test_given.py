@@ -113,6 +113,12 @@ def test_a_rate_that_is_derived_from_the_flag_is_left_alone(monkeypatch):
     assert [each["lr"] for each in make(net(), cls=own, **TASK).optimizer.param_groups] == [0.0625, 0.25]
 
 
+def test_so_is_one_that_the_script_has_read_and_scaled(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["x", "--config.lr", "0.5"])
+    model = net()
+    assert make(model, **TASK, lr=0.5, optimizer=two_groups(model, 0.5 / 8)).learning_rates == [0.0625]
+
+
 def test_a_rate_that_a_hook_sets_in_the_config_reaches_the_scripts_optimizer():
     hook = LambdaHook(after_epoch=lambda trainer: setattr(trainer.config, "lr", 0.5))
     model = net()

@@ -239,3 +239,22 @@ def test_a_further_loss_of_the_model_that_a_task_would_leave_out(as_pair):
             return tuple(outputs.values()) if as_pair else outputs
 
     refused(make(Regularised(4, 3), **TASK), "Subclass the task")
+
+
+def test_an_optimizer_that_finds_its_own_rate_is_in_order():
+    from transformers.optimization import Adafactor, AdafactorSchedule
+
+    model = net()
+    fit(
+        model, **TASK, optimizer=(optimizer := Adafactor(model.parameters())), lr_scheduler=AdafactorSchedule(optimizer)
+    )
+    assert not torch.equal(model[0].weight, net()[0].weight)
+
+
+def test_an_index_after_the_labels_is_in_order_beside_an_optional_state():
+    class Recurrent(nn.Linear):
+        def forward(self, x, hidden=None):
+            return super().forward(x)
+
+    job = TASK | {"train_dataset": TensorDataset(*data().tensors, torch.arange(22))}
+    same(fit(copy.deepcopy(model := Recurrent(4, 3)), **job).model, by_hand(model, chunks(data(), 4)), exact=False)

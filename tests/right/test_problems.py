@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from tests.kit import fit, make, outcome, same
+from tests.kit import STILL, fit, make, outcome, same
 from trainer import Classifier, Regressor, SettingError
 
 SAMPLES, CLASSES = 13, 3
@@ -270,3 +270,38 @@ def test_a_models_problem_type_settles_one_hot_labels():
     assert make(model, task=Classifier(), eval_loader=[batch]).evaluate()["loss"] == pytest.approx(
         model(**batch).loss.item()
     )
+
+
+class Squashed(nn.Linear):
+    def forward(self, x):
+        return torch.sigmoid(super().forward(x))
+
+
+@pytest.mark.parametrize("cls", [Squashed, nn.Linear])
+@pytest.mark.parametrize("way", ["evaluation alone", "detached"])
+def test_outputs_without_a_graph_are_told_from_logits_that_lie_between_0_and_1(cls, way):
+    def dice(outputs, labels):
+        shares = outputs if cls is Squashed else outputs.sigmoid()
+        return 1 - (shares * labels).sum() / (shares + labels).sum()
+
+    def step(batch, trainer):
+        return {"loss": dice(outputs := model(batch[0]), batch[1]), "logits": outputs.detach()}
+
+    inputs = torch.linspace(0.05, 0.95, SAMPLES)[:, None]
+    model, dataset = cls(1, 1), TensorDataset(inputs, (inputs > 0.3).float())
+    model.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.tensor([-0.4 * (cls is Squashed)])})
+    if way == "detached":
+        measured = fit(model, train_step=step, train_dataset=dataset, metrics=["accuracy"], lr=STILL).history[0][
+            "train"
+        ]
+    else:
+        measured = make(model, criterion=dice, metrics=["accuracy"]).evaluate(dataset)
+    expected = sk.accuracy_score(inputs > 0.3, model(inputs) > 0.5 * (cls is Squashed))
+    assert measured["accuracy"] == pytest.approx(expected)
+
+
+def test_a_softmax_gives_classes_also_under_a_binary_criterion():
+    model, labels = nn.Sequential(nn.Linear(4, CLASSES), nn.Softmax(1)), torch.arange(SAMPLES) % CLASSES
+    dataset = TensorDataset(inputs := torch.randn(SAMPLES, 4), F.one_hot(labels).float())
+    measured = make(model, criterion=nn.BCELoss(), metrics=["accuracy"]).evaluate(dataset)
+    assert measured["accuracy"] == pytest.approx(sk.accuracy_score(labels, model(inputs).argmax(1)))

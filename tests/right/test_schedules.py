@@ -150,3 +150,11 @@ def test_it_ends_with_the_run_for_an_optimizer_that_steps_less_often(name):
     trainer = fit(RareGenerator(), **job)
     continued = fit(RareGenerator(), **job, continue_path=str(trainer.output_path / "checkpoint_8.pth"))
     assert trainer.learning_rates == continued.learning_rates == pytest.approx([0, 0], abs=1e-12)
+
+
+@pytest.mark.parametrize("flag", ["--config.max_updates=24", "--config.epochs=3"])
+def test_a_short_trial_of_a_schedule_over_the_epochs_counts_epochs(flag, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["x", flag])
+    seen = Recorder()
+    fit(net(), **TASK | {"epochs": 20}, lr_scheduler=lambda each: schedulers.CosineAnnealingLR(each, 20), hooks=[seen])
+    assert (len(seen.rates), len(set(seen.rates))) == (24, 3)

@@ -114,6 +114,18 @@ def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None, 
     return saved
 
 
+def outline(path: storage.Location) -> dict[str, Any]:
+    """A file's plain data, unchecked. Its tensors have no values."""
+    with storage.open_local_copy(path) as file:
+        contents: dict[str, Any] = torch.load(file, map_location="meta", weights_only=True)
+    return contents
+
+
+def shards_of(path: storage.Location) -> str | None:
+    """The name of the folder beside the file that holds its sharded tensors."""
+    return outline(path).get("shards")
+
+
 def verify(path: storage.Location) -> None:
     read(path, with_shards=False, mapped=True)
 

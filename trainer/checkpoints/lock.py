@@ -1,108 +1,155 @@
-"""One live job per local run folder. The system drops the lock when its process dies, however that happens."""
+"""One live job per run folder: a lock on a disk, and a lease at a URL."""
 
+import abc
 import contextlib
 import errno
 import logging
 import os
-import struct
-import sys
+import platform
+import time
+import uuid
 import weakref
 from pathlib import Path
+from typing import Any
 
+from trainer.core import pulse, status, storage
 from trainer.errors import CheckpointError
 
 log = logging.getLogger("trainer")
 
-# The trainers of this process that hold a lock.
-_holders: "weakref.WeakValueDictionary[Path, RunLock]" = weakref.WeakValueDictionary()
+OWNER_FILE = ".owner"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_BEATS_TO_WAIT = 3
+
+# The trainers of this process that hold a folder.
+_holders: "weakref.WeakValueDictionary[tuple[int, str], RunLock]" = weakref.WeakValueDictionary()
 
 
-class RunLock:
-    """The lock on one run folder. At most one trainer, in any process, holds it."""
+class TakenOverError(CheckpointError):
+    """Another job has the run now, so this one must write nothing more to it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder.resolve() / ".lock"
-        self._release: weakref.finalize[[int, Path, int], RunLock] | None = None
+
+class RunLock(abc.ABC):
+    """At most one trainer, in any process, holds it."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
         self.busy = False  # an idle trainer gives way to a newer one, as when a notebook cell is run again
 
     def acquire(self) -> None:
-        holder = _holders.get(self._path)
+        key = (os.getpid(), self._folder)
+        holder = _holders.get(key)
         if holder is self:
             return
         if holder is not None:
             if holder.busy:
                 raise self._in_use()
             holder.release()
-        while self._release is None:
-            try:
-                descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-            except OSError as error:
-                error.strerror = f"{error.strerror}, so the run cannot go on in its folder. Use --branch for a new one"
-                raise
-            try:
-                _lock(descriptor)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    os.close(descriptor)
-                    raise self._in_use() from None
-                log.warning("This file system has no locks (%s): do not start a second job on this run.", error)
-            if self._path.exists() and os.path.samestat(os.fstat(descriptor), self._path.stat()):
-                self._release = weakref.finalize(self, _unlock, descriptor, self._path, os.getpid())
-            else:  # its holder removed the file while we were opening it
-                os.close(descriptor)
-        _holders[self._path] = self
+        self._take()
+        _holders[key] = self
 
     def release(self) -> None:
-        if self._release is not None:
-            self._release()
-            self._release = None
-            _holders.pop(self._path, None)
+        if _holders.get(key := (os.getpid(), self._folder)) is self:
+            del _holders[key]
+            self._give_up()
 
-    def renew(self) -> None:
-        """In a folder that has been made anew."""
-        if self._release is not None:
-            self.release()
-            self.acquire()
+    @abc.abstractmethod
+    def _take(self) -> None: ...
 
-    def forget(self) -> None:
-        """In a forked process, such as a loader's worker, which must not hold the lock after the job has died."""
-        if self._release is not None and (pending := self._release.detach()):
-            os.close(pending[2][0])
-        self._release = None
+    def _give_up(self) -> None:  # noqa: B027 - a lease ends with its heartbeat
+        pass
+
+    def confirm(self) -> None:  # noqa: B027 - only a lease can be lost
+        """Before anything is written."""
 
     def _in_use(self) -> CheckpointError:
         return CheckpointError(
-            f"Another job is running in {self._path.parent} and holds its lock. Stop it first, or use restore_path "
-            "to work with its weights."
+            f"Another job is running in {storage.without_credentials(self._folder)} and holds its lock. Stop it "
+            "first, or use restore_path to work with its weights."
         )
 
 
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
+class LocalLock(RunLock):
+    """The system drops it when its process dies, however that happens. A forked worker does not keep it."""
 
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
+    def __init__(self, folder: str) -> None:
+        super().__init__(os.path.realpath(folder))
+        self._unlock: weakref.finalize[[Any, int], LocalLock] | None = None
 
-        # The other kind is dropped when the process opens the file again, as a copy does.
-        if hasattr(fcntl, "F_OFD_SETLK"):
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
-        else:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def _take(self) -> None:
+        import filelock
+
+        lock = filelock.FileLock(Path(self._folder, ".lock"), thread_local=False, fallback_to_soft=False)
+        try:
+            os.stat(self._folder)  # or filelock would make it anew
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise self._in_use() from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                error.strerror = f"{error.strerror}, so the run cannot go on in its folder. Use --branch for a new one"
+                raise
+            log.warning("This file system has no locks (%s): do not start a second job on this run.", error)
+        self._unlock = weakref.finalize(self, _unlock, lock, os.getpid())
+
+    def _give_up(self) -> None:
+        if self._unlock is not None:
+            self._unlock()
 
 
-def _forget_all() -> None:
-    while _holders:
-        _holders.popitem()[1].forget()
+def _unlock(lock: Any, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            os.remove(lock.lock_file)
+        lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_all)
+class Lease(RunLock):
+    """A store has no locks. A job whose heartbeat goes on keeps others out.
 
+    Two may still begin together, or one may wake from a long freeze. So the last to write its id owns the run.
+    """
 
-def _unlock(descriptor: int, path: Path, owner: int) -> None:
-    with contextlib.suppress(OSError):
-        if os.getpid() == owner:
-            path.unlink()
-    os.close(descriptor)
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        self._id = uuid.uuid4().hex
+        self._earlier_owner = ""
+
+    def _take(self) -> None:
+        if self._has_live_job():
+            raise self._in_use()
+        self._earlier_owner = self._owner()
+
+    def _has_live_job(self) -> bool:
+        """Of one on another machine, only its next heartbeat can tell."""
+        path = storage.join(self._folder, status.STATUS_FILE)
+        note = status.read_note(path)
+        if status.state_of(note) not in ("running", "stalled"):
+            return False
+        if note.get("host") == platform.node():
+            return bool(note.get("pid") != os.getpid())
+        beat = note.get("beat", 0)
+        log.info(
+            "A job on %s may still be running. Waiting up to %g s for its heartbeat.",
+            note.get("host"),
+            _BEATS_TO_WAIT * beat,
+        )
+        end = time.monotonic() + _BEATS_TO_WAIT * beat
+        while (latest := status.read_note(path)) == note and time.monotonic() < end:
+            time.sleep(beat / 10)
+            pulse.beat()
+        return latest != note and status.state_of(latest) in ("running", "stalled")
+
+    def _owner(self) -> str:
+        path = storage.join(self._folder, OWNER_FILE)
+        return storage.read_bytes(path).decode(errors="replace") if storage.is_file(path) else ""
+
+    def confirm(self) -> None:
+        if (owner := self._owner()) == self._id:
+            return
+        if owner not in ("", self._earlier_owner):
+            raise TakenOverError(
+                f"Another job has taken over {storage.without_credentials(self._folder)}, so this one stops, and "
+                "writes nothing more there. Give each job a run_name of its own."
+            )
+        storage.write_bytes(storage.join(self._folder, OWNER_FILE), self._id.encode())

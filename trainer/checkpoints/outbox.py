@@ -44,3 +44,15 @@ class Outbox:
                 self.send(with_logs=True)
             else:
                 storage.remove(self.path)
+
+
+def stored_at(folder: str, name: str) -> str:
+    """Where one of a run's files is. One that still waits to be sent is newer than the store's."""
+    waiting = Outbox(folder).file(name) if storage.is_remote(folder) else None
+    return waiting if waiting and storage.is_file(waiting) else storage.join(folder, name)
+
+
+def all_numbered_files(folder: str) -> list[tuple[int, str]]:
+    """A run's checkpoints and best models, sent or not, newest first."""
+    waiting = numbered_files(Outbox(folder).path) if storage.is_remote(folder) else []
+    return sorted({*numbered_files(folder), *waiting}, reverse=True)

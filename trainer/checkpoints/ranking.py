@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from trainer.checkpoints.format import BEST_FILE
+
 Entry = dict[str, Any]  # name, mode, value, step, epoch and file
 Improves = Callable[[float | None, float | None], bool]
 
@@ -27,6 +29,16 @@ def joined(best: Entry | None, entry: Entry, improves: Improves, places: int) ->
     """The record with an entry that it admits. Of equal values the earlier stays ahead."""
     ranked = [each for each in entries(best) if each["file"] != entry["file"]]
     place = sum(not improves(entry["value"], each["value"]) for each in ranked) if places > 1 else 0
-    first, *others = [*ranked[:place], entry, *ranked[place:]][:places]
+    return _record_of([*ranked[:place], entry, *ranked[place:]][:places])
+
+
+def without_repeat(best: Entry | None, step: int, value: float | None) -> Entry | None:
+    """A run that has gone back may come to the very result that it has kept. That is then saved as any other."""
+    others = [each for each in entries(best) if (each["step"], each["value"], each["file"]) != (step, value, BEST_FILE)]
+    return _record_of(others) if others else None
+
+
+def _record_of(ranked: list[Entry]) -> Entry:
+    first, *others = ranked
     others = [each for each in others if each["file"]]
     return {**first, "runners_up": others} if others else first

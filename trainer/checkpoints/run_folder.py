@@ -12,7 +12,7 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer.checkpoints.lock import RunLock
+from trainer.checkpoints.lock import Lease, LocalLock, RunLock, TakenOverError
 from trainer.checkpoints.outbox import Outbox
 from trainer.core import storage
 from trainer.errors import CheckpointError
@@ -92,7 +92,7 @@ class RunFolder:
         self.path = path
         self.is_remote = storage.is_remote(path)
         self.local = Path(tempfile.mkdtemp(prefix="trainer-run-") if self.is_remote else path)
-        self.lock = RunLock(self.local) if is_main and not self.is_remote else None
+        self.lock: RunLock | None = (Lease if self.is_remote else LocalLock)(path) if is_main else None
         self.outbox = Outbox(path) if is_main and self.is_remote else None
         self._is_main = is_main
         self._is_unreachable = False
@@ -112,13 +112,20 @@ class RunFolder:
         """Lock the folder, clear away what a killed job left half written, and fetch a remote run's logs."""
         if self.lock is not None:
             self.lock.acquire()
+        if self.outbox is not None:
+            self.outbox.send_leftovers()
         for name in storage.names(self.path):
             if storage.PARTIAL.fullmatch(name):
                 storage.remove(self.file(name))
             elif self.is_remote and name in log_files:
                 storage.copy(self.file(name), self.local / name)
 
+    def confirm_owner(self) -> None:
+        if self.lock is not None:
+            self.lock.confirm()
+
     def write_json(self, name: str, data: Any) -> None:
+        self.confirm_owner()
         text = json.dumps(data, indent=4, ensure_ascii=False) + "\n"
         storage.write_bytes(self.file(name), text.encode(errors="backslashreplace"))
 
@@ -130,8 +137,11 @@ class RunFolder:
                 try:
                     stamp = (path.stat().st_size, path.stat().st_mtime_ns)
                     if self._sent.get(path.name) != stamp:
+                        self.confirm_owner()
                         storage.copy(path, self.file(path.name))
                         self._sent[path.name] = stamp
+                except TakenOverError:  # the next save says so
+                    return
                 except Exception as error:
                     if not self._is_unreachable:
                         log.warning("Could not send %s to the store (%s). It is tried again later.", path.name, error)

@@ -3,11 +3,11 @@
 import contextlib
 import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trainer.checkpoints.format import numbered_files
-from trainer.checkpoints.outbox import Outbox
+from trainer.checkpoints.branch import UNFINISHED
+from trainer.checkpoints.outbox import all_numbered_files
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, Stamp, recorded_in, safe_name
 from trainer.core import storage
 
@@ -37,15 +37,27 @@ def runs_named(output_path: storage.Location, run_name: str, stamps: Sequence[St
         if recorded != run_name:
             continue
         launch, step = recorded_in(path, LAUNCH_FILE), _newest_step(path)
-        if launch or stamped is not None or step >= 0:  # an export has a config too
+        is_run = launch or stamped is not None or step >= 0  # an export has a config too
+        if is_run and UNFINISHED not in launch:
             started = launch.get("started") or stamped or 0.0
             found.append(FoundRun(started, stamped is not None, step, path, launch))
     return sorted(found, reverse=True)
 
 
+def branch_with(output_path: storage.Location, marks: Sequence[Mapping[str, Any]]) -> tuple[str, bool] | None:
+    """The newest branch whose `launch.json` has all of one of these marks, and whether it is whole."""
+    found = []
+    for path in (storage.join(output_path, name) for name in storage.names(output_path)):
+        with contextlib.suppress(PermissionError):  # somebody else's
+            launch = recorded_in(path, LAUNCH_FILE)
+            if any(mark.items() <= launch.items() for mark in marks):
+                is_whole = UNFINISHED not in launch and _newest_step(path) >= 0
+                found.append((is_whole, launch.get("started") or 0.0, path))
+    return (max(found)[2], max(found)[0]) if found else None
+
+
 def _newest_step(path: str) -> int:
-    stored = max((step for step, _ in numbered_files(path)), default=-1)
-    return max(stored, Outbox(path).newest_step) if storage.is_remote(path) else stored
+    return max((step for step, _ in all_numbered_files(path)), default=-1)
 
 
 def _time_in(folder_name: str, run_name: str, stamps: Sequence[Stamp]) -> float | None:

@@ -13,7 +13,8 @@ from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints import history, ranking, shards
 from trainer.checkpoints.format import BEST_FILE, FORMAT_VERSION, numbered_files
 from trainer.checkpoints.health import HealthCheck
-from trainer.checkpoints.outbox import Outbox
+from trainer.checkpoints.lock import TakenOverError
+from trainer.checkpoints.outbox import Outbox, stored_at
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.writer import Writer
 from trainer.config import TrainerConfig, quick_view
@@ -52,7 +53,8 @@ class CheckpointStore(Stateful):
         self._last_save = monotonic()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "files": dict(self._own), "non_finite": self._health.by_design}
+        files = {"files": dict(self._own), "protected": sorted(self.protected)}
+        return {"best": self.best, **files, "non_finite": self._health.by_design}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._own = state["best"], dict(state["files"])
@@ -66,8 +68,7 @@ class CheckpointStore(Stateful):
         return path if self._outage or storage.is_file(path) else None
 
     def path_of(self, name: str) -> str:
-        outbox = self._folder.outbox
-        return outbox.file(name) if outbox and storage.is_file(outbox.file(name)) else self._folder.file(name)
+        return stored_at(self._folder.path, name)
 
     def clock_says_save(self) -> bool:
         minutes = self._config.save_minutes
@@ -78,7 +79,7 @@ class CheckpointStore(Stateful):
         self.writer.wait()
         step = state["step"]
         shard_folder = self._processes.broadcast(shards.folder_name(step)) if self._sharded else None
-        earlier_best, replaced_shards = self.best, self._own.get(name)
+        earlier_best = self.best
         self.best = best or self.best
         needed = [*ranking.files(self.best), *self.protected]
         is_best = bool(best and best["file"] == name)
@@ -110,7 +111,7 @@ class CheckpointStore(Stateful):
             except BaseException as error:
                 fail(error)
                 return
-            self._tidy(name, step, prune, replaced_shards, needed)
+            self._tidy(name, step, prune, needed)
             self._finished.append((name, None))
 
         self.writer.start(job)
@@ -124,11 +125,14 @@ class CheckpointStore(Stateful):
                 storage.copy(folder.file(name), folder.file(BEST_FILE))
 
         if (outbox := self._folder.outbox) is None or self._sharded:
+            self._send_waiting()
             write_in(self._folder)
             return
         try:
             self._send_waiting()
             write_in(self._folder)
+        except TakenOverError:
+            raise
         except Exception as error:
             write_in(outbox)
             for path in self._folder.local_logs():
@@ -141,7 +145,17 @@ class CheckpointStore(Stateful):
                 )
             self._outage = error
 
+    def answers(self) -> bool:
+        """Whether the run's files can be read now."""
+        self.writer.wait()
+        try:
+            self._send_waiting()
+        except Exception:  # a store's library has errors of its own
+            return False
+        return True
+
     def _send_waiting(self) -> None:
+        self._folder.confirm_owner()
         if self._outage is not None and self._folder.outbox is not None:
             self._folder.outbox.send()
             self._outage = None
@@ -150,7 +164,10 @@ class CheckpointStore(Stateful):
     def deliver(self) -> None:
         """As the run ends. This machine may be gone soon, so a file that is still waiting is an error."""
         try:
-            self._send_waiting()
+            if self._outage is not None:
+                self._send_waiting()
+        except TakenOverError:
+            raise
         except Exception as error:
             raise CheckpointError(
                 f"The store does not answer ({error}). The last checkpoints are in "
@@ -189,12 +206,10 @@ class CheckpointStore(Stateful):
             self._own = {other: folder for other, folder in self._own.items() if other == name}
         self._has_overflowed = bool(bad)
 
-    def _tidy(self, written: str, step: int, prune: bool, replaced_shards: str | None, needed: list[str]) -> None:
+    def _tidy(self, written: str, step: int, prune: bool, needed: list[str]) -> None:
         kind = written.rpartition("_")[0]
         folder = self._folder if self._outage is None or self._folder.outbox is None else self._folder.outbox
         try:
-            if replaced_shards:
-                storage.remove(folder.file(replaced_shards))
             present = numbered_files(folder.path, kind)
             own = [name for number, name in present if name in self._own and number <= step]
             gone = {name for name in self._own if name.startswith(kind)} - {name for _, name in present}
@@ -208,11 +223,30 @@ class CheckpointStore(Stateful):
                     storage.remove(folder.file(name))
                 return
             for name in [*surplus, *gone]:
-                for each in filter(None, (name, self._own[name])):
-                    storage.remove(folder.file(each))
-                self._own = {other: shard_folder for other, shard_folder in self._own.items() if other != name}
+                storage.remove(folder.file(name))
+                self._disown(name)
+            self._remove_unused_shards()
         except Exception as error:
             log.warning("An old checkpoint could not be removed: %s", error)
+
+    def _disown(self, *names: str) -> None:
+        self._own = {name: shard_folder for name, shard_folder in self._own.items() if name not in names}
+
+    def _remove_unused_shards(self) -> None:
+        """Those of a file that was pruned or replaced, or that a killed job never came to write."""
+        folder = self._folder
+        names = storage.names(folder.path)
+        unused = {name for name in names if shards.FOLDER.fullmatch(name)} - set(self._own.values())
+        steps = {int(name.split("_")[1]) for name in unused}
+        users = [name for step, name in numbered_files(folder.path) if step in steps] if unused else []
+        users += [BEST_FILE] if unused and BEST_FILE in names else []
+        for name in unused - {checkpoint_format.shards_of(folder.file(each)) for each in users}:
+            storage.remove(folder.file(name))
+
+    def forget_best(self) -> None:
+        """For another target. The earlier one's files stay for good."""
+        self._disown(*(name for name in self._own if name.startswith("best_model")))
+        self.best = None
 
     def path_when_written(self, name: str) -> str | None:
         """Wait for the file that has just been started. None if it fails, which `collect` reports."""
@@ -234,6 +268,8 @@ class CheckpointStore(Stateful):
             self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
             if error is None:
                 completed += [self.path_of(name)] if name.startswith("checkpoint") else []
+            elif isinstance(error, TakenOverError):
+                raise error
             elif (insist and not self._finished) or self._failures_in_a_row >= _FAILURES_THAT_END_A_RUN:
                 self._failures_in_a_row = 0
                 raise error
@@ -241,31 +277,42 @@ class CheckpointStore(Stateful):
                 log.error("Saving failed, and training goes on. %s", error)
         return completed
 
+    def best_left_after(self, step: int) -> dict[str, Any] | None:
+        """The record for a run that has gone back. If a later best model has replaced its own, that one stays."""
+        best, path = self.best, self.path_of(BEST_FILE)
+        if not (best and best["file"] and storage.is_file(path)):
+            return best
+        if best["file"] != BEST_FILE and storage.is_file(self.path_of(best["file"])):
+            return best
+        later = checkpoint_format.outline(path).get("keeper", {}).get("best")
+        if not later or later["step"] <= step or (later["name"], later["mode"]) != (best["name"], best["mode"]):
+            return best
+        log.info("The best model stays that of step %d, which has replaced the one up to here.", later["step"])
+        return {**ranking.entries(later)[0], "file": BEST_FILE}
+
     def set_aside_later(self, step: int, log_files: list[str]) -> None:
         """A run that goes on from an earlier step must not be mistaken for its old future, nor destroy it."""
         folder = self._folder
         later = [name for number, name in numbered_files(folder.path) if number > step]
+        if not later:
+            return
+        folder.confirm_owner()
         names = storage.names(folder.path)
-        if later:
-            aside = f"superseded-{datetime.datetime.now():%Y-%m-%d-%H%M%S}"
-            for name in (name for name in log_files if name in names):
-                storage.copy(folder.file(name), folder.file(f"{aside}/{name}"))
-            later += [name for name in names if (match := shards.FOLDER.fullmatch(name)) and int(match[1]) > step]
-            for name in later:
-                storage.move(folder.file(name), folder.file(f"{aside}/{name}"))
-            if any(name.startswith("best_model") for name in later):
-                storage.remove(folder.file(BEST_FILE))  # a copy of one of them
-            self.point_at_best()
-            if self.best and self.best["file"] and not self.best_path:
-                log.warning(
-                    "The best model up to here, of step %s, was replaced by a later one, so there is no best_model.pth "
-                    "until the run improves on it. Set save_all_best to keep each.",
-                    self.best["step"],
-                )
-            log.info("Files from after step %d were moved to %s.", step, aside)
-        for name in names:  # left by a job that was killed before it wrote the file that refers to them
-            if shards.FOLDER.fullmatch(name) and name not in self._own.values() and int(name.split("_")[1]) > step:
-                storage.remove(folder.file(name))
+        stamp = f"superseded-{datetime.datetime.now():%Y-%m-%d-%H%M%S}"
+        earlier = sum(name.startswith(stamp) for name in names)
+        aside = f"{stamp}-{earlier + 1}" if earlier else stamp
+        for name in (name for name in log_files if name in names):
+            storage.copy(folder.file(name), folder.file(f"{aside}/{name}"))
+        keeps_best = BEST_FILE in ranking.files(self.best) and BEST_FILE in names
+        if any(name.startswith("best_model") for name in later) and not keeps_best:
+            storage.remove(folder.file(BEST_FILE))  # a copy of one of them
+        self.point_at_best()
+        still_used = keeps_best and checkpoint_format.shards_of(folder.file(BEST_FILE))
+        later += [name for name in names if (match := shards.FOLDER.fullmatch(name)) and int(match[1]) > step]
+        for name in later:
+            transfer = storage.copy_all if name == still_used else storage.move
+            transfer(folder.file(name), folder.file(f"{aside}/{name}"))
+        log.info("Files from after step %d were moved to %s.", step, aside)
 
     def point_at_best(self) -> None:
         """Make `best_model.pth` the recorded best, after going back to a point at which that was another one."""

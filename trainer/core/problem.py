@@ -8,23 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.core.parts import Stateful
+from trainer.core.sigmoids import SigmoidWatch
 from trainer.errors import SettingError
 
 IGNORED_LABEL = -100
 
-# The operations through which a sigmoid's outputs stay probabilities
-_RESHAPING = (
-    "View",
-    "UnsafeView",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Select",
-    "Permute",
-    "Transpose",
-    "Clamp",
-    "ToCopy",
-)
 _STATE_THE_KIND = "Say which it is: Classifier(multilabel=True) for any number of tags, or False for one class."
 
 
@@ -66,6 +54,7 @@ class Problem(Stateful):
 
     def __init__(self, stated: Stated | None = None) -> None:
         self.stated = stated or Stated()
+        self.sigmoids = SigmoidWatch()
         self._has_tags: bool | None = None  # in labels of the outputs' shape, which are otherwise shares of classes
         self._axis: int | None = None  # of the classes or tags: 1 or -1
         self._ends_in_sigmoid: bool | None = None
@@ -104,7 +93,7 @@ class Problem(Stateful):
             outputs, labels = outputs.flatten(1), labels.flatten(1)
         if outputs.ndim < 2 or any(outputs.shape[axis] == 1 for axis in ([self._axis] if self._axis else [1, -1])):
             return self._binary(outputs, labels, has_tags=False)
-        if not self._are_tags(labels):
+        if self._is_softmax(outputs) or not self._are_tags(labels):
             axis = self._axis or 1
             shares = labels if labels.is_floating_point() else labels.to(outputs.dtype)
             return Arranged(outputs.movedim(axis, 1), shares.movedim(axis, 1))
@@ -134,8 +123,8 @@ class Problem(Stateful):
         return Arranged(outputs.movedim(axis, 1), labels.reshape(outputs.select(axis, 0).shape).long())
 
     def _binary(self, outputs: Tensor, labels: Tensor, has_tags: bool | None) -> Arranged:
-        if self._ends_in_sigmoid is None and not torch.compiler.is_compiling() and outputs.grad_fn is not None:
-            self._ends_in_sigmoid = _comes_from_sigmoid(outputs)
+        if self._ends_in_sigmoid is None and not torch.compiler.is_compiling():
+            self._ends_in_sigmoid = self.sigmoids.has_given(outputs)
         self.check_answers(outputs, labels, self.stated.ignore_index)
         return Arranged(outputs, labels, True, has_tags)
 
@@ -156,6 +145,14 @@ class Problem(Stateful):
             return False
         is_first, self._has_checked_values = not self._has_checked_values, True
         return is_first or labels.is_cpu
+
+    def _is_softmax(self, outputs: Tensor) -> bool:
+        """Its outputs are classes, also under a binary criterion."""
+        if not self.stated.gives_probabilities or self.stated.multilabel is not None:
+            return False
+        if self._has_tags is None and not torch.compiler.is_compiling():
+            self._has_tags = bool(((outputs.sum(1) - 1).abs() > 1e-5).any()) if self.stated.is_binary else None
+        return bool(self.stated.is_binary) and self._has_tags is False
 
     def _are_tags(self, labels: Tensor) -> bool:
         is_binary = self.stated.is_binary
@@ -296,13 +293,6 @@ def _axes_of_shares(labels: Tensor) -> list[int]:
     """Those along which the labels add up to 1."""
     values = labels.float()
     return [axis for axis in (1, -1) if ((values.sum(axis) - 1).abs() < 0.01).all() and (values >= 0).all()]
-
-
-def _comes_from_sigmoid(outputs: Tensor) -> bool:
-    node = outputs.grad_fn
-    while node is not None and node.name().startswith(_RESHAPING):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith("Sigmoid")
 
 
 def _share_equal(labels: Tensor, tokens: Tensor) -> float | None:

@@ -193,6 +193,12 @@ def copy(source: Location, target: Location) -> None:
         write(target, lambda file: shutil.copyfileobj(original, pulse.BeatingFile(file), 1 << 22))
 
 
+def copy_all(source: Location, target: Location) -> None:
+    """The files of a folder."""
+    for name in names(source):
+        copy(join(source, name), join(target, name))
+
+
 def move(source: Location, target: Location) -> None:
     if not is_remote(source):
         os.renames(normalise(source), normalise(target))

@@ -28,7 +28,7 @@ class Labels:
         parameters = [each for each in inspect.signature(model.forward).parameters.values() if each.name in names]
         self.required_inputs = [each.name for each in parameters if each.default is each.empty]
         self._inputs = len(self.required_inputs) or 1
-        self._takes_more_tensors = any(each.default is None for each in parameters[self._inputs :])
+        self._optional_inputs = [each.name for each in parameters[self._inputs :] if each.default is None]
         self._model = model
         self._task = task
         self._task_comes_first = task is not None and getattr(task.labels, "__func__", None) not in (
@@ -58,6 +58,8 @@ class Labels:
             stated = stated._replace(is_shifted=model_kinds.is_encoder_decoder(model))
         if stated.is_shifted is None and model_kinds.predicts_in_place(model):
             stated = stated._replace(is_shifted=True)
+        if model_kinds.predicts_in_place(model):
+            stated = stated._replace(class_axis=-1)
         self.problem.stated = stated
         self._lend_problem()
 
@@ -110,7 +112,8 @@ class Labels:
             return
         spans_inputs = labels.ndim > 1 and labels.shape == batch[0].shape[: labels.ndim]
         is_like_mask = spans_inputs and labels.ndim < 4 and bool(((labels == 0) | (labels == 1)).all())
-        if is_like_mask or self._takes_more_tensors:
+        may_be_input = any(labels.ndim > 1 or "mask" in name or "len" in name for name in self._optional_inputs)
+        if is_like_mask or may_be_input:
             raise SettingError(
                 f"The batch is a tuple of {len(batch)}. The model would get its first {self._inputs}, the next would "
                 "be taken for the labels, and nothing would read the rest. Make each sample a dict, with the names of "

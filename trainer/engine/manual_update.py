@@ -171,7 +171,7 @@ class ManualUpdate(UpdateStyle):
             self._stepped.append(index)
             return
         if not optimization.gradients(index):
-            self._optimizer_step.preflight(index)
+            self._optimizer_step.before_stepping(index)
             return
         self._context.optimizer_idx = index
         self._optimizer_step.announce(index)
@@ -186,7 +186,7 @@ class ManualUpdate(UpdateStyle):
         self._bad_loss |= self._guard.saw_bad_loss
         self._attempt.verdicts.append(verdict)
         if verdict is Verdict.APPLIED:
-            self._optimizer_step.preflight(index)
+            self._optimizer_step.before_stepping(index)
             optimization.clip(index, norm_is_fresh=self._guard.is_on)
             self._stepped.append(index)
         else:

@@ -30,7 +30,7 @@ class OptimizerStep:
         state: RunState,
         context: StepContext,
         may_have_requests: Callable[[], bool],
-        preflight: Callable[[int], None],
+        before_stepping: Callable[[int], None],
         always_has_loss: bool,
     ) -> None:
         self._optimization = optimization
@@ -41,7 +41,7 @@ class OptimizerStep:
         self._state = state
         self._context = context
         self._may_have_requests = may_have_requests  # whether the coming boundary needs a message of its own
-        self.preflight = preflight  # may refuse the job, just before an optimizer steps
+        self.before_stepping = before_stepping  # it may refuse the job
         self._always_has_loss = always_has_loss
 
     def run(self, index: int, attempt: Attempt, apply: Callable[[], object], by_user: bool = False) -> Verdict:
@@ -63,7 +63,7 @@ class OptimizerStep:
         verdict = self._guard.judge(index, losses, attempt.buffers, step, votes, self._reducer.news)
         attempt.was_split = self._guard.anyone_split
         if verdict is Verdict.APPLIED:
-            self.preflight(index)
+            self.before_stepping(index)
             optimization.clip(index, norm_is_fresh=self._guard.is_on)
             positions = optimization.positions() if by_user else None
             with optimization.master_weights.in_steps_of(optimization.optimizers[index]):

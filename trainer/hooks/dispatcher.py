@@ -186,7 +186,8 @@ class Dispatcher(Stateful):
             self.is_on_main_only = alone
 
     def ends_run(self) -> bool:
-        answers = [hook.ends_run(self._trainer) for hook in self._enders]  # ask them all
+        ready = (hook for hook in self._enders if not (self._awaits_fit and _own(hook, "before_fit")))
+        answers = [hook.ends_run(self._trainer) for hook in ready]  # ask them all
         return any(answers)
 
     def averaged_weights(self) -> Mapping[str, torch.Tensor] | None:

@@ -14,12 +14,17 @@ Layout = list[list[tuple[str | None, list[int] | None]]]  # by group: each param
 _SHAPED_LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 
-def layouts_of(optimizers: Sequence[Any], modules: Sequence[nn.Module]) -> list[Layout]:
-    names = {
-        id(parameter): f"criterion {place}.{name}" if place else name
+def parameters_by_name(modules: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
+    """`modules` are the model, then the criteria."""
+    return {
+        f"criterion {place}.{name}" if place else name: parameter
         for place, module in enumerate(modules)
         for name, parameter in plain_parameters(module).items()
     }
+
+
+def layouts_of(optimizers: Sequence[Any], modules: Sequence[nn.Module]) -> list[Layout]:
+    names = {id(parameter): name for name, parameter in parameters_by_name(modules).items()}
 
     def describe(parameter: torch.Tensor) -> tuple[str | None, list[int] | None]:
         return names.get(id(parameter)), None if nn.parameter.is_lazy(parameter) else list(parameter.shape)

@@ -16,15 +16,17 @@ from trainer.core.parts import Stateful
 from trainer.core.serialization import is_storable
 from trainer.core.weights import is_sharded, laid_out_like
 from trainer.errors import CheckpointError
-from trainer.optim import matching
+from trainer.optim import added_groups, matching
 from trainer.optim.nested import NestedState, storable_state
 from trainer.optim.optimization import Optimization
 from trainer.optim.rates import base_rate, change_rate
+from trainer.optim.units import LENGTHS
 from trainer.settings.values import merge
 
 log = logging.getLogger("trainer")
 
 _RESTART_HINT = "Change it back, or use restore_path to start a new run from the weights."
+_FOLLOWING = {"initial_lr", "base_lrs", "fused", "foreach", *LENGTHS}  # from another setting, or from the device
 
 
 class OptimizerState(Stateful):
@@ -32,7 +34,12 @@ class OptimizerState(Stateful):
 
     KEYS = ("optimizer", "scheduler", "scaler", "optimization")
 
-    def __init__(self, optimization: Optimization, modules: list[nn.Module], lr_setting: float | list[float]) -> None:
+    def __init__(
+        self, optimization: Optimization, modules: list[nn.Module], lr_setting: float | list[float], may_read_it: bool
+    ) -> None:
+        """Unless the optimizers `may_read_it`, the next launch builds them at one rate, whatever `config.lr` is."""
+        self._may_read_setting = may_read_it
+        self.changed: list[str] = []  # the arguments that differ from those of the loaded state
         self._modules = modules
         self._notices = Notices()
         self._lr_setting = copy.copy(lr_setting)
@@ -51,7 +58,6 @@ class OptimizerState(Stateful):
     def _note_as_built(self) -> None:
         """What differs from the checkpoint's own note is what the user has changed."""
         optimization = self._optimization
-        self.note_groups()
         self._nested = [NestedState(each.scheduler) for each in optimization.schedules]
         if unsaved := [path for each in self._nested for path in each.unsaved]:
             self._notices.warn(
@@ -66,21 +72,13 @@ class OptimizerState(Stateful):
             "scheduler_states": copy.deepcopy(self._scheduler_states()),
         }
 
-    def note_groups(self) -> None:
-        """These are the groups that the next launch will have when it loads."""
-        self._groups_at_start = [len(each.param_groups) for each in self._optimization.optimizers]
-
-    def warn_of_added_groups(self) -> None:
-        if [len(each.param_groups) for each in self._optimization.optimizers] != self._groups_at_start:
-            self._notices.warn(
-                "An optimizer has got a parameter group since the trainer was built, so this run's checkpoints will "
-                "not fit the next launch. Create all groups before the trainer, and freeze with requires_grad."
-            )
-
     def follow_rate(self, lr_setting: float | list[float]) -> None:
         """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
+        if lr_setting == self._lr_setting:
+            return
         before, self._lr_setting = self._lr_setting, copy.copy(lr_setting)
-        if lr_setting == before:
+        if not self._may_read_setting:
+            self.set_rate(lr_setting)
             return
         saved, self._as_built = self.state_dict(), copy.deepcopy(self._as_built)
         built_from_it = [group for groups in self._as_built["groups"] for group in groups if group.get("lr") == before]
@@ -94,6 +92,11 @@ class OptimizerState(Stateful):
         else:
             self.set_rate(lr_setting)
 
+    @property
+    def has_other_rate(self) -> bool:
+        """Than the optimizers were built with, as after one was sent."""
+        return self._rate_factor != 1
+
     def set_rate(self, rate: float | list[float]) -> None:
         """A `config.lr` that is changed later replaces it."""
         before = base_rate(self._optimization)
@@ -105,13 +108,19 @@ class OptimizerState(Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         optimization = self._optimization
+        layouts = matching.layouts_of(optimization.optimizers, self._modules)
+        if any(added_groups.lack_names(*pair) for pair in zip(layouts, self._as_built["groups"], strict=True)):
+            self._notices.warn(
+                "An optimizer has got a parameter group with a tensor that is in no module, so the next launch cannot "
+                "make it again and will not continue. Make the tensor a parameter of the model."
+            )
         return {
             "optimizer": [each.state_dict() for each in optimization.optimizers],
             "scheduler": self._scheduler_states(),
             "scaler": optimization.scaler.state_dict() if optimization.scaler else None,
             "optimization": {
                 "as_built": self._as_built,
-                "parameters": matching.layouts_of(optimization.optimizers, self._modules),
+                "parameters": layouts,
                 "nested": [each.state_dict() for each in self._nested],
                 "planned": [each.planned for each in optimization.schedules],
                 "paces": [(each.unit, each.follows_run) for each in optimization.schedules],
@@ -136,6 +145,12 @@ class OptimizerState(Stateful):
                     f"and the saved state fits only the former. {_RESTART_HINT}"
                 )
         self._rate_factor = (own or {}).get("rate_factor", 1.0)
+        self.changed = _changed_settings(earlier, self._as_built) if earlier else []
+        for index, layout in enumerate((own or {}).get("parameters", ())):
+            counts = len((earlier or self._as_built)["groups"][index]), len(self._as_built["groups"][index])
+            if counts[0] == counts[1]:
+                with _refused_unless_it_fits():
+                    added_groups.follow(optimization.optimizers[index], counts[0], layout, self._modules)
         layouts = matching.layouts_of(optimization.optimizers, self._modules)
         saved_order: list[torch.Tensor] = []
         for index, state in enumerate(saved["optimizer"]):
@@ -200,6 +215,16 @@ class OptimizerState(Stateful):
             schedule.recompute_rate()
 
 
+def _changed_settings(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A schedule's rates follow the optimizer's, and its length may follow the run's."""
+    pairs = [
+        pair for groups in zip(earlier["groups"], now["groups"], strict=False) for pair in zip(*groups, strict=False)
+    ]
+    pairs += zip(earlier["scheduler_states"], now["scheduler_states"], strict=False)
+    names = (name for before, own in pairs for name in own if name in before and repr(before[name]) != repr(own[name]))
+    return sorted({name for name in names if not name.startswith("_")} - _FOLLOWING)
+
+
 def _families(names: list[str]) -> list[str]:
     """A run may go on from the stable phase of one of these with the other."""
     return ["WarmupStableDecay" if name == "WarmupConstant" else name for name in names]
@@ -211,8 +236,7 @@ def _refused_unless_it_fits() -> Iterator[None]:
         yield
     except (ValueError, KeyError) as error:
         raise CheckpointError(
-            f"The saved optimizer does not fit this run's parameter groups ({error}). Create all groups before "
-            f"the trainer, and freeze with requires_grad. {_RESTART_HINT}"
+            f"The saved optimizer does not fit this run's parameter groups ({error}). {_RESTART_HINT}"
         ) from error
 
 

@@ -13,7 +13,7 @@ log = logging.getLogger("trainer")
 
 COUNTING_UPDATES = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, WarmupLinear)
 _LIBRARIES_COUNTING_UPDATES = ("transformers", "diffusers")
-_LENGTHS = ("T_max", "total_iters", "total_steps", "num_training_steps", "max_steps")
+LENGTHS = ("T_max", "total_iters", "total_steps", "num_training_steps", "max_steps")
 _REMEDY = "Set scheduler_after_epoch=False if it counts updates, or True if it counts epochs."
 
 
@@ -47,7 +47,7 @@ def own_length(scheduler: Any) -> float | None:
     """The steps that it was built to span. A warm-up is part of a length, but none by itself."""
     total, has_end = 0.0, False
     for part in with_inner(scheduler):
-        lengths = (getattr(part, name, None) for name in _LENGTHS)
+        lengths = (getattr(part, name, None) for name in LENGTHS)
         length = next((each for each in lengths if isinstance(each, int | float)), 0)
         total += length
         has_end |= length > _warm_up_of(part) and not isinstance(part, lr_scheduler.ConstantLR)

@@ -22,7 +22,6 @@ from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.optim.guard import Guard
 from trainer.optim.optimization import Optimization
-from trainer.optim.optimizer_state import OptimizerState
 from trainer.parallel.strategy import Feature, Strategy
 from trainer.run.activity import Activity, ActivityClock
 from trainer.run.detours import Detours
@@ -58,7 +57,6 @@ class Checkpointer:
         hooks: Dispatcher,
         weights: EvaluationWeights,
         optimization: Optimization,
-        optimizer_state: OptimizerState,
         guard: Guard,
         clock: ActivityClock,
         detours: Detours,
@@ -80,7 +78,6 @@ class Checkpointer:
         self._hooks = hooks
         self._weights = weights
         self._optimization = optimization
-        self._optimizer_state = optimizer_state
         self._guard = guard
         self._clock = clock
         self._detours = detours
@@ -220,6 +217,8 @@ class Checkpointer:
                 self._write_best(score, for_good)
 
         with self._clock.doing(Activity.SAVING):
+            if BEST_FILE in ranking.files(store.best):
+                store.best = ranking.without_repeat(store.best, state.steps_done, value)
             is_in_time = state.steps_done >= self._config.save_best_after
             is_better = is_in_time and self._processes.on_main(lambda: improves(value))
             if may_write := is_better or (is_in_time and detours.may_revise_best):
@@ -262,10 +261,9 @@ class Checkpointer:
         return self._hooks.on_main_only() if is_alone else contextlib.nullcontext()
 
     def _write(self, name: str, contents: dict[str, Any], prune: bool, best: dict[str, Any] | None = None) -> None:
-        self._optimizer_state.warn_of_added_groups()
         try:
             self._launch.check_folder()
-            self._launch.write_config()
+            self._launch.write_settings()
         except Exception as error:  # a store's library has errors of its own
             log.warning("The changed config could not be written: %s", error)
         # While updates fail, the weights may be the cause, and the older files the only good ones.
@@ -308,6 +306,7 @@ class Checkpointer:
         self._table.load_shared_state(_as_trained(saved))
         if saved.get("inexact"):
             log.warning("This file was saved in mid-step or mid-evaluation, so the run does not go on exactly.")
+        place_in_file = self._place()
         if self._state.phase == Phase.DONE:
             self._state.next_epoch()
         if not in_its_folder:
@@ -315,15 +314,21 @@ class Checkpointer:
         best = self.store.best
         if best and (best["name"], best["mode"]) != (self._target.name, self._target.mode):
             log.warning("The target has changed, so the best %s so far no longer counts.", best["name"])
-            self.store.best = None
+            self.store.forget_best()
+        elif in_its_folder:
+            self.store.best = self._processes.on_main(lambda: self.store.best_left_after(self._state.steps_done))
         if "processes" in saved:
             self._report_changes(saved)
             self._table.load_rank_state(saved["processes"])
         is_own_checkpoint = in_its_folder and storage.split(path)[1].startswith("checkpoint_")  # and no best model
-        self._saved_at = self._place() if is_own_checkpoint else (None,)
+        self._saved_at = place_in_file if is_own_checkpoint else (None,)
         self._loaded_at = self._place()
         self._gathered = None
         self.last_checkpoint = path
+
+    def store_answers(self) -> bool:
+        self.announce(wait=True)
+        return not self._folder.is_remote or self._processes.on_main(self.store.answers)
 
     def read_own(self, path: str) -> dict[str, Any]:
         """One of the run's own files, once those that are being written are complete."""
@@ -337,9 +342,12 @@ class Checkpointer:
     def reload(self, saved: dict[str, Any], path: str) -> None:
         """Load into a run that has already moved. A file that does not fit changes nothing."""
         before = serialization.copied(self._table.shared_state())
+        groups = [list(each.param_groups) for each in self._optimization.optimizers]
         try:
             self._table.load_shared_state(_as_trained(saved))
         finally:
+            for optimizer, own in zip(self._optimization.optimizers, groups, strict=True):
+                optimizer.param_groups[:] = own  # one that was added may have tensors without a name
             self._table.load_shared_state(before)
         self._table.reset()
         self.load(saved, path, in_its_folder=True)

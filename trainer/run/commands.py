@@ -23,7 +23,7 @@ class Commands:
     """The main process reads them. A rate is recorded first, and applied from the record before that step's update.
 
     So a stretch that is run again, after a kill or in a replay, gets it at the same step. A rollback drops the later
-    ones, since they may be what it undoes.
+    ones, since they may be what it undoes. So does a launch that gives a new rate.
     """
 
     def __init__(
@@ -47,17 +47,36 @@ class Commands:
         self._waiting: list[str] = []
         self._done: set[str] = set()  # also those whose file could not be removed
         self._rates: list[tuple[int, float]] = []  # each with its step
+        self._overruling: tuple[float, bool] | None = None
+
+    def overrule(self, rate: float, has_sent_rate: bool) -> None:
+        """This launch gives a new rate. It is recorded as the run goes on, if any that was sent stands against it."""
+        self._overruling = (rate, has_sent_rate) if self._optimizers == 1 else None
+
+    def follow_own_record(self) -> None:
+        is_main, step = self._processes.is_main, self._state.steps_done
+        self.follow_record(self._events.read() if is_main else ())
+        if self._overruling is None:
+            return
+        (rate, has_sent_rate), self._overruling = self._overruling, None
+        if has_sent_rate or any(sent_at >= step for sent_at, _ in self._rates):
+            if is_main:
+                detail = f"lr={rate:g} at the launch, in place of the rates that were sent"
+                self._events.add(
+                    step, "command", id=f"lr={rate}", command="lr", value=rate, to_step=step, detail=detail
+                )
+            self.follow_record(self._events.read() if is_main else ())
 
     def follow_record(self, events: Iterable[Event]) -> None:
         """`events` are the main process's."""
         self._rates, self._done = [], set()
         for event in self._processes.broadcast([each for each in events if each["kind"] in ("command", "rollback")]):
-            if event["kind"] == "rollback":
-                self.drop_rates_from(event.get("to_step", 0))
-            else:
+            if "to_step" in event:
+                self.drop_rates_from(event["to_step"])
+            if event["kind"] == "command":
                 self._done.add(event.get("id", ""))
-                if event.get("command") == "lr":
-                    self._rates.append((event["step"], event["value"]))
+            if event.get("command") == "lr":
+                self._rates.append((event["step"], event["value"]))
 
     def drop_rates_from(self, step: int) -> None:
         self._rates = [each for each in self._rates if each[0] < step]

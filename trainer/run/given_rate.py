@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from trainer.config import TrainerConfig
 from trainer.core import rng
 from trainer.core.one_or_many import OneOrMany
 from trainer.data.window import Window
@@ -34,9 +35,10 @@ class RateFlag:
             return optimizers
         rate, built = config.lr, base_rates(optimizers)
         has_it = all(each in built for each in (rate if isinstance(rate, list) else [rate]))
+        if is_ready_made:  # a script that has read the flag itself has it in its config, and may have scaled it
+            has_read_it = launch.scripts_config["lr"] == rate and (has_it or rate != TrainerConfig.lr)
+            self._is_unread = not has_read_it
         if is_ready_made or has_it:
-            is_the_scripts_own = not is_ready_made or launch.scripts_config["lr"] == rate
-            self._is_unread = not (has_it and is_the_scripts_own)
             return optimizers
         config.lr = [2 * each + 1 for each in rate] if isinstance(rate, list) else 2 * rate + 1
         try:

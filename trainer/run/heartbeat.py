@@ -21,7 +21,7 @@ class Heartbeat:
     def __init__(
         self, folder: RunFolder, state: RunState, length: RunLength, reporter: Reporter, store: CheckpointStore
     ) -> None:
-        self._path = folder.file(STATUS_FILE)
+        self._folder = folder
         self._state = state
         self._length = length
         self._reporter = reporter
@@ -43,7 +43,8 @@ class Heartbeat:
             "best": best and {key: best[key] for key in ("name", "value", "step")},
             "beat": self.seconds_between,
         }
-        write_note(self._path, note | self._process | more)
+        self._folder.confirm_owner()
+        write_note(self._folder.file(STATUS_FILE), note | self._process | more)
 
     def _pace(self) -> dict[str, float | None]:
         """By the clock on the wall, so that evaluations and saves count."""

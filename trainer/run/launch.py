@@ -11,10 +11,13 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, NamedTuple, cast
 
 from trainer.checkpoints import branch, provenance, run_folder, search
 from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints.branch import UNFINISHED
+from trainer.checkpoints.outbox import all_numbered_files, stored_at
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
@@ -52,16 +55,17 @@ class _Start(NamedTuple):
     """What a launch has found to go on from."""
 
     folder: str | None = None  # in which it goes on
+    original: str | None = None  # the run folder from which it branches
     checkpoint: str | None = None
     stored_config: Any = None
     last_launch: Any = None
-    is_branching: bool = False
+    checkpoints_config: Any = None
 
 
 class Launch:
     """Owns the settled settings, the processes and the run folder. It makes no folder until asked to."""
 
-    _BRANCH_KEYS = ("branched_from", "branch_settings")
+    _BRANCH_KEYS = ("branched_from", "way_to_origin", "branch_settings")
 
     def __init__(
         self,
@@ -92,6 +96,7 @@ class Launch:
         flags.apply_flags(self.args, self._args_flags)
         flags.apply_flags(self.config, self._config_flags)
         self._check()
+        self._flags = self._flag_values(as_data(self.config))
         self.order = Order.from_environment()
         self.dry_run = self._own_argument("dry_run") if self.order is None else None
         self._accelerator = accelerator
@@ -99,16 +104,20 @@ class Launch:
         self.device = environment.choose_device(self.config, gpu, accelerator)
         self.processes = Processes.join(self.device, self.config.distributed_backend)
         self.messages = Messages(self.processes.is_main)
+        self._has_log = False
         self.folder: RunFolder | None = None
         self.continues_in_place = False  # in the folder of an earlier launch
-        self.is_branching = False  # into a new folder, from that of an earlier launch
+        self._original: str | None = None  # the run folder from which it branches
         self._origin: dict[str, Any] = {"started": time.time(), **dict.fromkeys(self._BRANCH_KEYS)}  # of the run
         self._maths: int | None = earlier_defaults.MATHS_VERSION
+        self._repeated_flags: set[str] = set()  # which the run's last launch had too
+        self._set_in_run: set[str] = set()  # the settings that a hook or the script has changed on a live trainer
         self._had_epochs: bool | None = None  # `has_epochs`, at the last launch of the same script
         self.replaced_rate: float | None = None  # the script's own, where `--config.lr` has taken its place
         self.log_files: list[str] = []
         self.checkpoint_path: str | None = None
         self._saved: dict[str, Any] | None = None
+        self._settled_config: dict[str, Any] | None = None  # of a continued run, before any of its code has run
         self._written_config: dict[str, Any] | None = None
         self._model_settings: dict[str, Any] = {}
 
@@ -127,6 +136,10 @@ class Launch:
         return self.order is not None or self.dry_run is not None
 
     @property
+    def is_branching(self) -> bool:
+        return self._original is not None
+
+    @property
     def has_old_maths(self) -> bool:
         """Whether the run was begun by an earlier release or another trainer, which decided some things otherwise."""
         return self._maths is None
@@ -137,6 +150,12 @@ class Launch:
         if self._had_epochs is not None and self.config.epochs == TrainerConfig.epochs:
             return self._had_epochs
         return self.config.epochs is not TrainerConfig.epochs
+
+    @property
+    def stated_epochs(self) -> set[int]:
+        """The script's, and those of a flag. Another limit or the flag may cut a run short of the script's."""
+        stated = (self.scripts_config["epochs"], self.config.epochs)
+        return {each for each in stated if each is not TrainerConfig.epochs}
 
     def accelerator(self) -> Any:
         """The one that was given, or else one that is made on first use."""
@@ -171,85 +190,120 @@ class Launch:
         from_flag = "output_path" in self._config_flags
         self._output_path = self.config.output_path if output_path is None or from_flag else output_path
         self._given_output_path = self._output_path
+        self._has_output_path = from_flag or output_path is not None or self._output_path != TrainerConfig.output_path
         if self.order is not None:
             self._output_path = self.order.folder
         elif self.dry_run and self.processes.is_main:
             self._output_path = tempfile.mkdtemp(prefix="trainer-dry-run-")
             weakref.finalize(self, run_folder.remove_own, self._output_path, os.getpid())
         self.log_files = log_files
-        path, self.checkpoint_path, stored, earlier, self.is_branching = self.processes.on_main(self._search)
-        if path is not None and self.folder is None:
-            self.folder = RunFolder(path, is_main=False)
-        self.continues_in_place = path is not None
-        if path is not None and self.checkpoint_path is not None:
-            self._origin = {key: (earlier or {}).get(key) for key in self._origin}
-        elif self._wants_branch and self.checkpoint_path is not None:
+        start = self.processes.on_main(self._search)
+        self.checkpoint_path, self._original = start.checkpoint, start.original
+        if start.folder is not None and self.folder is None:
+            self.folder = RunFolder(start.folder, is_main=False)
+        self.continues_in_place = start.folder is not None and not self.is_branching
+        if self.is_branching and not self.is_throwaway:
             self._origin |= self._as_branch()
-        if self.checkpoint_path is not None:
-            self._merge(stored, earlier)
+        elif start.checkpoint is not None and self.continues_in_place:
+            self._origin = {key: (start.last_launch or {}).get(key) for key in self._origin}
+        elif start.checkpoint is not None and self._wants_branch:  # from a single file
+            self._origin |= self._as_branch()
+        if start.checkpoint is not None:
+            self._merge(start.stored_config, start.last_launch, start.checkpoints_config)
         if self.order is not None and self.order.run:
             self._adopt(self.order)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
         self._check()
+        self._settled_config = as_data(self.config)
 
     @property
     def _wants_branch(self) -> bool:
         return bool(self._own_argument("branch"))
 
+    def _lies_elsewhere(self, start: str) -> bool:
+        """Whether it is the file of a run outside the `output_path` that the user gave. A run folder never is."""
+        folder = storage.split(start)[0]
+        if not (self._has_output_path and _run_folder_of(start)):
+            return False
+        inner, outer = (
+            each if storage.is_remote(each) else os.path.realpath(each)
+            for each in (folder, storage.normalise(self._output_path))
+        )
+        return not PurePath(inner).is_relative_to(outer)
+
     def _as_branch(self, in_old_terms: bool = False) -> dict[str, Any]:
         """What tells this command's branch from others. Ask before the run's stored settings are merged in."""
-        start = storage.without_credentials(storage.normalise(self.args.continue_path))
+        start, here = (storage.normalise(each) for each in (self.args.continue_path, self._output_path))
+        way = None if storage.is_remote(start) or storage.is_remote(here) else _way_to(start, here)
         settings = {name: value for name, value in as_data(self.config).items() if name not in _OF_THIS_LAUNCH}
         settings = earlier_defaults.in_old_terms(settings) if in_old_terms else settings
         text = json.dumps([settings, self.args.grad_accum_steps], sort_keys=True)
-        return dict(zip(self._BRANCH_KEYS, (start, zlib.crc32(text.encode())), strict=True))
+        values = (storage.without_credentials(start), way, zlib.crc32(text.encode()))
+        return dict(zip(self._BRANCH_KEYS, values, strict=True))
+
+    def _own_branch(self) -> tuple[str, bool] | None:
+        """The one that the same command has made before, and whether it is whole. The project may have moved since."""
+        marks = [
+            {name: own[name], "branch_settings": own["branch_settings"], **self._trial_settings()}
+            for own in (self._as_branch(), self._as_branch(in_old_terms=True))
+            for name in ("branched_from", "way_to_origin")
+            if own[name]
+        ]
+        return search.branch_with(self._output_path, marks)
 
     def _search(self) -> _Start:
         start, is_branching = self._starting_point()
         if not start:
             return _Start()
-        is_file = storage.is_file(start)
+        folder, name = storage.split(start)
+        is_file = storage.is_file(stored_at(folder, name))
         path = _run_folder_of(start) if is_file else start
+        if UNFINISHED in run_folder.recorded_in(folder if is_file else start, LAUNCH_FILE):
+            raise CheckpointError(
+                f"{storage.without_credentials(start)} is of a branch whose job was killed while it copied its files. "
+                "Run the command that made it again."
+            )
         if path is not None and not is_branching and (is_file or storage.is_folder(path)):
             self.folder = RunFolder(path, is_main=True)
-            if self.folder.outbox is not None:
-                self.folder.outbox.send_leftovers()
-        candidates = [start]
+            self.folder.take_over(self.log_files)
+        candidates = [stored_at(folder, name)]
         if not is_file:
-            candidates = [storage.join(start, name) for _, name in checkpoint_format.numbered_files(start)]
+            candidates = [stored_at(start, name) for _, name in all_numbered_files(start)]
             if not candidates and self.args.continue_path and start == storage.normalise(self.args.continue_path):
                 candidates = [checkpoint_format.locate(start)]
-        if self.folder is not None:
-            self.folder.take_over(self.log_files)
         if not candidates:  # killed before its first checkpoint: it starts over in the same folder
             return _Start(path)
         chosen, self._saved = _first_readable(candidates, mapped=self.processes.is_distributed)
         stored = (path and run_folder.read_json(path, CONFIG_FILE)) or self._saved.get("config") or {}
         earlier = (path and run_folder.recorded_in(path, LAUNCH_FILE)) or self._saved.get("launch")
-        return _Start(None if is_branching else path, chosen, stored, earlier, is_branching and path is not None)
+        own = self.folder.path if self.folder else None
+        return _Start(own, path if is_branching else None, chosen, stored, earlier, self._saved.get("config") or {})
 
     def _starting_point(self) -> tuple[str, bool]:
         """The run or file to go on from, if any, and whether to branch off from it."""
         args = self.args
         if self.order is not None:
             return self.order.start, bool(self.order.run)
+        start = args.continue_path and storage.normalise(args.continue_path)
         if self.dry_run:
-            return args.continue_path and storage.normalise(args.continue_path), True
-        if self._wants_branch and not args.continue_path:
+            return start, True
+        if self._wants_branch and not start:
             log.warning("branch has no effect without continue_path.")
-        if args.continue_path and not (self._wants_branch and args.auto_resume):
-            return storage.normalise(args.continue_path), self._wants_branch
-        if not args.auto_resume:
-            return "", False
+        if start and (self._wants_branch or self._lies_elsewhere(start)):
+            path, is_whole = self._own_branch() or ("", False)
+            if is_whole and (args.auto_resume or not self._wants_branch):
+                return path, False
+            if path and not is_whole:
+                self.folder = RunFolder(path, is_main=True)
+                self.folder.take_over([])
+            return start, True
+        if start or not args.auto_resume:
+            return start or "", False
         if self.config.run_name == TrainerConfig.run_name:
             raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
         named = search.runs_named(self._output_path, self.config.run_name, (run_folder.OUR_STAMP, self.foreign.stamp))
         trial = self._trial_settings().items()
         runs = [each for each in named if all(each.launch.get(name, value) == value for name, value in trial)]
-        if args.continue_path:  # the same command has made its branch before
-            marks = [self._as_branch().items(), self._as_branch(in_old_terms=True).items()]
-            made = [each for each in runs if each.step >= 0 and any(mark <= each.launch.items() for mark in marks)]
-            return (made[0].path, False) if made else (storage.normalise(args.continue_path), True)
         # A branch has the name of its original, whose command this is.
         runs = [each for each in runs if not each.launch.get("branched_from")] or runs
         # Failing one that has trained, one that was killed before it saved.
@@ -261,23 +315,26 @@ class Launch:
     def branch_off(self, checkpoint: str, saved: Mapping[str, Any], logs: list[str]) -> str:
         """Fill the new folder, in which the run then goes on as in its own. Returns the checkpoint's path there."""
         self.continues_in_place = True
-        self.write_settings()
-        return self.processes.on_main(lambda: branch.copy_run(checkpoint, saved, self.open_folder(), logs))
+        original, name, folder = str(self._original), storage.split(checkpoint)[1], self.open_folder()
+        path = self.processes.on_main(lambda: branch.copy_run(original, name, saved, folder, logs, self.record()))
+        self.open_log()
+        return path
 
     def check_folder(self) -> None:
         """Before a save. The run goes on under the old path, with what a later launch needs."""
         folder = self.open_folder()
-        if folder.lock is not None and not os.path.isdir(folder.path):
+        if folder.lock is not None and not (folder.is_remote or os.path.isdir(folder.path)):
             self._notices.warn(
                 "The run folder %s is gone: it was moved or removed. It is made anew for the coming checkpoints, and "
                 "lacks the earlier files and records.",
                 folder.path,
             )
-            folder.write_json(LAUNCH_FILE, self.record())
+            os.makedirs(folder.path, exist_ok=True)
             self._written_config = None
-            folder.lock.renew()
+            folder.lock.release()
+            folder.lock.acquire()
 
-    def _merge(self, stored: dict[str, Any], earlier: dict[str, Any] | None) -> None:
+    def _merge(self, stored: dict[str, Any], earlier: dict[str, Any] | None, at_checkpoint: dict[str, Any]) -> None:
         """A flag wins, then what the script has changed since its last launch, then the run's `config.json`."""
         script: Any = self._from_script["config"]
         last_script = earlier["script"]["config"] if earlier else script
@@ -290,11 +347,15 @@ class Launch:
             if earlier:
                 raise SettingError(f"{CONFIG_FILE}: {unknown_setting(name, script)}")
             log.warning("The run's %s has the setting %r, which this config lacks.", CONFIG_FILE, name)
-        wanted = merge(last_script if self._has_config else script, script, stored)
+        self._repeated_flags = self._flags_as_before(stored, earlier or {})
+        own_step = self._of_own_step(stored, earlier or {}, at_checkpoint)
+        wanted = merge(last_script if self._has_config else script, script, stored | own_step)
         for name, value in wanted.items():
             if name in script and name not in _OF_THIS_LAUNCH and differences({name: script[name]}, {name: value}):
                 assign(self.config, name, value, strict=name in TrainerConfig.__dataclass_fields__)
-        flags.apply_flags(self.config, self._config_flags)
+        overtaken = {name for name in self._repeated_flags if _field_of(name) in own_step}
+        flags.apply_flags(self.config, {k: v for k, v in self._config_flags.items() if k not in overtaken})
+        self._set_in_run = {name for name, value in own_step.items() if as_data(self.config).get(name) == value}
         for name, (own, used) in differences(script, as_data(self.config)).items():
             if name not in self._config_flags and self._has_config:
                 log.info("The run's %s sets %s to %.80r, in place of the script's %.80r.", CONFIG_FILE, name, used, own)
@@ -307,6 +368,22 @@ class Launch:
                 self.args.grad_accum_steps = earlier["grad_accum_steps"]
             if not self._has_config:
                 self._from_script["config"] = last_script
+
+    def _flag_values(self, settings: Mapping[str, Any]) -> dict[str, int]:
+        """A checksum of what each flag has set, since a value may be a secret."""
+        texts = {name: json.dumps(settings.get(_field_of(name)), sort_keys=True) for name in self._config_flags}
+        return {name: zlib.crc32(text.encode()) for name, text in texts.items()}
+
+    def _flags_as_before(self, stored: dict[str, Any], earlier: dict[str, Any]) -> set[str]:
+        before = earlier["flags"] if "flags" in earlier else self._flag_values(stored)
+        return {name for name, value in self._flags.items() if before.get(name) == value}
+
+    def _of_own_step(
+        self, stored: dict[str, Any], earlier: dict[str, Any], at_checkpoint: dict[str, Any]
+    ) -> dict[str, Any]:
+        """`config.json` may have what a hook set after the checkpoint. What the user has edited there since stays."""
+        unedited = (name for name, value in earlier.get("set_in_run", {}).items() if stored.get(name) == value)
+        return {name: at_checkpoint[name] for name in unedited if name in at_checkpoint}
 
     def _adopt(self, order: Order) -> None:
         """For a replay: the settings that its step was trained with, whatever the script now says. A flag wins."""
@@ -337,7 +414,12 @@ class Launch:
             record_start(self.open_folder().local, start | ({} if weights is None else {"weights": weights}))
 
     def has_flag(self, name: str) -> bool:
-        return name in self._config_flags
+        """A flag that an old run has had all along keeps the effect that it had, which may be none."""
+        return name in self._config_flags and not (self.has_old_maths and name in self._repeated_flags)
+
+    def has_new_flag(self, name: str) -> bool:
+        """The same command again changes nothing."""
+        return name in self._config_flags and name not in self._repeated_flags
 
     @property
     def scripts_config(self) -> Mapping[str, Any]:
@@ -347,7 +429,8 @@ class Launch:
 
     def check_strays(self, job: strays.Job) -> None:
         changed = differences(self.scripts_config, as_data(self.config))
-        strays.check_config_flags(self._config_flags, changed, self.config, job)
+        typed = {name: value for name, value in self._config_flags.items() if self.has_flag(name)}
+        strays.check_config_flags(typed, changed, self.config, job)
         own = {"output_path": [os.fspath(self._given_output_path)], "device": [str(self.device), self.device.type]}
         in_force = {**own, **job.values_in_force()}
         strays.check_strays(self._argv, self.args, self.config, in_force, refuses=not self.has_old_maths)
@@ -355,16 +438,18 @@ class Launch:
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}
         record |= {"maths": self._maths, "has_epochs": self.has_epochs, "replaced_rate": self.replaced_rate}
+        written = self._written_config or as_data(self.config)
+        record |= {"flags": self._flags, "set_in_run": {name: written[name] for name in sorted(self._set_in_run)}}
         return {**record, **self._origin, **self._trial_settings(), "model_settings": self._model_settings}
 
-    def report_changes(self, saved: Mapping[str, Any]) -> None:
+    def changes_since(self, saved: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The settings that differ from a checkpoint's, each with its value there and here."""
         before, now = dict(saved.get("config") or {}), as_data(self.config)
         before |= saved.get("launch", {}).get("model_settings", {})
         before["grad_accum_steps"] = saved.get("launch", self.record())["grad_accum_steps"]
         now["grad_accum_steps"] = self.args.grad_accum_steps
-        for name, (old, new) in differences(before, now).items():
-            if name.partition(".")[0] in before.keys() & now.keys():
-                log.info("Changed on continuing: %s, from %.80r to %.80r.", name, old, new)
+        shared = before.keys() & now.keys()
+        return {name: pair for name, pair in differences(before, now).items() if _field_of(name) in shared}
 
     def open_folder(self) -> RunFolder:
         if self.folder is None:
@@ -378,16 +463,35 @@ class Launch:
             self.folder = self.folder or RunFolder(path, is_main=False)
         return self.folder
 
-    def write_settings(self) -> None:
-        def write() -> None:
-            self.write_config()
-            folder = self.open_folder()
-            folder.write_json(LAUNCH_FILE, self.record())
-            script = provenance.script_path()
-            if script and script.endswith(".py") and not storage.is_file(folder.file(os.path.basename(script))):
-                storage.copy(script, folder.file(os.path.basename(script)))
+    def open_log(self) -> None:
+        """A run that is only opened, or refused, is left as it is."""
+        if not self._has_log:
+            self._has_log = True
+            self.messages.write_to(self.open_folder().local)
 
-        self.processes.on_main(write)
+    def write_settings(self) -> None:
+        """Once it is certain that this launch adds to the run, and again if the config has changed since.
+
+        Otherwise a user's edits to `config.json` stay.
+        """
+        config = as_data(self.config) | self._model_settings
+        changed = differences(self._written_config or self._settled_config or config, config)
+        if not self.processes.is_main or (self._written_config is not None and not changed):
+            return
+        self._set_in_run |= set(map(_field_of, changed)) & TrainerConfig.__dataclass_fields__.keys()
+        folder, script = self.open_folder(), provenance.script_path()
+        before, self._written_config = self._written_config, config
+        # Either order can be cut by a kill. A script's change must not count as made before `config.json` has it, and
+        # a hook's must not be there before it is known as the hook's.
+        files = [(CONFIG_FILE, config), (LAUNCH_FILE, self.record())]
+        try:
+            for name, data in files if before is None else reversed(files):
+                folder.write_json(name, data)
+        except BaseException:
+            self._written_config = before
+            raise
+        if script and script.endswith(".py") and not storage.is_file(folder.file(os.path.basename(script))):
+            storage.copy(script, folder.file(os.path.basename(script)))
 
     def hold_model_settings(self) -> None:
         """Keep a subclass's fields in `config.json` as they are now: the model is rebuilt from that file.
@@ -397,18 +501,21 @@ class Launch:
         ours = TrainerConfig.__dataclass_fields__
         self._model_settings = {name: value for name, value in as_data(self.config).items() if name not in ours}
 
-    def write_config(self) -> None:
-        """Write `config.json` if the config has changed. Otherwise a user's edits to the file stay."""
-        config = as_data(self.config) | self._model_settings
-        if self.processes.is_main and (self._written_config is None or differences(self._written_config, config)):
-            self.open_folder().write_json(CONFIG_FILE, config)
-            self._written_config = config
+
+def _field_of(name: str) -> str:
+    return name.partition(".")[0].replace("-", "_")
 
 
 def _run_folder_of(file: str) -> str | None:
     folder, name = storage.split(file)
     is_ours = checkpoint_format.NUMBERED.fullmatch(name) or name == checkpoint_format.BEST_FILE
     return folder if is_ours and storage.is_file(storage.join(folder, CONFIG_FILE)) else None
+
+
+def _way_to(path: str, folder: str) -> str | None:
+    with contextlib.suppress(ValueError):  # they are on two drives
+        return os.path.relpath(path, folder)
+    return None
 
 
 def _first_readable(candidates: list[str], mapped: bool) -> tuple[str, dict[str, Any]]:

@@ -115,7 +115,8 @@ class RunLength:
         for each in schedules:
             if each.own_length and (updates is not None or not self._is_estimated()):
                 run = [self._from(RunState(), unit, updates) for unit in ("epoch", "update")]
-                each.unit = nearer_unit(each.scheduler, each.own_length, *run)
+                is_cut_short = each.own_length != run[1] and each.own_length in self._launch.stated_epochs
+                each.unit = "epoch" if is_cut_short else nearer_unit(each.scheduler, each.own_length, *run)
 
     def stretch(self, schedules: list[Schedule]) -> None:
         """Make each schedule whose length the run filled in end with the run."""

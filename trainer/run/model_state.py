@@ -25,15 +25,18 @@ class Weights(Stateful):
 
     Without `save_frozen`, a frozen parameter that still has its base value is stored as a checksum. The base is what
     the script built and `restore_path` filled in. Values decide, since a frozen teacher may be changed in place.
+    One that is thawed later has its base value kept in memory, for going back to a file that has left it out.
     """
 
-    KEYS = ("model", "frozen")
+    KEYS = ("model", "frozen", "thawed")
 
     def __init__(self, model: nn.Module, config: TrainerConfig) -> None:
         self._model = model
         self._config = quick_view(config)
         self._base: dict[str, int] = {}
         self._base_path = ""
+        self._left_out: dict[str, nn.Parameter] = {}  # of a file, and not thawed since
+        self._thawed: dict[str, Tensor] = {}
 
     def note_base(self, path: str) -> None:
         self._base_path = path and storage.without_credentials(_lasting(path))
@@ -56,7 +59,25 @@ class Weights(Stateful):
         frozen = [name for name, each in parameters.items() if not (each.requires_grad or id(each) in needed)]
         sums = {k: v for k, v in _checksums_in(state, frozen).items() if v == self._base.get(k)}
         kept = {name: value for name, value in state.items() if name not in sums}
-        return {"model": kept} | ({"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {})
+        self._note_left_out(sums)
+        own: dict[str, Any] = {"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {}
+        return {"model": kept} | own | ({"thawed": sorted(self._thawed)} if self._thawed else {})
+
+    def _note_left_out(self, names: Iterable[str]) -> None:
+        parameters = _plain_parameters(self._model) if names else {}
+        self._left_out |= {name: parameters[name] for name in names if name in parameters and name not in self._thawed}
+
+    def keep_thawed(self) -> None:
+        """Before an optimizer steps."""
+        if self._left_out:
+            self._keep([name for name, each in self._left_out.items() if each.requires_grad])
+
+    def _keep(self, names: Sequence[str]) -> None:
+        state = trained_state(self._model) if names else {}
+        for name in names:
+            self._left_out.pop(name, None)
+            if name in state and name not in self._thawed:
+                self._thawed[name] = state[name].detach().to("cpu", copy=True)
 
     def state_to_inspect(self) -> dict[str, Any]:
         return {"model": trained_state(self._model)}
@@ -64,16 +85,18 @@ class Weights(Stateful):
     def completed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A file's weights, with the model's own for those that it has left out."""
         sums = saved.get("frozen", {}).get("checksums", {})
-        if name := first_difference(self._model, sums):
+        own = trained_state(self._model) | self._thawed if sums else {}
+        if name := _first_difference(own, sums):
             raise CheckpointError(
                 f"The checkpoint leaves out the frozen parameters (save_frozen=False), and this model's {name} is not "
                 "the one that it was trained with. Build the model from the same base weights, in the same dtype."
             )
-        own = trained_state(self._model) if sums else {}
         return {name: own[name] for name in sums} | dict(saved["model"])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         weights = self.completed(state)
+        self._keep(state.get("thawed", ()))
+        self._note_left_out(state.get("frozen", {}).get("checksums", ()))
         self._base_path = self._base_path or state.get("frozen", {}).get("restored_from", "")
         try:
             with taking_trained_state(self._model):
@@ -109,7 +132,11 @@ def _checksums_in(state: Mapping[str, Any], names: Iterable[str]) -> dict[str, i
 
 
 def first_difference(model: nn.Module, sums: Mapping[str, int]) -> str | None:
-    own = _checksums_in(trained_state(model), sums) if sums else {}
+    return _first_difference(trained_state(model) if sums else {}, sums)
+
+
+def _first_difference(state: Mapping[str, Any], sums: Mapping[str, int]) -> str | None:
+    own = _checksums_in(state, sums)
     return next((name for name, value in sums.items() if own.get(name) != value), None)
 
 

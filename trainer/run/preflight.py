@@ -142,7 +142,10 @@ class Preflight:
     def _check_rates(self) -> None:
         """A step at a rate of 0 changes no weight, so a warm-up from 0 has until the second update to show."""
         optimization = self._optimization
-        if any(group.get("lr") != 0 for each in optimization.optimizers for group in each.param_groups):
+        finds_its_own = any(getattr(each, "defaults", {}).get("lr", 0) is None for each in optimization.optimizers)
+        if finds_its_own or any(
+            group.get("lr") != 0 for each in optimization.optimizers for group in each.param_groups
+        ):
             self._awaits_rate = False
             return
         units = {each.unit for each in optimization.schedules}

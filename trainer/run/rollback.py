@@ -39,6 +39,7 @@ class Rollback(Observer, Stateful):
     """Keeps checkpoints to go back to, the anchors, and tests a suspicion on the batches that follow it.
 
     All that it decides follows from its saved state, so a run that is killed at any point comes to the same decisions.
+    While the store is down, the test and the going back wait for it, and the run trains on.
     """
 
     def __init__(
@@ -95,11 +96,10 @@ class Rollback(Observer, Stateful):
     # Following the run
 
     def before_update(self, source: Feed, window: Window) -> None:
-        if self._test is None:
+        if self._test is not None and self._older is None and self._checkpointer.store_answers():
+            self._read_anchor()
+        if self._test is None or self._older is None:
             return
-        if self._older is None:
-            saved = self._checkpointer.read_own(self._processes.broadcast(self._good_file()))
-            self._older = {key: saved[key] for key in Weights.KEYS if key in saved}
         now = self._loss_on(window)
         with self._weights.undone():
             self._weights.load_state_dict(self._older)
@@ -126,19 +126,21 @@ class Rollback(Observer, Stateful):
             self._test = self._older = None
             self._curve.dismiss()
         elif self._test is not None and sum(self._test) >= _WINS_NEEDED:
-            self._go_back()
+            if self._checkpointer.store_answers():
+                self._go_back()
         elif self._test is None and self._anchors:
             is_suspect = self._curve.is_suspect or self._guard.failing_streak == _FAILURES_TO_SUSPECT
-            self._test = [] if is_suspect and self._has_good_file() else None
+            self._test = [] if is_suspect else None
         return self._set_anchor()
 
-    def _has_good_file(self) -> bool:
-        self._checkpointer.announce(wait=True)
+    def _read_anchor(self) -> None:
         if self._processes.on_main(lambda: storage.is_file(self._good_file())):
-            return True
+            saved = self._checkpointer.read_own(self._processes.broadcast(self._good_file()))
+            self._older = {key: saved[key] for key in Weights.KEYS if key in saved}
+            return
         log.warning("The run may be diverging, but %s is gone, so it cannot go back.", _file_of(self._good_anchor[1]))
         self._anchors.remove(self._good_anchor)
-        return False
+        self._test = None
 
     def _set_anchor(self) -> bool:
         """At intervals that grow with the run, to an eighth of it."""

@@ -62,6 +62,7 @@ class Session:
             yield
             return
         self.is_whole_run = whole_run
+        self._launch.open_log()
         with self._launch.messages.attached(), self._locked(release=whole_run), self.monitoring(whole_run):
             try:
                 with self._generators.in_use(not whole_run), self._control.running(), self._ending_well():

@@ -109,7 +109,7 @@ def check_config_flags(typed: Iterable[str], changed: Collection[str], config: T
             is_default = holder is config and value == getattr(TrainerConfig(), key)
             is_idle = (is_new_to_script or is_default) and not _is_among(wanted, in_force[path])
         else:
-            is_idle = is_new_to_script and name in without_effect
+            is_idle = is_new_to_script and name in without_effect and value not in (None, {})
         if is_idle and name in _ONLY_FOR_SPEED:
             log.warning("--config.%s has no effect, since %s.", flag, reasons[name])
         elif is_idle:

@@ -58,7 +58,9 @@ class Validation:
         detours: Detours,
         durations: Durations,
         generation: Generation | None,
+        has_old_maths: bool,
     ) -> None:
+        self._may_lack_target = has_old_maths and not config.target_loss
         self._durations = durations
         self._generation = generation
         self._config = quick_view(config)
@@ -95,7 +97,7 @@ class Validation:
     @property
     def must_give_target(self) -> bool:
         """A model's first steps may have no loss, and a script's own `eval_epoch` may sit an evaluation out."""
-        return self._state.updates_done > 0 and not self._detours.has_evaluation
+        return self._state.updates_done > 0 and not (self._detours.has_evaluation or self._may_lack_target)
 
     @property
     def has_work_at_the_end(self) -> bool:

@@ -33,7 +33,7 @@ class Tuner:
         with launch.messages.attached():
             largest_batch_size(open_trial, self._datasets.train, launch.config, launch.processes, start)
         self._optimizer_state.remake_schedules()
-        launch.write_config()
+        launch.write_settings()
 
     def find_lr(self, open_trial: OpenTrial, start_lr: float, end_lr: float, num_updates: int) -> RangeTest:
         with self._launch.messages.attached(), open_trial() as trial:
@@ -59,4 +59,4 @@ class Tuner:
         finally:
             config.epochs = planned
             self._datasets.limit_samples(size)
-            self._launch.write_config()
+            self._launch.write_settings()
