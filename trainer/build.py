@@ -49,6 +49,7 @@ from trainer.engine.unshared import UnsharedTensors
 from trainer.engine.update import Updater
 from trainer.engine.update_style import UpdateStyle
 from trainer.errors import SettingError, nearest
+from trainer.export import adapter_base
 from trainer.export.exporter import Exporter
 from trainer.hooks import BaseHook, ProgressBarHook
 from trainer.hooks.dispatcher import Dispatcher
@@ -96,6 +97,7 @@ from trainer.run.session import Session
 from trainer.run.validation import Validation
 from trainer.scoring.metric_set import MetricSet
 from trainer.scoring.target import Target
+from trainer.settings.privacy import without_secrets
 from trainer.tasks import LanguageModel, Seq2Seq, Task
 from trainer.tuning.trial import Trial, attributes_kept, refuse_lazy_layers
 from trainer.tuning.tuner import Tuner
@@ -278,8 +280,8 @@ class Parts:
         """A checkpoint that leaves out frozen parameters may need those that the model's own initialisation gives."""
         launch, config = self.launch, self._config
         from_file = config.save_frozen if launch.checkpoint_path is not None else bool(launch.args.restore_path)
-        reinit = list(self.adapter.layers_to_reinit(config))
-        return MetaModel(self.model, launch.device, config.training_seed, from_file, reinit)
+        skipped = self.adapter.tensors_to_skip(config)
+        return MetaModel(self.model, launch.device, config.training_seed, from_file, skipped)
 
     def _wrap_blocks(self) -> None:
         config, blocks = self._config, blocks_of(self.model)
@@ -525,7 +527,7 @@ class Parts:
         if self._processes.is_main:
             coqui_callbacks.listen_to_train_log(self.hooks, self.adapter)
             if self._config.log_model_step:
-                coqui_callbacks.listen_to_saves(self.hooks)
+                coqui_callbacks.listen_to_saves(self.hooks, lambda: self.reporter.dashboards)
         coqui_callbacks.listen_to_methods(self.hooks, [self.model, *self._criteria, *self.optimizers])
         self.hooks.add_callbacks(callbacks)
         for hook in [hooks] if isinstance(hooks, BaseHook) else hooks:
@@ -849,7 +851,7 @@ class Parts:
                 rng.seed_all(rng.derive_seed(self._config.training_seed, self._processes.rank), launch.device)
 
     def _restore_weights(self, path: str, needed: Collection[str] = ()) -> None:
-        restore.restore_weights(self.model, path, self.adapter.layers_to_reinit(self._config), self.strategy, needed)
+        restore.restore_weights(self.model, path, self.adapter.tensors_to_skip(self._config), self.strategy, needed)
 
     def _continue_from(self, path: str) -> None:
         launch = self.launch
@@ -863,10 +865,11 @@ class Parts:
             self._restore_weights(base)
         self.model_weights.note_base(base)
         built_rate = base_rate(self.optimization)
-        self.checkpointer.load(saved, path, launch.continues_in_place)
+        with adapter_base.following(self.model, saved):
+            self.checkpointer.load(saved, path, launch.continues_in_place)
         changes = launch.changes_since(saved)
-        for name, (old, new) in changes.items():
-            log.info("Changed on continuing: %s, from %.80r to %.80r.", name, old, new)
+        for name, pair in changes.items():
+            log.info("Changed on continuing: %s, from %.80r to %.80r.", name, *without_secrets(list(pair), name))
         self.finished.note_changes(changes)
         if launch.has_new_flag("lr") or "lr" in self.optimizer_state.changed:
             self.commands.overrule(built_rate, self.optimizer_state.has_other_rate)

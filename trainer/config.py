@@ -11,6 +11,7 @@ from coqpit import Coqpit
 from trainer.errors import SettingError
 from trainer.settings.files import read_settings
 from trainer.settings.names import unknown_setting
+from trainer.settings.privacy import TEXT_ARGUMENTS
 from trainer.settings.values import assign, check_values
 
 _PRECISIONS = {"float16": "fp16", "half": "fp16", "16": "fp16", "bfloat16": "bf16", "float32": "fp32", "32": "fp32"}
@@ -29,7 +30,7 @@ def _setting(default: T, text: str, **limits: Any) -> T:
     `limits` are `least` (a lower bound), `most`, `choices`, their `synonyms`, `may_be_none` and `is_duration`.
     A field with a `common_name` leaves a flag whose value does not fit to the script.
     """
-    metadata = {"help": text, **limits}
+    metadata = {"help": text, "publish": TEXT_ARGUMENTS if isinstance(default, dict) else True, **limits}
     if isinstance(default, dict | list):
         return field(default_factory=type(default), metadata=metadata)
     return field(default=default, metadata=metadata)

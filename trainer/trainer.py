@@ -530,7 +530,6 @@ class Trainer:
             observer.fit_opened()
         if self._run_length.reached_setting() is None:
             step = self.state.steps_done
-            self._launch.write_settings()
             self._launch.record_start(step, None if step else checksum_of_model(self._parts.model))
 
     def _announce_end(self) -> None:
@@ -963,7 +962,7 @@ class Trainer:
         push_optimizer: bool = True,
         push_logs: bool = True,
         commit_message: str | None = None,
-        private: bool = True,
+        private: bool | None = None,
         token: str | None = None,
         subfolder: str | None = None,
         config_filename: str | None = None,
@@ -982,7 +981,7 @@ class Trainer:
             push_optimizer: Whether to send the optimizers' state.
             push_logs: Whether to send the metrics.
             commit_message: In place of the default one.
-            private: Whether a new repository is private. An existing one keeps its visibility.
+            private: A new repository is private unless this is false. True also refuses an existing public one.
             token: In place of `HF_TOKEN` or the stored login.
             subfolder: As for `save`.
             config_filename: As for `save`.

@@ -58,7 +58,7 @@ def test_a_state_with_versions_is_not_taken_for_an_old_one():
     state = {name: value for name, value in norm.state_dict().items() if name != "num_batches_tracked"}
     norm.load_state_dict(state)  # an old state had no such counter
     with pytest.raises(RuntimeError, match="num_batches_tracked"):
-        norm.load_state_dict(internals.with_versions_of(norm.state_dict(), state))
+        norm.load_state_dict(internals.with_versions(internals.versions_in(norm.state_dict()), state))
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,7 +1,7 @@
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,8 @@ TOKENS = TensorDataset(torch.arange(7), torch.arange(7).roll(1))
 
 @dataclass
 class DatasetConfig:
-    path: str = "https://me:hunter2@data.example/set.csv?signature=abc"
+    path: str = field(default="https://me:hunter2@data.example/set.csv?signature=abc", metadata={"publish": True})
+    account: str = "me"
     max_length: int = 4
 
 
@@ -53,7 +54,7 @@ def test_an_export_holds_the_model_and_the_training_files():
     trainer.save("out")
 
     assert set(contents("out")) == {
-        *("model.safetensors", "config.json", "train/train_config.yaml", "train/dataset_config.yaml"),
+        *(".exported.json", "model.safetensors", "config.json", "train/train_config.yaml", "train/dataset_config.yaml"),
         *("train/optimizer.pt", "train/lr_scheduler.pt", "train/trainer_state.yaml", "train/training_logs.csv"),
     }
     same(load_file("out/model.safetensors"), dict(model.state_dict()))
@@ -81,7 +82,10 @@ def test_keywords_win_over_class_attributes():
         "out", config_filename="c.json", model_filename="m.pt", model_config_filename="m.yaml", optimizer_file="o.pt"
     )
 
-    assert set(contents("out")) == {"m.pt", "m.yaml", "extra/c.json", "extra/o.pt", "extra/where.yaml", "extra/log.csv"}
+    assert set(contents("out")) == {
+        *(".exported.json", "m.pt", "m.yaml"),
+        *("extra/c.json", "extra/o.pt", "extra/where.yaml", "extra/log.csv"),
+    }
     same(torch.load("out/m.pt", weights_only=True), dict(model.state_dict()))
     same(restored(net(), "out"), model)
 
@@ -96,13 +100,15 @@ def test_a_name_that_leaves_the_folder_or_is_taken_is_refused(names):
 
 
 @pytest.mark.parametrize("name", ["model.pth", "model.ckpt", "weights.pt", "pytorch_model.bin"])
-def test_weights_under_another_name_are_found_and_older_ones_pointed_out(name, caplog):
+def test_weights_under_another_name_are_found_and_later_replaced(name, caplog):
     trainer = trained(lr_scheduler="WarmupCosine")
     trainer.save("out", model_filename=name, subfolder="")
     same(restored(net(), "out"), trainer.model)
-    assert "Older files" not in caplog.text
     trained().save("out", subfolder="")
-    assert f"may take them instead: {name}, lr_scheduler.pt" in caplog.text
+    assert not {name, "lr_scheduler.pt"} & set(contents("out")) and "Other weights" not in caplog.text
+    Path("out", name).write_text("mine")
+    trained().save("out", subfolder="")
+    assert f"may take them instead: {name}" in caplog.text
 
 
 def test_a_vocabulary_is_one_preprocessor():
@@ -251,7 +257,7 @@ def test_an_export_to_a_url_replaces_the_earlier_one_only_when_it_is_complete(tm
 
     second.save(url)
     same(restored(net(), url), second.model)
-    assert storage.names(url) == ["model.safetensors", "train"]
+    assert storage.names(url) == [".exported.json", "model.safetensors", "train"]
 
 
 def test_an_export_does_not_overwrite_a_run():
@@ -270,7 +276,7 @@ def test_weights_in_several_files_are_joined_and_later_replaced():
     same(read_weights("out"), dict(weights))
 
     trained().save("out")
-    assert sorted(os.listdir("out")) == ["model.safetensors", "train"]
+    assert sorted(os.listdir("out")) == [".exported.json", "model.safetensors", "train"]
 
 
 def test_a_damaged_file_of_weights_is_named():

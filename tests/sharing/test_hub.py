@@ -32,9 +32,9 @@ def test_a_pushed_model_gives_the_same_outputs_when_downloaded(hub):
 
     repository = hub.repositories["tester/digits"]
     assert url == f"{hub.url}/tester/digits/commit/{repository.head}"
-    assert (repository.messages, repository.private) == (["First try"], False)
+    assert (repository.messages, repository.private) == (["First try"], True)
     assert set(repository.files) == {
-        *("README.md", "model.safetensors", "train/curves.svg", "train/train_config.yaml"),
+        *(".exported.json", "README.md", "model.safetensors", "train/curves.svg", "train/train_config.yaml"),
         *("train/optimizer.pt", "train/trainer_state.yaml", "train/training_logs.csv"),
     }
     for address in ("hf://tester/digits", "hf://tester/digits@main/model.safetensors"):
@@ -58,6 +58,7 @@ def test_parts_can_be_left_out_and_renamed(hub):
     a, b = hub.repositories.values()
     assert a.private
     assert set(a.files) == {
+        ".exported.json",
         "README.md",
         "m.pt",
         "train/curves.svg",
@@ -90,6 +91,19 @@ def test_an_edit_during_the_upload_is_not_overwritten(hub):
     with pytest.raises(HubError, match="Push again"):
         trained().push_to_hub("m")
     assert hub.repositories["tester/m"].files == {"README.md": b"Mine"}
+
+
+@pytest.mark.parametrize(("given", "is_private"), [({}, True), ({"private": True}, True), ({"private": False}, False)])
+def test_a_new_repository_is_private_unless_the_caller_says_otherwise(hub, given, is_private):
+    trained().push_to_hub("m", **given)
+    assert hub.repositories["tester/m"].private is is_private
+
+
+@pytest.mark.parametrize(("given", "is_private"), [({}, True), ({}, False), ({"private": False}, True)])
+def test_an_existing_repository_keeps_its_visibility(hub, given, is_private):
+    repository = hub.repositories["tester/m"] = Repository(private=is_private)
+    trained().push_to_hub("m", **given)
+    assert repository.private is is_private and "model.safetensors" in repository.files
 
 
 def test_a_private_push_does_not_go_to_a_public_repository(hub):
@@ -139,7 +153,7 @@ def test_nothing_private_is_published(hub, monkeypatch, tmp_path):
     config.sources = [{"url": "s3://key:hunter2@bucket/set?sig=sesame", "path": "My Corpus/part/one"}]
     dataset, model = data(), Stepping(net())
     model.inference_state.update(source=tmp_path, speaker_file=f"{tmp_path}/s.json", labels=["/m/09x0r"])
-    dataset.config = {"root": tmp_path, "cache": r"C:\Users\zelda\My Corpus", "name": "owner/set"}
+    dataset.config = {"root": tmp_path, "cache": r"C:\Users\zelda\My Corpus", "name": "owner/set", "size": 22}
     model.config = {"_name_or_path": str(tmp_path), "width": 8}
     trainer = Trainer(config=config, model=model, train_dataset=dataset, preprocessor={"audio": {"stats": tmp_path}})
     trainer.fit()
@@ -150,7 +164,7 @@ def test_nothing_private_is_published(hub, monkeypatch, tmp_path):
     files = hub.repositories["tester/m"].files
     secrets = ["gpubox7", "corp.example", "zelda", "xyzzy", "hunter2", "sesame", "Corpus", tmp_path.name]
     assert [(name, each) for name, content in files.items() for each in secrets if each.encode() in content] == []
-    assert yaml.safe_load(files["train/dataset_config.yaml"])["name"] == "owner/set"
+    assert yaml.safe_load(files["train/dataset_config.yaml"]) == {"size": 22}
     assert torch.load(io.BytesIO(files["inference_state.pt"]), weights_only=True)["labels"] == ["/m/09x0r"]
     assert json.loads(files["config.json"])["width"] == 8
     assert Config.load(yaml.safe_load(files["train/train_config.yaml"])).epochs == 1

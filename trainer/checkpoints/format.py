@@ -11,7 +11,7 @@ from torch import nn
 
 from trainer.checkpoints import shards
 from trainer.checkpoints.sums import check_sums
-from trainer.core import placement, serialization, storage
+from trainer.core import placement, serialization, storage, torch_internals
 from trainer.core.model_record import record_of
 from trainer.core.pulse import BeatingFile
 from trainer.core.weights import count_parameters
@@ -102,6 +102,7 @@ def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None, 
     version = loaded.get("format_version", 0)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise CheckpointError(f"{shown} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
+    versions = torch_internals.versions_in(loaded["model"])
     if is_mapped:  # so that a counter does not keep the whole file mapped
         loaded = serialization.encode(loaded, tensor=lambda each, _: each.clone() if each.numel() < _SMALL else each)
     if loaded.get("shards"):
@@ -111,6 +112,8 @@ def read(path: storage.Location, *, with_shards: bool = True, mesh: Any = None, 
         except (shards.DamagedShardsError, FileNotFoundError) as error:
             raise DamagedError(f"{shown} is not a readable checkpoint: {error}") from error
     saved: dict[str, Any] = serialization.decode(loaded)
+    if versions:
+        saved["model"] = torch_internals.with_versions(versions, saved["model"])
     return saved
 
 

@@ -5,13 +5,15 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core.parts import Stateful
-from trainer.core.storage import without_credentials
+from trainer.settings.privacy import shareable_command
 from trainer.version import __version__
 
 
@@ -29,6 +31,10 @@ def git(*arguments: str) -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.strip()
+
+
+def without_private_words(command: Sequence[str]) -> list[str]:
+    return shareable_command(command, TrainerArgs, TrainerConfig)
 
 
 def _describe() -> dict[str, Any]:
@@ -50,7 +56,7 @@ def _describe() -> dict[str, Any]:
         },
         "host": platform.node(),
         "user": user,
-        "command_line": [without_credentials(word) for word in sys.argv],
+        "command_line": without_private_words(sys.argv),
     }
 
 
@@ -70,4 +76,5 @@ class Provenance(Stateful):
         return self.records
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        self.records = list(state)
+        # An earlier release stored the command whole.
+        self.records = [each | {"command_line": without_private_words(each["command_line"])} for each in state]

@@ -12,7 +12,7 @@ from trainer.core import storage
 from trainer.core.stored_tensor import StoredTensor, whole
 from trainer.core.text import printable
 from trainer.errors import CheckpointError
-from trainer.export import adapters, parts, pretrained
+from trainer.export import adapter_base, adapters, parts, pretrained
 from trainer.export import folder as export_folder
 from trainer.logging.files import CSV_FILE
 
@@ -44,6 +44,7 @@ def run(options: argparse.Namespace) -> str:
             f"{source.file} leaves out {len(left_out)} frozen tensor(s), such as {left_out[0]} (save_frozen=False). "
             "Build the trainer with continue_path, and call its save."
         )
+    adapter_base.check(described, saved.get("training_model") or saved["model"])
     weights = best_weights or _evaluation_weights(source)
     is_replaced = any(each is not saved["model"].get(name) for name, each in weights.items())
     if is_replaced and adapters.has_derived_tensors(described):

@@ -7,12 +7,12 @@ from typing import Any
 
 from trainer.core.events import Event, describe_event
 from trainer.core.text import printable
-from trainer.export.privacy import for_own_use
+from trainer.settings.privacy import without_secrets
 from trainer.settings.values import as_data
 
 
 def cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(for_own_use(value))
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(without_secrets(value))
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:
@@ -32,7 +32,7 @@ def as_json(data: Any) -> str:
             return [strict(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(strict(for_own_use(as_data(data))), indent=2)
+    return json.dumps(strict(without_secrets(as_data(data))), indent=2)
 
 
 def events_table(events: Sequence[Event]) -> str:

@@ -5,7 +5,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from trainer.config import TrainerConfig
 from trainer.core import transfer
 from trainer.core.methods import own_method, parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
+from trainer.core.weights import TensorNames
 from trainer.engine.protocols import Result
 from trainer.model import TrainerModel
 from trainer.optim import factories
@@ -102,9 +103,9 @@ class Coqui04Adapter:
     def prepare_for_training(self) -> None:
         """Before the criterion and the optimizers are made."""
 
-    def layers_to_reinit(self, config: TrainerConfig) -> Sequence[str]:
-        """Parts of the names of tensors that `restore_path` is to leave out."""
-        return getattr(config, "reinit_layers", None) or ()
+    def tensors_to_skip(self, config: TrainerConfig) -> TensorNames:
+        """Those that `restore_path` is to leave as they are."""
+        return TensorNames(config.restore_skip, getattr(config, "reinit_layers", None) or ())
 
     def has_loaders(self) -> bool:
         return self.has("get_data_loader")

@@ -1,6 +1,7 @@
 """The `on_*` and `train_log` methods of a model, its criteria and its optimizers, as listeners."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trainer.coqui.adapters import Coqui04Adapter
@@ -8,8 +9,10 @@ from trainer.core import rng
 from trainer.core.methods import own_method
 from trainer.core.modes import modes_kept
 from trainer.core.state import crossed
+from trainer.export.checkpoint import shareable_checkpoint
 from trainer.hooks.base import CALLBACKS
 from trainer.hooks.dispatcher import Dispatcher, Listener
+from trainer.logging.async_dashboards import AsyncDashboards
 
 
 def listen_to_methods(hooks: Dispatcher, owners: Iterable[object]) -> None:
@@ -19,7 +22,7 @@ def listen_to_methods(hooks: Dispatcher, owners: Iterable[object]) -> None:
                 hooks.listen(name, Listener(method, f"{type(owner).__name__}.{name}"))
 
 
-def listen_to_saves(hooks: Dispatcher) -> None:
+def listen_to_saves(hooks: Dispatcher, dashboards: Callable[[], AsyncDashboards]) -> None:
     """With `log_model_step` set, the first checkpoint at or past each multiple goes to the dashboards."""
     last_step = 0
 
@@ -27,7 +30,8 @@ def listen_to_saves(hooks: Dispatcher) -> None:
         nonlocal last_step
         step = int(trainer.last_checkpoint.removesuffix(".pth").rpartition("_")[2])
         if crossed(trainer.config.log_model_step, last_step, step):
-            trainer.model_logger.add_artifact(trainer.last_checkpoint, "checkpoint", "model", [f"step-{step}"])
+            prepare = functools.partial(shareable_checkpoint, config=trainer.config, model=trainer.model)
+            dashboards().add_checkpoint(trainer.last_checkpoint, step, prepare)
         last_step = step
 
     hooks.listen("after_save", Listener(send, "checkpoints to dashboards", main_only=True))

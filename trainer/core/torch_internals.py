@@ -64,10 +64,29 @@ def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def with_versions_of(own_state: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+def changes_loading(module: nn.Module) -> bool:
+    """Whether it may rename or alter a state that it is given. FSDP's own hook does neither."""
+    methods = ("load_state_dict", "_load_from_state_dict")
+    hooks = (getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values())
+    is_overridden = any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
+    return is_overridden or any(".fsdp." not in str(getattr(each, "__module__", "")) for each in hooks)
+
+
+def before_loading(module: nn.Module, hook: Callable[[nn.Module, dict[str, Any], str], None]) -> Callable[[], None]:
+    """Adds a hook after the module's own, and returns what removes it. TorchScript bars only the public method."""
+    handle = module._register_load_state_dict_pre_hook(lambda state, prefix, *_: hook(module, state, prefix))
+    return handle.remove  # type: ignore[no-any-return]
+
+
+def versions_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The version numbers that a `state_dict` carries, by module."""
+    return dict(getattr(state, "_metadata", None) or {})
+
+
+def with_versions(versions: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
     """`state` with the modules' version numbers. Without them, a module takes it for the state of an old torch."""
     versioned: Any = OrderedDict(state)
-    versioned._metadata = getattr(own_state, "_metadata", None)
+    versioned._metadata = versions
     return versioned  # type: ignore[no-any-return]
 
 

@@ -1,7 +1,9 @@
 """A model's tensors: their plain names, and changing them for a while."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -10,6 +12,20 @@ from torch import nn
 from trainer.core import torch_internals
 from trainer.core.stored_tensor import whole
 from trainer.core.torch_internals import COMPILED_MODULE, buffers_of, children_of, parameters_of
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """A set of tensors, given by shell patterns for their names or their modules' names, and by parts of names."""
+
+    patterns: Sequence[str] = ()
+    parts: Sequence[str] = ()
+
+    def __contains__(self, name: Any) -> bool:
+        is_matched = any(
+            fnmatchcase(name, each) or fnmatchcase(name, f"{each.rstrip('.')}.*") for each in self.patterns
+        )
+        return is_matched or any(each in name for each in self.parts)
 
 
 def _inner_name(module: nn.Module) -> str | None:
@@ -51,15 +67,34 @@ def plain_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {plain_name(model, name): each for name, each in (*model.named_parameters(), *model.named_buffers())}
 
 
-def load_plain_state(model: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
+def _wrapped_name(model: nn.Module, name: str) -> str:
+    """The reverse of `plain_name`, also for a name that the model has only the start of."""
+    parts = []
+    module: nn.Module | None = model
+    for part in name.split("."):
+        while module is not None and (inner := _inner_name(module)):
+            parts.append(inner)
+            module = children_of(module)[inner]
+        parts.append(part)
+        module = None if module is None else dict(children_of(module).items()).get(part)
+    return ".".join(parts)
+
+
+def load_plain_state(
+    model: nn.Module, state: Mapping[str, Any], strict: bool = True, versions: Mapping[str, Any] | None = None
+) -> list[str]:
+    """`versions` has those of the state's modules that are not the model's. Returns the names that nothing took."""
     own = model.state_dict()
     keys = {plain_name(model, key): key for key in own}
     renamed = {}
     for name, value in state.items():
-        key = keys.get(name, name)
-        renamed[key] = laid_out_like(own[key], value) if is_sharded(own.get(key)) else whole(value)
+        key = keys.get(name) or _wrapped_name(model, name)
+        is_split = is_sharded(own.get(key)) and own[key].shape == value.shape
+        renamed[key] = laid_out_like(own[key], value) if is_split else whole(value)
+    versions = torch_internals.versions_in(own) | dict(versions or {})
     with _tensors_kept_in_place(model):
-        model.load_state_dict(torch_internals.with_versions_of(own, renamed), strict=strict)
+        result = model.load_state_dict(torch_internals.with_versions(versions, renamed), strict=strict)
+    return [plain_name(model, key) for key in getattr(result, "unexpected_keys", ())]  # an override may return None
 
 
 @contextlib.contextmanager

@@ -2,12 +2,17 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from trainer.core.weights import is_sharded, plain_parameters, plain_state
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.\w+")  # in a name
 
 
 def active_adapter(model: Any) -> str | None:
@@ -40,7 +45,7 @@ def _describe_one(model: Any, name: str) -> dict[str, Any]:
     adapter |= {key: key for key in trained if model.peft_config.keys().isdisjoint(key.split("."))}
     prefix = "base_model.model." * (getattr(model, "_hf_peft_config_loaded", False) is True)
     text = json.dumps(config.to_dict() | {"inference_mode": True}, indent=2, default=_as_json)
-    return {"files": {"adapter_config.json": text}, "adapter": {prefix + key: each for key, each in adapter.items()}}
+    return {"files": {CONFIG_FILE: text}, "adapter": {prefix + key: each for key, each in adapter.items()}}
 
 
 def _as_json(value: Any) -> Any:
@@ -76,6 +81,11 @@ def tensor_names(described: Mapping[str, Any]) -> list[str]:
 
 def has_derived_tensors(described: Mapping[str, Any]) -> bool:
     return not all(isinstance(each, str) for each in _tensors(described))
+
+
+def has_tensors_of_the_base(described: Mapping[str, Any]) -> bool:
+    """Such as a norm that is trained beside the adapter. PEFT stores its own under other names."""
+    return any(isinstance(each, str) and key.endswith(each) for key, each in described["adapter"].items())
 
 
 def beyond_the_base(model: Any) -> set[str]:

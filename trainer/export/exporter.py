@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
@@ -19,9 +18,10 @@ from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
 from trainer.core.model_record import record_of
 from trainer.core.state import RunState
+from trainer.core.weights import plain_state
+from trainer.export import adapter_base, adapters, hub, install, model_card, parts, pretrained
 from trainer.export import curves as export_curves
 from trainer.export import folder as export_folder
-from trainer.export import hub, install, model_card, parts, pretrained
 from trainer.export.folder import Contents, Names
 from trainer.export.privacy import Redactor
 from trainer.export.weights import gathered
@@ -31,6 +31,7 @@ from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.parallel.strategy import Strategy
 from trainer.scoring.target import Target
+from trainer.settings.privacy import without_secrets
 from trainer.settings.values import as_data
 from trainer.version import __version__
 
@@ -91,18 +92,18 @@ class Exporter:
         self._export(request, write)
 
     def push(
-        self, repo_id: str, request: ExportRequest, message: str | None, private: bool, token: str | None
+        self, repo_id: str, request: ExportRequest, message: str | None, private: bool | None, token: str | None
     ) -> str | None:
         def send(contents: Contents) -> str:
-            redact = Redactor(self._provenance.records)
+            redact = Redactor(self._provenance.records, token)
             default_message = f"Upload the model at step {self._state.steps_done}"
-            with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
-                export_folder.write(Path(scratch), contents, request.names, redact)
-                self._write_card(Path(scratch), contents, request.names, redact)
+            with install.scratch_in(self._folder.local) as scratch:
+                export_folder.write(scratch, contents, request.names, redact)
+                self._write_card(scratch, contents, request.names, redact)
                 try:
-                    url = hub.push(Path(scratch), repo_id, message or default_message, private, token)
+                    url = hub.push(scratch, repo_id, message or default_message, private, token, request.with_model)
                 except hub.HubError as error:
-                    raise hub.HubError(f"{error} {self._keep_unsent(Path(scratch))}") from error.__cause__
+                    raise hub.HubError(f"{error} {self._keep_unsent(scratch)}") from error.__cause__
             log.info("Pushed %s", url)
             return url
 
@@ -114,11 +115,24 @@ class Exporter:
                 contents = self._sharded_contents(request, stack)
                 return self._processes.on_main(lambda: use(contents))
         # No message here: a call behind `if trainer.is_main:` must not wait for the others.
-        return use(self._contents(request)) if self._processes.is_main else None
+        return use(self._whole_contents(request)) if self._processes.is_main else None
+
+    def _whole_contents(self, request: ExportRequest) -> Contents:
+        model, contents = self._model, self._contents(request)
+        if contents.weights is None or adapters.active_adapter(model) is None:
+            return contents
+        about = pretrained.describe(model)
+        is_merged = any(getattr(each, "merged", False) is True for each in model.modules())  # into its base, for now
+        adapter_base.check(about["pretrained"], {} if is_merged else plain_state(model))
+        if adapters.has_tensors_of_the_base(about["pretrained"]):  # which PEFT's own saving would leave out
+            contents.described = pretrained.derived_anew(about, model, contents.weights)["pretrained"]
+        return contents
 
     def _sharded_contents(self, request: ExportRequest, stack: contextlib.ExitStack) -> Contents:
         """Only a small model of the user's own is gathered whole."""
         weights, described = self._weights.model_state(), pretrained.describe(self._model).get("pretrained", {})
+        if request.with_model:
+            adapter_base.check(described, {})
         is_large = parts.size_of(weights) >= parts.LARGE
         if is_large and request.with_optimizer:
             log.info("The export leaves out the optimizer, which no one process may be able to hold.")
@@ -132,7 +146,7 @@ class Exporter:
             return contents
         scratch = None
         if self._processes.is_main:  # beside the run, since a temporary folder may be small or in memory
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".export-", dir=self._folder.local)))
+            scratch = stack.enter_context(install.scratch_in(self._folder.local))
         failure = parts.write_parts(scratch, weights)
 
         def put_weights(folder: Path) -> None:
@@ -191,7 +205,8 @@ class Exporter:
         }
         from_transformers = any(base.__module__.startswith("transformers.") for base in type(self._model).__mro__)
         library = "transformers" if from_transformers else "pytorch"
-        card = model_card.render(redact(as_data(self._config)), redact(as_data(contents.state)), facts, curve, library)
+        config = redact(export_folder.shareable_config(contents))
+        card = model_card.render(config, redact(without_secrets(as_data(contents.state))), facts, curve, library)
         storage.write_bytes(folder / model_card.CARD_FILE, card.encode())
 
     def _describe_weights(self) -> str:

@@ -16,15 +16,16 @@ from typing import Any
 
 from torch import nn
 
+from trainer.config import TrainerConfig
 from trainer.core import storage
 from trainer.core.weights import is_sharded, swapped_in
 from trainer.errors import SettingError
 from trainer.export import pretrained
 from trainer.export import weights as export_weights
 from trainer.export.install import files_in, staged
-from trainer.export.privacy import for_own_use
 from trainer.export.weights import INFERENCE_FILE, MODEL_FILE, OPTIMIZER_FILE, SCHEDULER_FILE
 from trainer.logging.files import CSV_FILE
+from trainer.settings.privacy import shareable, without_secrets
 from trainer.settings.values import NUMBER, as_data
 
 log = logging.getLogger("trainer")
@@ -87,20 +88,34 @@ def summary_of(state: Mapping[str, Any], best: Mapping[str, Any] | None) -> dict
 
 
 def save(target: storage.Location, contents: Contents, names: Names) -> None:
-    """Put an export at `target`. An earlier one's files that it does not replace stay, and are pointed out."""
+    """Put an export at `target`, in place of any earlier one. Weights of the user's own stay, and are pointed out."""
     with staged(target) as folder:
         write(folder, contents, names)
         new = files_in(folder)
-    training_files = (PurePosixPath(names.subfolder, name).as_posix() for name in (names.optimizer, names.lr_scheduler))
-    suspects = [*export_weights.files_of_weights(storage.names(target)), *training_files]
-    earlier = [name for name in dict.fromkeys(suspects) if name not in new]
-    if earlier := [name for name in earlier if storage.is_file(storage.join(target, name))]:
-        log.warning("Older files lie beside this export, and a loader may take them instead: %s", ", ".join(earlier))
+    others = [name for name in export_weights.files_of_weights(storage.names(target)) if name not in new]
+    if others:
+        log.warning("Other weights lie beside this export, and a loader may take them instead: %s", ", ".join(others))
 
 
-def write(folder: Path, contents: Contents, names: Names, redact: Cleaner | None = None) -> None:
-    """Fill an empty local folder. With `redact`, it is fit to be published."""
-    clean = redact or for_own_use
+def is_models_config(config: Any, model_config: Any) -> bool:
+    """As in TTS. The model cannot be built without its text."""
+    return dataclasses.is_dataclass(config) and isinstance(model_config, type(config))
+
+
+def shareable_config(contents: Contents) -> Any:
+    data = settings_as_data(contents.config)
+    if is_models_config(contents.config, contents.model_config):
+        return without_secrets(data)
+    # Of a checkpoint's config, the class and its marks are not known.
+    return shareable(data, contents.config if dataclasses.is_dataclass(contents.config) else TrainerConfig())
+
+
+def write(folder: Path, contents: Contents, names: Names, redact: Cleaner = lambda data: data) -> None:
+    """Fill an empty local folder, with no secret in it. `redact` takes out what else is not to be published."""
+
+    def clean(data: Any) -> Any:
+        return redact(without_secrets(data))
+
     if contents.put_weights is not None:
         contents.put_weights(folder)
     if contents.weights is not None:
@@ -111,16 +126,15 @@ def write(folder: Path, contents: Contents, names: Names, redact: Cleaner | None
         if contents.run_folder:
             pretrained.copy_tokenizer(contents.run_folder, folder)
         _write_preprocessors(folder, contents.preprocessor, clean)
-        for name in files_in(folder) if redact else ():
-            # Other libraries note in their configs where they were loaded from. A vocabulary must stay as it is.
+        for name in files_in(folder):
+            # Other libraries note in their configs how they were loaded. A vocabulary must stay as it is.
             if name == names.model_config or re.search(r"config[^/]*\.(json|ya?ml)$", name):
-                data = _read_data(folder / name)
-                if (cleaned := clean(data)) != data:
-                    _write_data(folder / name, cleaned)
+                _clean_file(folder / name, clean)
     inner = folder / names.subfolder
-    for name, settings in ((names.config, contents.config), (names.dataset_config, contents.dataset_config)):
-        if settings is not None:
-            _write_data(inner / name, clean(settings_as_data(settings)))
+    if contents.config is not None:
+        _write_data(inner / names.config, redact(shareable_config(contents)))
+    if (of_dataset := contents.dataset_config) is not None:
+        _write_data(inner / names.dataset_config, redact(shareable(settings_as_data(of_dataset), of_dataset)))
     if contents.state:
         _write_data(inner / names.state, clean(as_data(contents.state)))
     for name, states in ((names.optimizer, contents.optimizers), (names.lr_scheduler, contents.schedulers)):
@@ -128,6 +142,18 @@ def write(folder: Path, contents: Contents, names: Names, redact: Cleaner | None
             export_weights.write_torch(inner / name, clean(states[0] if len(states) == 1 else states))
     if contents.log_file is not None:
         _write_logs(inner / names.logs, contents.log_file, contents.state.get("steps_done", 0), clean)
+
+
+def _clean_file(path: Path, clean: Cleaner) -> None:
+    import yaml
+
+    try:
+        data = _read_data(path)
+    except (ValueError, yaml.YAMLError):  # such as YAML with Python's own tags
+        path.write_bytes(clean(path.read_bytes().decode(errors="surrogateescape")).encode(errors="surrogateescape"))
+        return
+    if (cleaned := clean(data)) != data:
+        _write_data(path, cleaned)
 
 
 def _write_model(folder: Path, contents: Contents, weights: dict[str, Any], names: Names, clean: Cleaner) -> None:

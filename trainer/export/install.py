@@ -14,27 +14,52 @@ from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.run_folder import LAUNCH_FILE
 from trainer.core import storage
 from trainer.errors import CheckpointError
-from trainer.export.weights import EXTRA_FILE
+from trainer.export import manifest
+from trainer.export.manifest import MANIFEST_FILE, EarlierExport
 
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_SCRATCH_OF_EARLIER_RELEASES = re.compile(r"\.export-\w{8}")
 
 
 def files_in(folder: Path) -> list[str]:
-    """Relative names, with the weights last: where they are, the rest is too."""
+    """Relative names, with their list first and the weights last: where those are, the rest is too."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return sorted(names, key=lambda name: (name.endswith(".safetensors"), name))
+    return sorted(names, key=lambda name: (name != MANIFEST_FILE, name.endswith(".safetensors"), name))
 
 
-def outdated(present: Collection[str], new: Collection[str]) -> list[str]:
-    """An earlier export's weights that the new ones do not overwrite, and that a loader might prefer."""
-    if not any(map(_WEIGHTS.fullmatch, new)):
-        return []
-    return [name for name in present if name not in new and (_WEIGHTS.fullmatch(name) or name == EXTRA_FILE)]
+def _scratch_name() -> str:
+    """That of a partial file, which the next export to a folder and the next launch of a run both remove."""
+    return f".export.{uuid.uuid4().hex[:8]}.partial"
+
+
+@contextlib.contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    scratch = folder / _scratch_name()
+    scratch.mkdir(mode=0o700, parents=True)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_leftovers(target: str) -> None:
+    for name in storage.names(target):
+        is_ours = storage.PARTIAL.fullmatch(name) and (name.startswith(".export.") or storage.is_remote(target))
+        if is_ours or _SCRATCH_OF_EARLIER_RELEASES.fullmatch(name):
+            storage.remove(storage.join(target, name))
+
+
+def _outdated(target: str, new: Collection[str]) -> list[str]:
+    earlier = EarlierExport(
+        storage.names(target),
+        is_file=lambda name: storage.is_file(storage.join(target, name)),
+        read=lambda name: storage.read_bytes(storage.join(target, name)),
+    )
+    return earlier.outdated_by(new)
 
 
 @contextlib.contextmanager
 def staged(target: storage.Location) -> Iterator[Path]:
-    """An empty folder whose files go to `target` if the block succeeds. Other files there are left alone."""
+    """An empty folder whose files replace any export at `target` if the block succeeds. Other files there stay."""
     target = storage.normalise(target)
     shown, remote = storage.without_credentials(target), storage.is_remote(target)
     if storage.is_file(target):
@@ -45,14 +70,17 @@ def staged(target: storage.Location) -> Iterator[Path]:
     try:
         if is_new:
             os.makedirs(target)
+        _remove_leftovers(target)
         # Inside the target, so that the files are renamed, and need no room on another disk.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=None if remote else target) as scratch:
-            (new := Path(scratch, "new")).mkdir()
+        with scratch_in(Path(tempfile.gettempdir() if remote else target)) as scratch:
+            (new := scratch / "new").mkdir()
             yield new
+            (new / MANIFEST_FILE).write_bytes(manifest.encode(files_in(new)))
+            outdated = _outdated(target, files_in(new))
             if remote:
-                _upload(new, target)
+                _upload(new, target, outdated)
             else:
-                _swap(new, Path(target), Path(scratch, "old"))
+                _swap(new, Path(target), scratch / "old", outdated)
     except BaseException as error:
         if is_new:
             with contextlib.suppress(OSError):
@@ -63,11 +91,14 @@ def staged(target: storage.Location) -> Iterator[Path]:
         raise CheckpointError(f"Could not export to {shown}: {reason}. Any earlier export is untouched.") from error
 
 
-def _swap(new: Path, target: Path, old: Path) -> None:
+def _swap(new: Path, target: Path, old: Path, outdated: list[str]) -> None:
+    """The outdated files go before their list does, so that after a kill the next export knows all that is left."""
     names = files_in(new)
+    for name in names:
+        _settle(new / name, mode_of=new)
     old.mkdir()
     with contextlib.ExitStack() as undo:
-        for place, name in enumerate([*names, *outdated(storage.names(target), names)]):
+        for place, name in enumerate([*outdated, *names]):
             path, kept = target / name, old / str(place)
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_file():
@@ -79,11 +110,13 @@ def _swap(new: Path, target: Path, old: Path) -> None:
             elif not path.exists():
                 undo.callback(path.unlink, missing_ok=True)
             if name in names:
-                _settle(new / name, mode_of=new)
                 os.replace(new / name, path)
             else:
                 path.unlink()
         undo.pop_all()
+    for folder in sorted({each for name in outdated for each in Path(name).parents[:-1]}, reverse=True):
+        with contextlib.suppress(OSError):  # it still has files
+            (target / folder).rmdir()
 
 
 def _settle(path: Path, mode_of: Path) -> None:
@@ -93,10 +126,10 @@ def _settle(path: Path, mode_of: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _upload(new: Path, target: str) -> None:
+def _upload(new: Path, target: str, outdated: list[str]) -> None:
     """A store cannot rename, so the files wait beside an earlier export until all have arrived."""
     names, present = files_in(new), storage.names(target)
-    waiting = storage.join(target, f".export-{uuid.uuid4().hex[:8]}") if present else target
+    waiting = storage.join(target, _scratch_name()) if present else target
     try:
         for name in names:
             storage.copy(new / name, storage.join(waiting, name))
@@ -108,12 +141,12 @@ def _upload(new: Path, target: str) -> None:
         return
     filesystem, inner = _filesystem(target)
     try:
+        for name in outdated:
+            storage.remove(storage.join(target, name))
         for name in names:
             if not filesystem.async_impl:
                 filesystem.makedirs(f"{inner}/{name}".rpartition("/")[0], exist_ok=True)
             filesystem.cp_file(f"{inner}/{storage.split(waiting)[1]}/{name}", f"{inner}/{name}")
-        for name in outdated(present, names):
-            storage.remove(storage.join(target, name))
     except Exception as error:
         message = f"Only part of the export in {target} was replaced: {error}. The whole new one is in {waiting}"
         raise CheckpointError(storage.without_credentials(message)) from error

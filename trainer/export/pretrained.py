@@ -13,11 +13,11 @@ from trainer.core.weights import swapped_in
 from trainer.export import adapters
 from trainer.export import weights as export_weights
 from trainer.export.install import files_in
+from trainer.settings.privacy import without_secrets
 
 log = logging.getLogger("trainer")
 
 TOKENIZER_FOLDER = "tokenizer"
-_ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def can_save_pretrained(thing: object) -> bool:
@@ -39,7 +39,8 @@ def describe(model: Any) -> dict[str, Any]:
     configs["config.json"]["dtype"] = str(model.dtype).removeprefix("torch.")
     if model.can_generate() and model.generation_config is not None:
         configs["generation_config.json"] = json.loads(model.generation_config.to_json_string())
-    return {"pretrained": {"files": {file: json.dumps(data, indent=2) for file, data in configs.items()}}}
+    files = {file: json.dumps(without_secrets(data), indent=2) for file, data in configs.items()}
+    return {"pretrained": {"files": files}}
 
 
 def derived_anew(about: dict[str, Any], model: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +75,9 @@ def write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Any]
             export_weights.write(folder / export_weights.MODEL_FILE, weights)
         return
     tensors = {key: weights.get(each) if isinstance(each, str) else each for key, each in adapter.items()}
-    export_weights.write(folder / _ADAPTER_FILE, {key: each for key, each in tensors.items() if each is not None})
+    export_weights.write(
+        folder / adapters.WEIGHTS_FILE, {key: each for key, each in tensors.items() if each is not None}
+    )
     for name, other in described.get("others", {}).items():  # where PEFT puts them
         (inner := folder / re.sub(r"[^\w-]", "_", name)).mkdir()
         write(inner, other, weights)

@@ -6,61 +6,25 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Mapping
-from pathlib import PurePath
+from collections.abc import Mapping
 from typing import Any
 
-from trainer.core.storage import without_credentials
-
-REMOVED = "[removed]"
+from trainer.settings.privacy import MAPPING_KEY, REMOVED, each_text
 
 _LEFT_OUT = ("output_path", "logger_uri", "wandb_entity", "distributed_url", "restore_path", "github_branch")
-_PRIVATE_KEY = re.compile(
-    r"token|.*(hf|hub|auth|access|api)_?token|.*(api|access|secret)_?key(_id)?|.*(password|secret)"
-    r"|host(_?name)?|user(_?name)?|argv|command(_line)?",
-    re.IGNORECASE,
-)
+_PRIVATE_KEY = re.compile(r"host(_?name)?|user(_?name)?|argv|command(_line)?", re.IGNORECASE)
 _PATH_KEY = re.compile(r"(.*_)?(path|dir|directory|folder|root|file|filename)s?(_.*)?", re.IGNORECASE)
-# A model needs these as they are, however much "</s>" or the label "/m/09x0r" looks like a path.
-_VOCABULARY_KEY = re.compile(
-    r".*_tokens?|added_tokens_decoder|chat_template|id2label|label2id|characters|punctuations|phonemes|vocab(ulary)?"
-)
 _PATH_START = r"(?:file://|sqlite:///|~\w*[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|/[\w.@+-]+/)"
 _PATH_IN_TEXT = re.compile(rf"(?<![\w/<.~\]-]){_PATH_START}[^\s\"'<>|,;)]*")
 # These accounts and machines identify nobody, and the words have other uses in settings.
 _COMMON_WORDS = {"root", "user", "admin", "localhost", "runner", "test", "dev", "app", "gpu", "cpu", "max", "adam"}
 
 
-def _each_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    if isinstance(value, str):
-        return change(value, key)
-    if isinstance(value, PurePath):
-        return type(value)(change(str(value), "path"))
-    if type(value) in (list, tuple):
-        return type(value)(_each_text(item, change, key) for item in value)
-    if type(value) is dict:
-        return {
-            (change(name, "__key__") if isinstance(name, str) else name): (
-                item if _is_vocabulary(str(name)) else _each_text(item, change, str(name))
-            )
-            for name, item in value.items()
-        }
-    return value
-
-
-def _is_vocabulary(key: str) -> bool:
-    return bool(_VOCABULARY_KEY.fullmatch(key)) and not _PRIVATE_KEY.fullmatch(key)
-
-
-def for_own_use(value: Any) -> Any:
-    """Plain data without the credentials in its URLs."""
-    return _each_text(value, lambda text, key: without_credentials(text))
-
-
 class Redactor:
-    """Called on plain data, it returns what of it may be published."""
+    """Called on plain data that is free of secrets, it returns what of it may go to the Hub."""
 
-    def __init__(self, provenance: list[dict[str, Any]]) -> None:
+    def __init__(self, provenance: list[dict[str, Any]], token: str | None = None) -> None:
+        self._token = token
         # The provenance has the machines and commands of the run's earlier launches.
         records = [{"host": platform.node(), "command_line": sys.argv}, *provenance]
         with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
@@ -75,15 +39,17 @@ class Redactor:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             value = {name: item for name, item in value.items() if name not in _LEFT_OUT}
-        return _each_text(value, self._text)
+        return each_text(value, self._text)
 
     def _text(self, text: str, key: str) -> str:
         if text and (_PRIVATE_KEY.fullmatch(key) or _is_local_path(text, key)):
             return REMOVED
+        if self._token:
+            text = text.replace(self._token, REMOVED)
         if key.endswith("name_or_path") and "://" not in text:  # an id on the Hub, which may hold the user's name
             return text
-        text = _PATH_IN_TEXT.sub(REMOVED, without_credentials(text))
-        return text if key == "__key__" else self._names.sub(REMOVED, text)
+        text = _PATH_IN_TEXT.sub(REMOVED, text)
+        return text if key == MAPPING_KEY else self._names.sub(REMOVED, text)
 
 
 def _is_local_path(text: str, key: str) -> bool:

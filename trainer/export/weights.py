@@ -111,8 +111,9 @@ def read(path: str, lazily: bool = False) -> dict[str, Any]:
     """The weights in a file that `find` gave. With `lazily`, safetensors come as `StoredTensor`s."""
     folder, name = storage.split(path)
     if not name.endswith((".safetensors", INDEX_FILE)):
-        return dict(checkpoint_format.read(path, mapped=lazily)["model"])
-    weights: dict[str, Any] = {}
+        weights: dict[str, Any] = checkpoint_format.read(path, mapped=lazily)["model"]
+        return weights
+    weights = {}
     for part in _parts(path) if name.endswith(INDEX_FILE) else [name]:
         stored = _open_safetensors(storage.join(folder, part))
         weights |= stored if lazily else {key: each[...] for key, each in stored.items()}

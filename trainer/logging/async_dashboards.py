@@ -12,7 +12,7 @@ import torch
 from trainer.core import storage
 from trainer.logging import media
 from trainer.logging.base_dash_logger import BaseDashboardLogger, VendorLogger
-from trainer.logging.dashboard_queue import STATS, Call, DashboardQueue, ask_all, brief, overrides
+from trainer.logging.dashboard_queue import STATS, Call, DashboardQueue, Preparation, ask_all, brief, overrides
 from trainer.logging.tensorboard_logger import TensorboardLogger
 
 log = logging.getLogger("trainer")
@@ -158,6 +158,12 @@ class AsyncDashboards(BaseDashboardLogger):
             for channel in self._wanting("add_artifact"):
                 args = storage.normalise(file_or_dir), name, artifact_type, aliases and list(aliases)
                 channel.put(Call("add_artifact", args))
+
+    def add_checkpoint(self, path: str, step: int, prepare: Preparation) -> None:
+        """`prepare` gives the file to send for it, in the background."""
+        with self._forgiving("A checkpoint"):
+            for channel in self._wanting("add_artifact"):
+                channel.put(Call("add_artifact", (path, "checkpoint", "model", [f"step-{step}"]), prepare=prepare))
 
     def model_weights(self, model: torch.nn.Module, step: int) -> None:
         with self._forgiving("The weight statistics"):

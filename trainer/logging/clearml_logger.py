@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from trainer.core import storage
 from trainer.logging import media
 from trainer.logging.base_dash_logger import DEFAULT_PROJECT, VendorLogger, split_tags
 
@@ -69,7 +70,7 @@ class ClearMLLogger(VendorLogger):
         Logger.set_reporting_nan_value(math.nan)  # both would be shown as 0
         Logger.set_reporting_inf_value(math.inf)
         if self.local_path:
-            task.set_user_properties(run_folder=media.copy_config(os.fspath(self.local_path)))
+            task.set_user_properties(run_folder=storage.without_credentials(os.fspath(self.local_path)))
         self._remember(task.id)
         return task
 

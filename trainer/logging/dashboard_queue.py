@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trainer.core import storage
@@ -26,6 +26,8 @@ STATS = {"train": "train_step_stats", "epoch": "train_epoch_stats", "eval": "eva
 NUMBERS = {"add_scalar", "add_scalars", "add_spreads", *STATS.values()}
 CONTROLS = {"rewind", "flush", "finish"}
 
+Preparation = Callable[[Any], contextlib.AbstractContextManager[Any]]
+
 
 @dataclasses.dataclass(eq=False)
 class Call:
@@ -36,6 +38,14 @@ class Call:
     size: int = 0
     done: bool = False
     refusals: int = 0  # failures that came right after another call had worked
+    prepare: Preparation | None = None  # gives what is sent in place of the first argument
+
+    def send_to(self, method: Callable[..., object]) -> None:
+        if self.prepare is None:
+            method(*self.args)
+            return
+        with self.prepare(self.args[0]) as prepared:
+            method(prepared, *self.args[1:])
 
 
 def overrides(logger: object, method: str) -> bool:
@@ -150,7 +160,7 @@ class DashboardQueue:
     def _send(self, call: Call) -> BaseException | None:
         try:
             if (method := getattr(self.logger, call.method, None)) is not None:
-                method(*call.args)
+                call.send_to(method)
         except NotImplementedError:
             return None
         except BaseException as error:  # a vendor may even call sys.exit

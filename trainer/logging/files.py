@@ -1,6 +1,5 @@
 """`metrics.jsonl` and `training_logs.csv`: the same records, one per step."""
 
-import contextlib
 import csv
 import io
 import json
@@ -20,6 +19,7 @@ JSONL_FILE = "metrics.jsonl"
 CSV_FILE = "training_logs.csv"
 _ROWS_BEFORE = "__rows_before__"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_INFINITIES = (math.inf, -math.inf)
 
 Row = dict[str, Any]
 
@@ -77,14 +77,25 @@ def read_csv(path: storage.Location) -> dict[str, list[Any]]:
     }
 
 
-def _recover_infinities(rows: list[Row], csv_path: Path) -> None:
-    """JSON has null for them, as for NaN. Only the table tells the two apart."""
-    cells = [(place, name) for place, row in enumerate(rows) for name, value in row.items() if value != value]
-    with contextlib.suppress(OSError, ValueError, LookupError, csv.Error):  # the table is gone, or has been edited
-        table = read_csv(csv_path) if cells else {}
-        for place, name in cells:
-            if table["step"][place] == rows[place]["step"] and table[name][place] in (math.inf, -math.inf):
-                rows[place][name] = table[name][place]
+def _rows_of_table(path: Path) -> list[Row]:
+    try:
+        table = read_csv(path)
+    except (OSError, ValueError, csv.Error):  # it is gone, or has been edited
+        return []
+    cells = (zip(table, values, strict=True) for values in zip(*table.values(), strict=True))
+    rows = ({name: value for name, value in row if value is not None} for row in cells)
+    return [row for row in rows if isinstance(row.get("step"), int)]
+
+
+def _rows_of_both(jsonl_path: Path, csv_path: Path) -> list[Row]:
+    """The table stands in for the records that `metrics.jsonl` has lost, and for infinities, which JSON lacks."""
+    rows, table = read_rows(jsonl_path), _rows_of_table(csv_path)
+    joined = table if len(table) > len(rows) else rows
+    for place, (row, in_table) in enumerate(zip(rows, table, strict=False)):
+        if row["step"] == in_table["step"]:
+            nulls = (name for name, value in row.items() if value != value)
+            joined[place] = row | {name: in_table[name] for name in nulls if in_table.get(name) in _INFINITIES}
+    return joined
 
 
 class MetricFiles(Stateful):
@@ -160,11 +171,11 @@ class MetricFiles(Stateful):
 
     def _rewrite(self, paths: tuple[Path, Path], coming: list[Row]) -> None:
         """Write both files anew, with the rows before those to come, and a column for every name."""
+        rows = _rows_of_both(*paths)
         if self._closed is None:
-            kept = [row for row in read_rows(paths[0]) if row["step"] < min(coming[0]["step"], self._first_stale_step)]
+            kept = [row for row in rows if row["step"] < min(coming[0]["step"], self._first_stale_step)]
         else:  # not by step: a user may log under any
-            kept = read_rows(paths[0])[: self._closed - len(coming) + 1]
-        _recover_infinities(kept, paths[1])
+            kept = rows[: self._closed - len(coming) + 1]
         self._closed = len(kept) + len(coming) - 1
         self._columns = list(dict.fromkeys(name for row in kept + coming for name in row))
         contents = [b"".join(map(_json_line, kept)), _csv_line(self._columns) + b"".join(map(self._csv_row, kept))]

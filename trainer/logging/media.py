@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from trainer.core import storage
+from trainer.settings.privacy import REMOVED, shareable, without_secrets
 from trainer.settings.values import as_data
 
 MOST_CHANNELS = 8
@@ -140,22 +141,25 @@ def copy_weights(model: torch.nn.Module) -> torch.nn.Module:
     return root
 
 
-def copy_config(value: Any) -> Any:
-    """A copy of some settings, of the same class, with no credentials in its URLs."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__"):
-        twin = object.__new__(type(value))
-        vars(twin).update(copy_config(vars(value)))
-        return twin
-    if isinstance(value, Mapping):
-        return {key: copy_config(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(copy_config(item) for item in value)
-    return storage.without_credentials(value) if isinstance(value, str) and "://" in value else value
-
-
 def config_data(config: Any) -> dict[str, Any]:
-    data: dict[str, Any] = copy_config(as_data(config))
+    """What a dashboard may see of some settings. A mapping has no marks, and someone chose to log it."""
+    is_marked = dataclasses.is_dataclass(config)
+    data: dict[str, Any] = shareable(as_data(config), config) if is_marked else without_secrets(as_data(config))
     return data
+
+
+def copy_config(config: Any) -> Any:
+    """The same as an object of the config's class, with a placeholder for what is held back."""
+    return _filled_like(config, config_data(config))
+
+
+def _filled_like(config: Any, data: Any) -> Any:
+    if not (dataclasses.is_dataclass(config) and hasattr(config, "__dict__") and isinstance(data, dict)):
+        return data
+    twin: Any = object.__new__(type(config))
+    for name in (each.name for each in dataclasses.fields(config)):
+        vars(twin)[name] = _filled_like(vars(config).get(name), data.get(name, REMOVED))
+    return twin
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

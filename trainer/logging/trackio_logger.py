@@ -35,7 +35,9 @@ class TrackioLogger(VendorLogger):
         else:  # Trackio continues a run by its name, which also becomes a folder
             self._remember(safe_name(self.name, r"[^\w. -]") + f"-{uuid.uuid4().hex[:6]}")
         defaults = {"embed": False, "auto_log_cpu": False, "auto_log_gpu": False, "capture_console": False}
-        return trackio.init(self.project, self.run_id, **{**defaults, "resume": "allow", **self.options})
+        run = trackio.init(self.project, self.run_id, **{**defaults, "resume": "allow", **self.options})
+        run.config.pop("_Command", None)  # it may hold a token
+        return run
 
     def _stored(self, name: str) -> set[tuple[str, int, float]]:
         """Points cannot be deleted, so a replayed one is left out if the local store has it already."""

@@ -36,8 +36,10 @@ class WandbLogger(VendorLogger):
         if run is None:
             # Chosen here, so that a start that times out and is tried again makes no second run.
             self._remember(self.run_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
-            defaults = {"resume": "allow", "reinit": "create_new", "settings": {"console": "off"}}
-            run = wandb.init(**{**defaults, **self.options}, id=self.run_id)
+            options = {"resume": "allow", "reinit": "create_new", **self.options}
+            if isinstance(given := options.get("settings", {}), dict):
+                options["settings"] = {"console": "off", "x_disable_meta": True, **given}  # metadata has the command
+            run = wandb.init(**options, id=self.run_id)
         self._remember(run.id)
         # W&B drops a record whose own step is not the highest so far, as after continuing. So ours is a metric.
         run.define_metric(STEP, hidden=True)

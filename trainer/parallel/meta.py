@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -48,11 +48,11 @@ class MetaModel:
     """A block is initialised whole, with the same draws on every process, and then sharded before the next one.
 
     So the shards differ from each other, and the weights do not depend on the number of processes. With `from_file`,
-    only what no file of weights has is initialised: buffers that are not saved, adapters and the layers in `reinit`.
+    only what no file of weights has is initialised: buffers that are not saved, adapters and the `skipped` tensors.
     """
 
     def __init__(
-        self, model: nn.Module, device: torch.device, seed: int, from_file: bool, reinit: Collection[str]
+        self, model: nn.Module, device: torch.device, seed: int, from_file: bool, skipped: Container[str]
     ) -> None:
         self._model = model
         self._device = device
@@ -68,12 +68,7 @@ class MetaModel:
                 name = plain_name(model, f"{prefix}.{own}".lstrip("."))
                 if not tensor.is_meta:
                     tensor.data = tensor.data.to(device)
-                elif (
-                    not from_file
-                    or own in unsaved_buffer_names(module)
-                    or "lora_" in name
-                    or any(x in name for x in reinit)
-                ):
+                elif not from_file or own in unsaved_buffer_names(module) or "lora_" in name or name in skipped:
                     self._to_initialise[name] = module, own
                     self._marked.add(id(tensor))
                 else:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from trainer.checkpoints.provenance import without_private_words
 from trainer.core import storage
 from trainer.core.checksums import checksum_of_model
 from trainer.core.events import EventLog, listed
@@ -84,7 +85,8 @@ class Incidents:
     def _pointers(self, step: int, samples: list[Any]) -> Iterator[str]:
         if samples:
             yield f"Its samples: {printable(listed(samples, _SAMPLES_IN_A_WARNING))}."
-        script = sys.argv if sys.argv[0].endswith(".py") and "ipykernel" not in sys.argv[0] else ["SCRIPT"]
+        is_script = sys.argv[0].endswith(".py") and "ipykernel" not in sys.argv[0]
+        script = without_private_words(sys.argv) if is_script else ["SCRIPT"]
         command = shlex.join(["trainer", "replay", "--run", self._run_folder, "--step", str(step), *script])
         yield f"To look into it: {storage.without_credentials(printable(command))}"
 

@@ -11,32 +11,29 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-from trainer.checkpoints import branch, provenance, run_folder, search
+from trainer.checkpoints import branch, provenance, run_folder
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints.branch import UNFINISHED
-from trainer.checkpoints.outbox import all_numbered_files, stored_at
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
 from trainer.core.notices import Notices
 from trainer.core.order import Order
 from trainer.core.starts import record_start, start_before
-from trainer.errors import CheckpointError, SettingError
+from trainer.errors import SettingError
 from trainer.logging.messages import Messages
 from trainer.parallel import environment
 from trainer.parallel.processes import Processes
 from trainer.run import earlier_defaults, strays
+from trainer.run.start import BRANCH_KEYS, OF_THIS_LAUNCH, Start, StartSearch, trial_settings
 from trainer.scoring.target import Target
 from trainer.settings import flags
 from trainer.settings.names import unknown_setting
+from trainer.settings.privacy import without_secrets
 from trainer.settings.values import as_data, assign, check_values, differences, field_types, merge
 
 log = logging.getLogger("trainer")
-
-_OF_THIS_LAUNCH = ("output_path", "device")  # they say where it runs, so a run's stored values do not apply
 
 
 @dataclass(frozen=True)
@@ -51,21 +48,8 @@ class ForeignRuns:
     best_in: Callable[[dict[str, Any]], float | None]
 
 
-class _Start(NamedTuple):
-    """What a launch has found to go on from."""
-
-    folder: str | None = None  # in which it goes on
-    original: str | None = None  # the run folder from which it branches
-    checkpoint: str | None = None
-    stored_config: Any = None
-    last_launch: Any = None
-    checkpoints_config: Any = None
-
-
 class Launch:
     """Owns the settled settings, the processes and the run folder. It makes no folder until asked to."""
-
-    _BRANCH_KEYS = ("branched_from", "way_to_origin", "branch_settings")
 
     def __init__(
         self,
@@ -108,7 +92,7 @@ class Launch:
         self.folder: RunFolder | None = None
         self.continues_in_place = False  # in the folder of an earlier launch
         self._original: str | None = None  # the run folder from which it branches
-        self._origin: dict[str, Any] = {"started": time.time(), **dict.fromkeys(self._BRANCH_KEYS)}  # of the run
+        self._origin: dict[str, Any] = {"started": time.time(), **dict.fromkeys(BRANCH_KEYS)}  # of the run
         self._maths: int | None = earlier_defaults.MATHS_VERSION
         self._repeated_flags: set[str] = set()  # which the run's last launch had too
         self._set_in_run: set[str] = set()  # the settings that a hook or the script has changed on a live trainer
@@ -190,24 +174,26 @@ class Launch:
         from_flag = "output_path" in self._config_flags
         self._output_path = self.config.output_path if output_path is None or from_flag else output_path
         self._given_output_path = self._output_path
-        self._has_output_path = from_flag or output_path is not None or self._output_path != TrainerConfig.output_path
+        has_output_path = from_flag or output_path is not None or self._output_path != TrainerConfig.output_path
         if self.order is not None:
             self._output_path = self.order.folder
         elif self.dry_run and self.processes.is_main:
             self._output_path = tempfile.mkdtemp(prefix="trainer-dry-run-")
             weakref.finalize(self, run_folder.remove_own, self._output_path, os.getpid())
         self.log_files = log_files
-        start = self.processes.on_main(self._search)
+        wants_branch = bool(self._own_argument("branch"))
+        search = StartSearch(
+            self.args, self.config, self._output_path, has_output_path, wants_branch, self.foreign.stamp
+        )
+        start = self.processes.on_main(lambda: self._search(search))
         self.checkpoint_path, self._original = start.checkpoint, start.original
         if start.folder is not None and self.folder is None:
             self.folder = RunFolder(start.folder, is_main=False)
         self.continues_in_place = start.folder is not None and not self.is_branching
-        if self.is_branching and not self.is_throwaway:
-            self._origin |= self._as_branch()
-        elif start.checkpoint is not None and self.continues_in_place:
+        if start.checkpoint is not None and self.continues_in_place:
             self._origin = {key: (start.last_launch or {}).get(key) for key in self._origin}
-        elif start.checkpoint is not None and self._wants_branch:  # from a single file
-            self._origin |= self._as_branch()
+        elif start.checkpoint is not None and (wants_branch or self.is_branching) and not self.is_throwaway:
+            self._origin |= search.branch_marks()
         if start.checkpoint is not None:
             self._merge(start.stored_config, start.last_launch, start.checkpoints_config)
         if self.order is not None and self.order.run:
@@ -216,101 +202,17 @@ class Launch:
         self._check()
         self._settled_config = as_data(self.config)
 
-    @property
-    def _wants_branch(self) -> bool:
-        return bool(self._own_argument("branch"))
-
-    def _lies_elsewhere(self, start: str) -> bool:
-        """Whether it is the file of a run outside the `output_path` that the user gave. A run folder never is."""
-        folder = storage.split(start)[0]
-        if not (self._has_output_path and _run_folder_of(start)):
-            return False
-        inner, outer = (
-            each if storage.is_remote(each) else os.path.realpath(each)
-            for each in (folder, storage.normalise(self._output_path))
-        )
-        return not PurePath(inner).is_relative_to(outer)
-
-    def _as_branch(self, in_old_terms: bool = False) -> dict[str, Any]:
-        """What tells this command's branch from others. Ask before the run's stored settings are merged in."""
-        start, here = (storage.normalise(each) for each in (self.args.continue_path, self._output_path))
-        way = None if storage.is_remote(start) or storage.is_remote(here) else _way_to(start, here)
-        settings = {name: value for name, value in as_data(self.config).items() if name not in _OF_THIS_LAUNCH}
-        settings = earlier_defaults.in_old_terms(settings) if in_old_terms else settings
-        text = json.dumps([settings, self.args.grad_accum_steps], sort_keys=True)
-        values = (storage.without_credentials(start), way, zlib.crc32(text.encode()))
-        return dict(zip(self._BRANCH_KEYS, values, strict=True))
-
-    def _own_branch(self) -> tuple[str, bool] | None:
-        """The one that the same command has made before, and whether it is whole. The project may have moved since."""
-        marks = [
-            {name: own[name], "branch_settings": own["branch_settings"], **self._trial_settings()}
-            for own in (self._as_branch(), self._as_branch(in_old_terms=True))
-            for name in ("branched_from", "way_to_origin")
-            if own[name]
-        ]
-        return search.branch_with(self._output_path, marks)
-
-    def _search(self) -> _Start:
-        start, is_branching = self._starting_point()
-        if not start:
-            return _Start()
-        folder, name = storage.split(start)
-        is_file = storage.is_file(stored_at(folder, name))
-        path = _run_folder_of(start) if is_file else start
-        if UNFINISHED in run_folder.recorded_in(folder if is_file else start, LAUNCH_FILE):
-            raise CheckpointError(
-                f"{storage.without_credentials(start)} is of a branch whose job was killed while it copied its files. "
-                "Run the command that made it again."
-            )
-        if path is not None and not is_branching and (is_file or storage.is_folder(path)):
-            self.folder = RunFolder(path, is_main=True)
-            self.folder.take_over(self.log_files)
-        candidates = [stored_at(folder, name)]
-        if not is_file:
-            candidates = [stored_at(start, name) for _, name in all_numbered_files(start)]
-            if not candidates and self.args.continue_path and start == storage.normalise(self.args.continue_path):
-                candidates = [checkpoint_format.locate(start)]
-        if not candidates:  # killed before its first checkpoint: it starts over in the same folder
-            return _Start(path)
-        chosen, self._saved = _first_readable(candidates, mapped=self.processes.is_distributed)
-        stored = (path and run_folder.read_json(path, CONFIG_FILE)) or self._saved.get("config") or {}
-        earlier = (path and run_folder.recorded_in(path, LAUNCH_FILE)) or self._saved.get("launch")
-        own = self.folder.path if self.folder else None
-        return _Start(own, path if is_branching else None, chosen, stored, earlier, self._saved.get("config") or {})
-
-    def _starting_point(self) -> tuple[str, bool]:
-        """The run or file to go on from, if any, and whether to branch off from it."""
-        args = self.args
+    def _search(self, search: StartSearch) -> Start:
         if self.order is not None:
-            return self.order.start, bool(self.order.run)
-        start = args.continue_path and storage.normalise(args.continue_path)
-        if self.dry_run:
-            return start, True
-        if self._wants_branch and not start:
-            log.warning("branch has no effect without continue_path.")
-        if start and (self._wants_branch or self._lies_elsewhere(start)):
-            path, is_whole = self._own_branch() or ("", False)
-            if is_whole and (args.auto_resume or not self._wants_branch):
-                return path, False
-            if path and not is_whole:
-                self.folder = RunFolder(path, is_main=True)
-                self.folder.take_over([])
-            return start, True
-        if start or not args.auto_resume:
-            return start or "", False
-        if self.config.run_name == TrainerConfig.run_name:
-            raise SettingError("auto_resume needs a run_name of your own, or it might continue an unrelated run.")
-        named = search.runs_named(self._output_path, self.config.run_name, (run_folder.OUR_STAMP, self.foreign.stamp))
-        trial = self._trial_settings().items()
-        runs = [each for each in named if all(each.launch.get(name, value) == value for name, value in trial)]
-        # A branch has the name of its original, whose command this is.
-        runs = [each for each in runs if not each.launch.get("branched_from")] or runs
-        # Failing one that has trained, one that was killed before it saved.
-        return next((each.path for each in runs if each.step > 0), runs[0].path if runs else ""), False
-
-    def _trial_settings(self) -> dict[str, Any]:
-        return {"small_run": self.args.small_run, "overfit_batch": self.args.overfit_batch}
+            start, is_branching = self.order.start, bool(self.order.run)
+        elif self.dry_run:
+            start, is_branching = self.args.continue_path and storage.normalise(self.args.continue_path), True
+        else:
+            start, is_branching = search.choose()
+        try:
+            return search.open(start, is_branching, self.log_files, mapped=self.processes.is_distributed)
+        finally:
+            self.folder, self._saved = search.folder, search.saved
 
     def branch_off(self, checkpoint: str, saved: Mapping[str, Any], logs: list[str]) -> str:
         """Fill the new folder, in which the run then goes on as in its own. Returns the checkpoint's path there."""
@@ -351,13 +253,14 @@ class Launch:
         own_step = self._of_own_step(stored, earlier or {}, at_checkpoint)
         wanted = merge(last_script if self._has_config else script, script, stored | own_step)
         for name, value in wanted.items():
-            if name in script and name not in _OF_THIS_LAUNCH and differences({name: script[name]}, {name: value}):
+            if name in script and name not in OF_THIS_LAUNCH and differences({name: script[name]}, {name: value}):
                 assign(self.config, name, value, strict=name in TrainerConfig.__dataclass_fields__)
         overtaken = {name for name in self._repeated_flags if _field_of(name) in own_step}
         flags.apply_flags(self.config, {k: v for k, v in self._config_flags.items() if k not in overtaken})
         self._set_in_run = {name for name, value in own_step.items() if as_data(self.config).get(name) == value}
         for name, (own, used) in differences(script, as_data(self.config)).items():
             if name not in self._config_flags and self._has_config:
+                own, used = without_secrets([own, used], name)
                 log.info("The run's %s sets %s to %.80r, in place of the script's %.80r.", CONFIG_FILE, name, used, own)
         if "epochs" not in self._config_flags and (last_script["epochs"] == script["epochs"] or not self._has_config):
             self._had_epochs = (earlier or {}).get("has_epochs", True)
@@ -370,8 +273,9 @@ class Launch:
                 self._from_script["config"] = last_script
 
     def _flag_values(self, settings: Mapping[str, Any]) -> dict[str, int]:
-        """A checksum of what each flag has set, since a value may be a secret."""
-        texts = {name: json.dumps(settings.get(_field_of(name)), sort_keys=True) for name in self._config_flags}
+        """A checksum of what each flag has set. Fields of the user's are left out, since one may be a secret."""
+        ours = [name for name in self._config_flags if _field_of(name) in TrainerConfig.__dataclass_fields__]
+        texts = {name: json.dumps(settings.get(_field_of(name)), sort_keys=True) for name in ours}
         return {name: zlib.crc32(text.encode()) for name, text in texts.items()}
 
     def _flags_as_before(self, stored: dict[str, Any], earlier: dict[str, Any]) -> set[str]:
@@ -400,7 +304,7 @@ class Launch:
         config, accumulation = self.processes.on_main(recorded)
         own = as_data(self.config)
         for name, value in config.items():
-            if name in own and name not in _OF_THIS_LAUNCH and differences({name: own[name]}, {name: value}):
+            if name in own and name not in OF_THIS_LAUNCH and differences({name: own[name]}, {name: value}):
                 assign(self.config, name, value, strict=False)
         self.args.grad_accum_steps = accumulation or self.args.grad_accum_steps
         flags.apply_flags(self.config, self._config_flags)
@@ -440,7 +344,7 @@ class Launch:
         record |= {"maths": self._maths, "has_epochs": self.has_epochs, "replaced_rate": self.replaced_rate}
         written = self._written_config or as_data(self.config)
         record |= {"flags": self._flags, "set_in_run": {name: written[name] for name in sorted(self._set_in_run)}}
-        return {**record, **self._origin, **self._trial_settings(), "model_settings": self._model_settings}
+        return {**record, **self._origin, **trial_settings(self.args), "model_settings": self._model_settings}
 
     def changes_since(self, saved: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The settings that differ from a checkpoint's, each with its value there and here."""
@@ -504,26 +408,3 @@ class Launch:
 
 def _field_of(name: str) -> str:
     return name.partition(".")[0].replace("-", "_")
-
-
-def _run_folder_of(file: str) -> str | None:
-    folder, name = storage.split(file)
-    is_ours = checkpoint_format.NUMBERED.fullmatch(name) or name == checkpoint_format.BEST_FILE
-    return folder if is_ours and storage.is_file(storage.join(folder, CONFIG_FILE)) else None
-
-
-def _way_to(path: str, folder: str) -> str | None:
-    with contextlib.suppress(ValueError):  # they are on two drives
-        return os.path.relpath(path, folder)
-    return None
-
-
-def _first_readable(candidates: list[str], mapped: bool) -> tuple[str, dict[str, Any]]:
-    for path in candidates:
-        try:
-            return path, checkpoint_format.read(path, with_shards=False, mapped=mapped)
-        except checkpoint_format.DamagedError as error:
-            if path == candidates[-1]:
-                raise CheckpointError(f"{error} There is no earlier checkpoint to continue from.") from error
-            log.warning("%s Trying the one before it.", error)
-    raise AssertionError("there is always a candidate")

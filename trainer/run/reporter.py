@@ -87,6 +87,7 @@ class Reporter:
             return
         self.has_opened_logs = True
         step = self._state.steps_done
+        self._launch.write_settings()
         if self._launch.continues_in_place:
             self._processes.on_main(lambda: store.set_aside_later(step, self._launch.log_files))
         self.dashboards.rewind(step)
