@@ -14,6 +14,7 @@ from trainer.probes.dry_run import DryRun
 from trainer.probes.ending import Ending
 from trainer.probes.gradients import GradientMeter
 from trainer.probes.replay import ReplayProbe
+from trainer.run.drift_stop import DriftStop
 from trainer.run.heartbeat import Heartbeat
 from trainer.run.monitor import Monitor
 from trainer.run.observer import Observer
@@ -26,13 +27,17 @@ def attach(parts: Parts) -> list[Observer]:
     """Returns the observers, in the order in which the loop is to call them."""
     parts.session.monitoring = _monitor(parts).watching
     packing_watch = PackingWatch(parts.defaults.packing) if parts.defaults.packing.applies else None
-    return [each for each in (packing_watch, parts.sent_rate, _rollback(parts), _probe(parts)) if each is not None]
+    drift_stop = DriftStop(parts.strategy, parts.checkpointer) if parts.launch.processes.is_distributed else None
+    observers = (packing_watch, parts.sent_rate, drift_stop, _rollback(parts), _probe(parts))
+    return [each for each in observers if each is not None]
 
 
 def _monitor(parts: Parts) -> Monitor:
     launch, state, length = parts.launch, parts.state, parts.length
     folder, processes, control = launch.open_folder(), launch.processes, parts.control
-    watchdog = Watchdog(launch.config, parts.clock, state, processes, folder, parts.events, control.signals)
+    watchdog = Watchdog(
+        launch.config, parts.clock, state, processes, folder, parts.events, control.signals, parts.stall_save
+    )
     heartbeat = Heartbeat(folder, state, length, parts.reporter, parts.store) if processes.is_main else None
     look = parts.commands.look if processes.is_main and folder.is_remote else None
 

@@ -94,6 +94,7 @@ from trainer.run.preflight import Preflight
 from trainer.run.reporter import Reporter
 from trainer.run.rewind import Rewinder
 from trainer.run.session import Session
+from trainer.run.stall_save import StallSave
 from trainer.run.validation import Validation
 from trainer.scoring.metric_set import MetricSet
 from trainer.scoring.target import Target
@@ -165,6 +166,7 @@ class Parts:
             Part("state", self.state, Scope.POSITION),
             Part("rng", self.generators, Scope.POSITION, per_rank=True),
             Part("data", self.datasets.train, Scope.POSITION, per_rank=True),
+            Part("data_record", self.datasets.record, Scope.POSITION, per_rank=True),
             Part("averages", self.reporter.averages, Scope.POSITION, per_rank=True),
             Part("pieces", self.piece_size, Scope.POSITION, per_rank=True),
             Part("fields", self._counter, Scope.POSITION, per_rank=True),
@@ -609,6 +611,7 @@ class Parts:
             self.optimization.count,
         )
         self.control = Control(self._processes, self.hooks, self.context, self.checkpointer, state, self.commands)
+        self.stall_save = StallSave(self.checkpointer, self.table, state, self._processes, launch.open_folder())
         if record := record_of(self.model):
             record.earlier_history = record.earlier_history + record.history
             record.history = state.history

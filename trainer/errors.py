@@ -17,7 +17,7 @@ class DivergenceError(NonFiniteError):
 
 
 class DataError(OSError):
-    """So many samples cannot be read that the data must be gone."""
+    """The data is not what the checkpoint was trained on, or so many samples cannot be read that it must be gone."""
 
 
 class SettingError(ValueError, TypeError):

@@ -283,6 +283,7 @@ class Trainer:
 
     def fit(self) -> None:
         """Train to the end of the run, from wherever it stands."""
+        self._launch.processes.meet("fit")
         if not self.skip_train_epoch:
             self._parts.finished.refuse_another_job()
         self._parts.opening.close_fit()
@@ -313,6 +314,7 @@ class Trainer:
     def train_epoch(self) -> dict[str, Any]:
         """Train on what is left of the current epoch, and return its means. `end_epoch` comes next."""
         state, session = self.state, self._run_session
+        self._run_control.meet_unless_running("train_epoch")
         with session.running():
             if session.outcome is EpochOutcome.AWAITS_END:
                 self.end_epoch()
@@ -360,7 +362,7 @@ class Trainer:
             # If loading fails, the checkpoint must be from before the random augmentation of the batches that did load.
             generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
             try:
-                with self._reporter.clock.doing(Activity.LOADING):
+                with self._reporter.clock.doing(Activity.LOADING), parts.stall_save.waiting(source, generators):
                     may_be_edited = self._hooks.may_edit_batches
                     window = parts.weigher.next_window(source, parts.steps_per_update, processes, may_be_edited)
             except BaseException as error:
@@ -447,6 +449,7 @@ class Trainer:
     def end_epoch(self) -> dict[str, Any]:
         """Advance the schedules, evaluate, extend the history and save the best model. Returns the history's entry."""
         state, parts = self.state, self._parts
+        self._run_control.meet_unless_running("end_epoch")
         with self._run_session.running():
             if self._run_session.outcome is EpochOutcome.AWAITS_END:
                 self._run_session.outcome = EpochOutcome.NONE
@@ -456,6 +459,7 @@ class Trainer:
                 self._announce_end()
                 return state.history[-1] if state.history else {}
             self._begin()
+            self._check_data()
             self._reporter.open_logs(parts.store)
             if not parts.opening.has_opened_epoch:
                 parts.opening.open_epoch()  # the evaluation needs their flags too
@@ -552,8 +556,13 @@ class Trainer:
         self.state.phase = Phase.TRAINED
         self._hooks.fire("on_train_epoch_end")
 
+    def _check_data(self) -> None:
+        if self._parts.datasets.record.check(self.state):
+            self._checkpointer.forget_best()
+
     def _start_epoch(self) -> None:
         parts = self._parts
+        self._check_data()
         self._reporter.open_logs(parts.store)
         parts.partial_epoch.reopen()
         self._run_session.outcome = EpochOutcome.NONE
@@ -808,7 +817,7 @@ class Trainer:
             eval_dataset: A dataset, a loader or a dict of them. The default is the run's evaluation data.
         """
         datasets = self._parts.datasets
-        with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
+        with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here("evaluate"):
             datasets.eval.refresh()
             means = self._evaluations.measure(None if eval_dataset is None else datasets.sources_for(eval_dataset))
             if not (self._run_control.is_running or self._hooks.is_firing):
@@ -822,7 +831,7 @@ class Trainer:
         """
         parts = self._parts
         generators = parts.generators.callers(self._launch.processes.rank)
-        with self._launch.messages.attached(), parts.evaluator.with_whoever_is_here(), generators:
+        with self._launch.messages.attached(), parts.evaluator.with_whoever_is_here("predict"), generators:
             return parts.predictor().predict(parts.datasets.source_for(dataset, "predict"))
 
     # The methods of Coqui's trainer. The loop calls a script's own, in which `super()` does the work that is due.
@@ -858,7 +867,7 @@ class Trainer:
         if due := self._parts.script.due(name):
             due()
         else:
-            with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here():
+            with self._launch.messages.attached(), self._parts.evaluator.with_whoever_is_here(name):
                 by_hand()
 
     @replaceable
@@ -889,6 +898,7 @@ class Trainer:
         Args:
             starting_batch_size: The first size to try.
         """
+        self._launch.processes.meet("fit_with_largest_batch_size")
         self._parts.tuner().find_batch_size(self._parts.trial, starting_batch_size)
         self.fit()
 
@@ -900,6 +910,7 @@ class Trainer:
             end_lr: The last one's, unless the loss blows up before.
             num_updates: The updates over which the rate rises, by equal factors.
         """
+        self._launch.processes.meet("find_lr")
         return self._parts.tuner().find_lr(self._parts.trial, start_lr, end_lr, num_updates)
 
     def profile_fit(self, torch_profiler: Any, epochs: int | None = None, small_run: int | None = None) -> Any:

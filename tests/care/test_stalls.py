@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from tests.care.jobs import JOB, Damaged, events, once
-from tests.kit import data, files, fit, make, net, same, script, torchrun, until
+from tests.care.waiting import WaitingForSave
+from tests.kit import Noisy, data, files, fit, make, net, outcome, same, script, torchrun, until
 from tests.probes.scripts import answer
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import pulse
@@ -28,6 +29,7 @@ def test_a_stall_is_logged_once_with_its_stack_and_the_run_goes_on(warnings_of):
     assert [(each["step"], each["kind"]) for each in events(trainer)] == [(3, "stall")]
     assert ["in hang_here" in each for each in warnings_of()] == [True]
     same(trainer.model, fit(net(), **JOB).model)
+    assert files(trainer) == [6]  # its state was not whole
 
 
 class Hanging(Damaged):
@@ -46,6 +48,47 @@ def test_exit_saves_and_fails_so_that_a_restart_goes_on_exactly():
     assert files(trainer) == [3] and events(trainer)[0]["activity"] == "waiting for data"
     assert answer("status", trainer.output_path)[0]["state"] == "failed"
     same(fit(net(), **job, continue_path=str(trainer.output_path)).model, fit(net(), **JOB).model)
+
+
+@pytest.mark.parametrize("kind", ["indexed", "worker", "stream"])
+def test_a_wait_for_data_is_saved_and_both_the_job_and_its_checkpoint_go_on_exactly(kind, warnings_of):
+    def job(samples, **more):
+        given = Streamed(samples) if kind == "stream" else samples
+        settings = {"shuffle": False, "grad_accum_steps": 2, "num_loader_workers": int(kind == "worker")}
+        return fit(net(0.2), task=JOB["task"], train_dataset=given, **settings, **more)
+
+    stalled = job(WaitingForSave(22, at=14), **QUICK, run_name="stalled")
+    assert files(stalled) == [2, 6] and len(events(stalled, "stall")) == len(warnings_of()) == 1
+    unbroken = outcome(job(Noisy(22)))
+    assert outcome(stalled) == unbroken
+    assert outcome(job(Noisy(22), continue_path=stalled.output_path / "checkpoint_2.pth")) == unbroken
+
+
+class Streamed:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (self.samples[index] for index in range(len(self.samples)))
+
+
+@pytest.mark.slow
+@pytest.mark.preloaded
+def test_a_wait_that_no_signal_ends_is_saved_too():
+    script(
+        """
+        import time
+
+        def batches():
+            yield from chunks(data(12), 4)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # as in a read from a dead mount
+            time.sleep(600)
+
+        fit(net(), task=Classifier(), train_loader=batches(), stall_minutes=0.02, on_stall="exit")
+        """
+    )
+    assert subprocess.run([sys.executable, "train.py"], stderr=subprocess.DEVNULL, timeout=90).returncode == 75
+    assert [each.name for each in Path("output").glob("*/checkpoint_*.pth")] == ["checkpoint_3.pth"]
 
 
 @pytest.mark.slow

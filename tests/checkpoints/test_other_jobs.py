@@ -40,6 +40,7 @@ OTHER_JOBS = {
     "training_seed": ({}, {"training_seed": 1}),
     "optimizer_params.momentum": ({"optimizer_params": {"momentum": 0.5}}, {"optimizer_params": {"momentum": 0.9}}),
     "its lr": ({"optimizer": sgd(0.1)}, {"optimizer": sgd(0.2)}),
+    "training data": ({}, {"train_dataset": data(seed=2)}),
     "epochs": ({"epochs": 3}, {"epochs": 2}),
     "max_updates": ({"max_updates": 4}, {"max_updates": 3}),
 }

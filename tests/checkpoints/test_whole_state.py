@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, random_split
+from torch.utils.data import DataLoader, Dataset
 
 from tests.kit import Optimizing, Recorder, data, files, fit, make, net, same
 from trainer import CheckpointError, Classifier
@@ -153,35 +153,6 @@ def test_set_epoch_reaches_persistent_workers():
     seen, loader = Recorder(), DataLoader(ByEpoch(), 4, num_workers=1, persistent_workers=True)
     fit(net(), task=Classifier(), train_loader=loader, epochs=3, hooks=[seen])
     assert [batch[0][0, 0].item() for batch in seen.batches] == [0, 1, 2]
-
-
-@pytest.mark.parametrize("stop", [{"max_updates": 2}, {}], ids=["in an epoch", "at its end"])
-def test_another_split_is_noticed(stop, warnings_of):
-    def job(seed, **more):
-        train, _ = random_split(data(), [16, 6], torch.Generator().manual_seed(seed))
-        return fit(net(), task=Classifier(), train_dataset=train, run_name="a", auto_resume=True, **more)
-
-    job(1, **stop)
-    job(1, epochs=2, **stop)
-    assert warnings_of() == []
-    job(2, epochs=3)
-    assert ["training data has changed" in each for each in warnings_of()] == [True]
-
-
-def test_a_stream_that_is_shuffled_without_a_seed_is_noticed(warnings_of):
-    class Stream(torch.utils.data.IterableDataset):
-        def __init__(self, first):
-            self.first = first
-
-        def __iter__(self):
-            return (data()[(self.first + place) % 22] for place in range(22))
-
-    job = {"task": Classifier(), "run_name": "a", "auto_resume": True}
-    fit(net(), **job, train_dataset=Stream(0), max_updates=2)
-    fit(net(), **job, train_dataset=Stream(0), max_updates=3)
-    assert warnings_of() == []
-    fit(net(), **job, train_dataset=Stream(1))
-    assert ["other batches" in each for each in warnings_of()] == [True]
 
 
 def test_an_overflow_in_the_optimizer_is_told_and_costs_no_good_checkpoint(warnings_of):

@@ -221,16 +221,20 @@ def check_one_process_spoils_an_update():
     def short(loss):
         raise torch.OutOfMemoryError("out of memory")
 
+    def sit_out(loss):
+        return None
+
     batches = chunks(data(20 * COUNT), 4 * COUNT)
-    for spoil in (lambda loss: loss * math.nan, lambda loss: loss + math.inf, short):
+    for spoil in (lambda loss: loss * math.nan, lambda loss: loss + math.inf, sit_out, short):
 
         def step(batch, trainer, spoil=spoil):
             loss = loss_of(trainer.model, batch)
             return {"loss": spoil(loss) if (RANK, trainer.total_steps_done) == (1, 3) else loss}
 
         trainer = fit(net(), train_step=step, train_dataset=data(20 * COUNT), shuffle=False, on_oom="skip")
-        check(trainer.model, by_hand(net(), batches[:3] + batches[4:]))
-        assert trainer.history[0]["train"]["skipped_updates"] == 1
+        left = [[each[:4] for each in batches[3]]] if spoil is sit_out else []  # the other process's batch
+        check(trainer.model, by_hand(net(), batches[:3] + left + batches[4:]))
+        assert trainer.history[0]["train"].get("skipped_updates", 0) == (spoil is not sit_out)
 
 
 def check_one_process_runs_out_of_memory():
@@ -499,15 +503,6 @@ def check_a_summed_loss_and_two_optimizers_on_it():
             each.zero_grad()
     fit(model, criterion=criterion, optimizer=optimizers(model), train_dataset=data(19), shuffle=False)
     check(model, expected)
-
-
-def check_replicas_that_drift_are_told():
-    def add_noise(trainer):
-        trainer.model[3].weight.grad += torch.randn(3, 8)
-
-    with warnings_heard() as heard:
-        fit(net(), **TASK, train_dataset=data(), epochs=2, hooks=[LambdaHook(before_update=add_noise)])
-    assert ["different values of" in each for each in heard] == [True] * (RANK == 0)
 
 
 def check_one_process_ends_the_run():

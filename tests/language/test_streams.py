@@ -1,15 +1,16 @@
 import logging
 import os
+import random
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from tests.kit import Recorder, at_step, fit, make, same
 from tests.language.parts import Numbered, stream
-from trainer import Trainer
+from trainer import DataError, Trainer
 from trainer.data import replay_progress
 from trainer.hooks import LambdaHook
 
@@ -121,3 +122,52 @@ def test_a_replay_shows_progress_and_answers_a_signal_at_once(caplog, monkeypatc
         make(Numbered(), train_dataset=samples, batch_size=5, **start).fit()
     assert read[-1] == 24 and "Replayed 20 of 75 samples" in caplog.text
     assert first + seen(Signalling(), epochs=1, **start)[1] == seen(Signalling(), epochs=1)[1]
+
+
+class Listed(IterableDataset):
+    """Its workers share blocks of ten out."""
+
+    def __init__(self, numbers, root="data"):
+        self.numbers, self.root = numbers, root
+
+    def __iter__(self):
+        worker = get_worker_info()
+        for place, number in enumerate(self.numbers):
+            if worker is None or place // 10 % worker.num_workers == worker.id:
+                yield {"i": number, "file": f"{self.root}/{number}.png"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_replay_is_refused_if_it_differs_anywhere_before_the_checkpoint(seed):
+    draw, numbers = random.Random(seed), list(range(60))
+    stop, place = draw.randrange(2, 12), draw.randrange(60)
+    job = {"epochs": 1, "run_name": "a", "auto_resume": True}
+    first = seen(Listed(numbers), 1, **job)[1] + seen(Listed(numbers), stop, **job)[1]
+    changed = [*numbers[:place], 99, *numbers[place + 1 :]]
+    if place < 5 * stop:
+        refused = make(Numbered(), train_dataset=Listed(changed), batch_size=5, **job)
+        for _ in range(2):
+            with pytest.raises(DataError, match="state_dict"):
+                refused.fit()
+    rest = seen(Listed(changed, root="/scratch"), **job, accept_changed_data=place < 5 * stop)[1]
+    assert [each for batch in first + rest for each in batch] == (numbers if place < 5 * stop else changed)
+
+
+@pytest.mark.parametrize(
+    ("workers", "size", "is_refused"), [(2, 5, True), (2, 10, True), (1, 5, False), (0, 10, False)]
+)
+def test_other_workers_or_batches_are_refused_where_they_change_the_order(workers, size, is_refused):
+    job = {"epochs": 1, "run_name": "a", "auto_resume": True}
+    first = seen(Listed(range(60)), 6, **job)[1]
+    job |= {"num_loader_workers": workers, "batch_size": size}
+    if is_refused:
+        with pytest.raises(DataError, match="workers"):
+            seen(Listed(range(60)), **job)
+    else:
+        assert [each for batch in first + seen(Listed(range(60)), **job)[1] for each in batch] == list(range(60))
+
+
+def test_the_batches_before_a_jump_count_in_a_later_replay():
+    job = {"epochs": 1, "run_name": "a", "auto_resume": True}
+    batches = [each for stop in (2, 4) for each in seen(stream("plain"), stop, **job)[1]]
+    assert batches + seen(stream("plain"), **job, num_loader_workers=1)[1] == seen(stream("plain"), epochs=1)[1]

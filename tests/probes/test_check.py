@@ -155,3 +155,20 @@ def test_a_script_that_cannot_start(text):
         Path("train.py").write_text(text)
     status, out, errors = command("check", "--json", "train.py")
     assert (status, out) == (2, "") and ("no such data" in errors or "no trainer here" in errors or not text)
+
+
+@pytest.mark.preloaded
+def test_batches_that_the_model_makes():
+    write_script(
+        """
+        class Rollouts:
+            def __iter__(self):
+                for prompts in torch.randn(9, 4, 4):
+                    yield prompts, model(prompts).detach().softmax(-1)
+
+        args.accept_changed_data = True
+        job = dict(train_loader=Rollouts(), train_step=lambda b, _: {"loss": F.cross_entropy(model(b[0]), b[1])})
+        """
+    )
+    resume = check("train.py", status=1)["resume"]
+    assert resume["holds"] is False and "whose batches the model makes" in resume["detail"]

@@ -244,7 +244,7 @@ class CheckpointStore(Stateful):
             storage.remove(folder.file(name))
 
     def forget_best(self) -> None:
-        """For another target. The earlier one's files stay for good."""
+        """Its files stay for good."""
         self._disown(*(name for name in self._own if name.startswith("best_model")))
         self.best = None
 

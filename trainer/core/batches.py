@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import math
 import numbers
 import operator
 import os
@@ -124,6 +126,27 @@ def collate(samples: list[Any]) -> Any:
         return rebuild(samples[0], [collate(list(column)) for column in zip(*columns, strict=True)])
 
 
+def excerpt(leaf: Any, most: int) -> Any:
+    """Of a large array, a view of at most `most` values that are spread over it. Anything else as it is."""
+    is_dense = isinstance(leaf, np.ndarray) or _is_dense_tensor(leaf)
+    return leaf[_spread_over(tuple(leaf.shape), most)] if is_dense and math.prod(leaf.shape) > most else leaf
+
+
+def _is_dense_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_meta)
+
+
+@functools.lru_cache(maxsize=256)
+def _spread_over(shape: tuple[int, ...], most: int) -> tuple[slice, ...]:
+    """The first axis is thinned last, so that each sample of a batch is seen."""
+    counts = list(shape)
+    while math.prod(counts) > most:
+        axes = [axis for axis in range(1, len(counts)) if counts[axis] > 1]
+        counts[max(axes, key=counts.__getitem__, default=0)] //= 2
+    steps = [-(-size // count) for size, count in zip(shape, counts, strict=True)]
+    return tuple(slice((step - 1) // 2, None, step) for step in steps)
+
+
 def has_fingerprint(batch: Any) -> bool:
     """Whether `fingerprint` sees all of its content."""
     kinds = (type(None), str, bytes, numbers.Number, os.PathLike, *ARRAYS)
@@ -134,11 +157,19 @@ def fingerprint(batch: Any) -> int:
     """A checksum of the content, to tell whether two processes were given the same batch."""
     checksum = 0
     for leaf in leaves(batch):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-            data = leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        if _is_dense_tensor(leaf):
+            data = _bytes_of(leaf)
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             data = leaf.tobytes()
         else:  # the text of any other object may hold its address
             data = ascii(leaf if isinstance(leaf, str | bytes | numbers.Number | os.PathLike) else type(leaf)).encode()
         checksum = zlib.crc32(data, checksum)
     return checksum
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    try:
+        return tensor.numpy(force=True).tobytes()
+    except (TypeError, RuntimeError):  # NumPy lacks the dtype
+        values = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return values.view(torch.uint8).numpy().tobytes()

@@ -128,6 +128,10 @@ class RngSnapshot:
     def restore(self) -> None:
         restore(self._state, self._device)
 
+    def state_dict(self) -> dict[str, Any]:
+        """As `capture` gave it then."""
+        return self._state
+
     def moved_since(self, earlier: "RngSnapshot") -> set[str]:
         """The names of the generators that stand elsewhere."""
         return {name for name, state in self._state.items() if not _is_same(state, earlier._state[name])}

@@ -4,6 +4,7 @@ import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -196,6 +197,40 @@ def iterate(loader: Iterable[Any]) -> Iterator[Any]:
     if (queues := getattr(iterator, "_index_queues", None)) is not None:
         _queues_to_workers[iterator] = queues
     return iterator
+
+
+# Process groups. None is the default one.
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_begun(group: Any) -> int:
+    """By this process. 0 where the backend does not count them."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+def timeout_of(group: Any) -> timedelta:
+    backends = _backends_of(group or torch.distributed.group.WORLD)
+    return max((each.options._timeout for each in backends), default=torch.distributed.constants.default_pg_timeout)
+
+
+def raise_timeouts(least: timedelta) -> None:
+    """Of all groups that this process is in."""
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        for backend in _backends_of(group):
+            if backend.options._timeout < least:
+                backend._set_default_timeout(least)
+
+
+def _backends_of(group: Any) -> list[Any]:
+    """Those that have a timeout to set, as gloo and NCCL do."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    return [each for each in backends if hasattr(each, "_set_default_timeout")]
 
 
 # Sharded checkpoints

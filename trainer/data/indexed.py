@@ -22,11 +22,12 @@ from torch.utils.data import (
 
 from trainer.core import rng, samples
 from trainer.core.attributes import AttributeSnapshot
-from trainer.data.content import content_of, length_of
+from trainer.data.content import Content, length_of
 from trainer.data.fetch import Fetcher, Order
 from trainer.data.order import compact, known_order
 from trainer.data.source import Item, Source, has_state
 from trainer.data.unreadable import PartialBatch, Unreadable, restore_note
+from trainer.errors import CheckpointError, DataError
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
@@ -93,7 +94,11 @@ class IndexedSource(Source):
     def start(self, epoch: int) -> None:
         if self._epoch != epoch or self._purpose != "train":
             saved, self._saved = self._saved, None
-            self._begin(epoch, saved if saved and saved["kind"] == type(self).__name__ else None)
+            try:
+                self._begin(epoch, saved if saved and saved["kind"] == type(self).__name__ else None)
+            except (CheckpointError, DataError):  # a refusal holds for the next call too
+                self._saved, self._epoch = saved, None
+                raise
         # A changed batch size can put the position inside a batch, whose rest then comes first.
         later = self._all_edges[bisect.bisect_right(self._all_edges, self._samples_used) :]
         self._edges = compact(itertools.chain([self._samples_used], later))
@@ -121,21 +126,23 @@ class IndexedSource(Source):
             self._compare_with_others()
         self._length = self._steps_for(len(self._all_edges) - 1)
         self._epoch, self._samples_used = epoch, self._position_in(saved, epoch) if saved else 0
-        if saved:
-            self._compare_content(saved)
         if saved and saved["epoch"] == epoch:
             self._restore([], self._stateful_data, saved["data"])  # `set_epoch` may have reset it
-            if self._samples_used and saved["order"] != self._checksum():
-                log.warning(
-                    "The data or its order has changed since the checkpoint. Epoch %d goes on from sample %d of the "
-                    "new order, so this one epoch may repeat or miss samples.",
-                    epoch,
-                    self._samples_used,
-                )
+            self._compare_order(saved.get("order"))
+
+    def _compare_order(self, saved: int | None) -> None:
+        is_midway = 0 < self._samples_used < self._all_edges[-1]
+        if self._processes.any(is_midway and saved not in (None, self._checksum())):
+            self.on_other_pass(
+                "The checkpoint is from the middle of an epoch, and the samples now come in another order, so the "
+                "epoch's rest would repeat or miss some. Continue with the earlier training_seed, shuffle, small_run "
+                "and sampler, and seed a sampler of your own."
+            )
 
     def _compare_with_others(self) -> None:
         """The processes take turns, unless each has been given its own share already."""
-        self._content = content_of(self.loader.dataset) if self._content is None else self._content
+        if self._content is None:
+            self._content = Content({"data": self.loader.dataset}).whole_sum()
         differs = len(set(self._processes.gather((self._checksum(), self._content)))) > 1
         if differs and self.shared and not self._shards_itself():
             log.info("The processes have different %s data or orders, so each reads all of its own.", self._purpose)
@@ -340,5 +347,4 @@ class IndexedSource(Source):
             "order": self._checksum(),
             "at_start": self._at_start,
             "data": data,
-            "content": self._first_content,
         }

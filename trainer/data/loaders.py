@@ -128,6 +128,7 @@ class LoaderSlot(Stateful):
         self._source: Source | None = None
         self._named_sources: dict[str, Source] = {}
         self._saved: dict[str, Any] = {}
+        self.was_replaced = False  # by the script or a hook
 
     @property
     def exists(self) -> bool:
@@ -139,6 +140,11 @@ class LoaderSlot(Stateful):
         return self._loader is not None and self._built_from is None
 
     @property
+    def given(self) -> Any:
+        """What the script has passed: a loader, a dataset or samples. None where the model finds its own data."""
+        return self._loader if self.is_given else self.samples
+
+    @property
     def set_names(self) -> list[str]:
         """Empty unless it holds several evaluation sets."""
         return next((list(each) for each in (self._loader, self.samples) if has_named_sets(each)), [])
@@ -146,6 +152,7 @@ class LoaderSlot(Stateful):
     def take_over(self, other: "LoaderSlot") -> None:
         """Go on with its data, from the present position."""
         self.loader = other._loader
+        self.was_replaced = True
         self.samples, self.build, self._settings = other.samples, other.build, other._settings
 
     def describe(self) -> str:
@@ -167,8 +174,9 @@ class LoaderSlot(Stateful):
         """Replace the loader. None has it built anew."""
         _refuse_if_prepared(self.name, loader)
         self._saved = dict(self.state_dict()) if self.name == "train_loader" else {}  # an evaluation starts over
-        for key in ("content", "first_batch"):  # other data is no surprise
+        for key in ("order", "used"):  # other batches are no surprise
             self._saved.pop(key, None)
+        self.was_replaced |= loader is not None
         self.close()
         self._loader, self._built_from, self._source = loader, None, None
         self._named_sources = {}

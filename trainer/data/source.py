@@ -4,14 +4,14 @@ import abc
 import copy
 import logging
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, Sampler, SubsetRandomSampler
+from torch.utils.data import DistributedSampler, Sampler
 
-from trainer.core import batches, rng, transfer
+from trainer.core import rng, transfer
 from trainer.core.signals import NO_SIGNALS
-from trainer.data.content import content_of
 from trainer.data.lookahead import Lookahead
 from trainer.data.unreadable import Unreadable
 from trainer.errors import CheckpointError
@@ -127,20 +127,16 @@ class Source(Feed):
         self._count = 0  # that the last window asked for
         self.shared = True  # the processes take turns at one sequence, rather than each having its own
         self.signals = NO_SIGNALS  # whoever can save the run during a wait for data gives it the real ones
+        # Told the cause and the remedy, on every process, if a saved position is one in other batches. It may raise.
+        self.on_other_pass: Callable[[str], None] = lambda cause_and_remedy: None
         self._seed = seed
         self._processes = processes
         self._limit = limit
         self._purpose = purpose
-        data = getattr(loader, "dataset", loader)
-        is_fixed = purpose == "train" and not has_state(data)  # one with state may get its content from that
-        self._first_content: int | None = None  # before any sample is loaded
         self._epoch: int | None = None
         self._samples_used = 0
         self._loaded: deque[Item] = deque()
         self._samplers = samplers_of(loader)
-        if is_fixed:
-            chosen = [list(each.indices) for each in self._samplers if isinstance(each, SubsetRandomSampler)]
-            self._first_content = batches.fingerprint([content_of(each) for each in (data, *chosen)])
         self._saved: dict[str, Any] | None = None
 
     @abc.abstractmethod
@@ -201,13 +197,6 @@ class Source(Feed):
                 "process(es). Continue on that many, or from a checkpoint at the end of an epoch."
             )
         return int(saved["samples"])
-
-    def _compare_content(self, saved: dict[str, Any]) -> None:
-        if saved.get("content", self._first_content) != self._first_content:
-            log.warning(
-                "The training data has changed since the checkpoint. If it is split or listed at random, seed that: "
-                "held-out samples may be trained on now."
-            )
 
     def _set_epoch(self, epoch: int) -> None:
         for each in (self.loader, *self._samplers, getattr(self.loader, "dataset", None)):

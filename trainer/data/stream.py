@@ -18,8 +18,9 @@ from trainer.data.replay_progress import ReplayProgress
 from trainer.data.source import Item, Source, has_state
 from trainer.data.stream_state import WorkerStream, has_shuffle_buffer, has_state_in_workers
 from trainer.data.stream_units import stream_units
+from trainer.data.used_batches import Mark, UsedBatches, mark_of
 from trainer.data.workers import Counted, for_one_pass, workers_repeat_each_other
-from trainer.errors import CheckpointError
+from trainer.errors import CheckpointError, DataError
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
@@ -46,9 +47,12 @@ class StreamSource(Source):
         self._lengths: list[int | None] = []
         self._samples_read = 0
         self._units: deque[int] = deque()  # by how much each loaded batch moves the position
+        self._marks: deque[Mark] = deque()  # of each loaded batch, for `_used`
         self._hint = loader.batch_size if isinstance(loader, DataLoader) else None
         self.compares_workers = True  # before the first pass
-        self._first_batch: tuple[int, int] | None = None  # of this pass: its samples and its checksum
+        self._is_read = not isinstance(loader, list | tuple)  # whose batches are there, and the same at each pass
+        self.uses_training_rng = self._is_read  # the global generators stand in for its own while it is read
+        self._used: UsedBatches | None = None  # in this pass, where they are known and a replay may differ
         self._broken_off: BaseException | None = None  # in this pass, by a signal or an error in reading ahead
         # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
         self._rng: dict[str, Any] = {}
@@ -73,7 +77,7 @@ class StreamSource(Source):
         before = saved or (self.state_dict() if self._ended and not self._restarts else None)
         try:
             self._open(epoch, saved if saved and saved["kind"] == type(self).__name__ else None)
-        except Interrupted:
+        except (Interrupted, CheckpointError, DataError):  # a refusal holds for the next call too
             self._saved, self._epoch, self._iterator = before, None, None
             raise
 
@@ -81,10 +85,12 @@ class StreamSource(Source):
         if self.compares_workers:
             self._use_one_worker_if_they_repeat()
         midway = saved is not None and saved["epoch"] == epoch
-        self._broken_off = self._first_batch = self._after_taken = self._just_loaded = None
+        self._broken_off = self._after_taken = self._just_loaded = None
         self._ahead.start_over()
         self._loaded.clear()
         self._units.clear()
+        self._marks.clear()
+        self._used = UsedBatches() if self._is_read and not self._restarts else None
         self._epoch, self._ended, self._at_position = epoch, False, None
         self._samples_used = self._samples_read = 0
         self._lengths = []
@@ -105,11 +111,10 @@ class StreamSource(Source):
             self.shared = True
         elif self._processes.is_distributed:
             self.shared = not (saved and midway and saved["processes"]) and self._is_same_everywhere()
-        if saved:
-            self._compare_content(saved)
         if saved and midway:
+            is_replayed = self._samples_used < saved["samples"]
             self._together(self._skip_to, self._position_in(saved, epoch))
-            self._compare_first_batch(saved.get("first_batch"))
+            self._compare_replay(saved.get("used") if is_replayed else None)
 
     def _use_one_worker_if_they_repeat(self) -> None:
         if self.signals.wait_for(workers_repeat_each_other, self.loader):
@@ -138,15 +143,26 @@ class StreamSource(Source):
         if number := max(self._processes.gather(number)):
             raise Interrupted(number)
 
-    def _compare_first_batch(self, saved: tuple[int, int] | None) -> None:
-        replayed = self._first_batch
-        if saved and replayed and replayed[0] == saved[0] and replayed[1] != saved[1]:
-            log.warning(
-                "The stream gives other batches than before the checkpoint, so epoch %d may repeat or miss samples. "
-                "If it is shuffled at random, seed that.",
-                self._epoch,
+    def _used_so_far(self) -> dict[str, int] | None:
+        if self._used is None:
+            return None
+        workers = getattr(self.loader, "num_workers", 0)
+        return {"batches": self._used.count, "checksum": self._used.checksum(), "workers": workers}
+
+    def _compare_replay(self, saved: dict[str, int] | None) -> None:
+        replayed, differs = self._used_so_far(), False
+        if saved and replayed:
+            # Batches of another size cannot be compared. Their samples keep their order unless workers take turns.
+            is_recut = saved["batches"] != replayed["batches"] and max(saved["workers"], replayed["workers"]) <= 1
+            differs = saved["checksum"] != replayed["checksum"] and not is_recut
+        if self._processes.any(differs):
+            had = f" It had {saved['workers']} worker(s)." if saved and saved["workers"] else ""
+            self.on_other_pass(
+                "Replayed up to the checkpoint, the stream gives other batches than the run has trained on, so the "
+                "epoch's rest would repeat or miss samples. Continue with the earlier data, batch size and number of "
+                f"workers.{had} Seed a stream that is random. One whose batches the model makes cannot be replayed: "
+                "give it state_dict and load_state_dict."
             )
-        self._first_batch = replayed or saved
 
     def _resume(self, saved: dict[str, Any]) -> None:
         self._at_start = saved["at_start"]
@@ -154,6 +170,8 @@ class StreamSource(Source):
         if at_position and (self._can_jump_to(at_position) or saved["ended"]):
             self._restore(self._generators, self._stateful, at_position)
             self._just_loaded = at_position
+            used = saved.get("used")
+            self._used = UsedBatches(used["batches"], used["checksum"]) if used else None
             self._samples_used = self._samples_read = saved["samples"]
             self._ended = saved["ended"]
             self._iterator = None if self._ended else self._iterate()
@@ -203,6 +221,8 @@ class StreamSource(Source):
     def _use_one(self) -> None:
         self._loaded.popleft()
         self._samples_used += self._units.popleft()
+        if self._used is not None:
+            self._used.add(self._marks.popleft())
 
     def _read(self, count: int) -> None:
         """Have `count` batches loaded, or all that are left."""
@@ -233,15 +253,15 @@ class StreamSource(Source):
             hint: int | None = size
         else:
             size, hint = samples.count(batch, self._hint).samples, self._hint
-        if not self._samples_read and not self._restarts:
-            self._first_batch = (size, batches.fingerprint(batch))
+        if self._used is not None:
+            self._marks.append(mark_of(batch))
         self._loaded.append((transfer.pinned(batch) if self._pin else batch, size, hint))
         self._units.append(stream_units(batch))
         self._samples_read += size
 
     @contextlib.contextmanager
     def _own_rng(self) -> Iterator[None]:
-        if isinstance(self.loader, list | tuple):
+        if not self._is_read:
             yield
             return
         with rng.isolated():
@@ -335,8 +355,7 @@ class StreamSource(Source):
             **self._position(),
             "compared": self._processes.is_distributed,
             "ended": ended,
-            "content": self._first_content,
-            "first_batch": self._first_batch,
+            "used": self._used_so_far(),
             "at_start": self._at_start,
             "at_position": self._snapshot() if ended else self._at_position,
         }

@@ -75,10 +75,12 @@ class Evaluator:
         self._piece_size: int | None = None
         self._depth = 0
 
-    def with_whoever_is_here(self) -> contextlib.AbstractContextManager[None]:
-        """Inside code that only the main process runs, a pass must not wait for the others."""
+    def with_whoever_is_here(self, call: str) -> contextlib.AbstractContextManager[None]:
+        """Inside code that only the main process runs, a pass must not wait for the others. Elsewhere it does."""
         if self._hooks.is_on_main_only:
             self._strategy.require(Feature.MAIN_PROCESS_PASS)
+        else:
+            self._processes.meet(call)
         return self._processes.alone(self._hooks.is_on_main_only)
 
     @contextlib.contextmanager

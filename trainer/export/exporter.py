@@ -111,6 +111,7 @@ class Exporter:
 
     def _export(self, request: ExportRequest, use: Callable[[Contents], T]) -> T | None:
         if self._strategy.splits_weights:
+            self._processes.meet("save or push_to_hub")
             with contextlib.ExitStack() as stack:
                 contents = self._sharded_contents(request, stack)
                 return self._processes.on_main(lambda: use(contents))

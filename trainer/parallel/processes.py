@@ -6,25 +6,36 @@ import functools
 import os
 import pickle
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from trainer.core import torch_internals
 from trainer.parallel import rendezvous
+from trainer.parallel.meetings import Meetings
 
 T = TypeVar("T")
 
 _EXIT_PAUSE_SECONDS = 0.05
 _EXIT_PAUSES = 100
+_MINUTES_TO_SAVE_STALLED = 10
 
 
 def launched_count() -> int:
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+def timeout_for(stall_minutes: float) -> timedelta:
+    """How long a collective waits: until the watchdog has seen a stall and saved, and at least torch's default."""
+    wanted = timedelta(minutes=2 * stall_minutes + _MINUTES_TO_SAVE_STALLED)
+    return max(wanted, dist.constants.default_pg_timeout)
 
 
 class Processes:
@@ -36,9 +47,10 @@ class Processes:
         self.is_main = rank == 0
         self.is_distributed = world_size > 1
         self.group = group
+        self._meetings: Meetings | None = None
 
     @classmethod
-    def join(cls, device: torch.device, gpu_backend: str) -> "Processes":
+    def join(cls, device: torch.device, gpu_backend: str, stall_minutes: float) -> "Processes":
         """Join the job that a launcher has described in the environment, if there is one."""
         if launched_count() == 1:
             return cls()
@@ -49,11 +61,25 @@ class Processes:
             if backend != "gloo":
                 rendezvous.refuse_shared_gpu(store, rank, count, device)
             with rendezvous.connecting_gloo() if backend == "gloo" else contextlib.nullcontext():
-                dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+                dist.init_process_group(
+                    backend, store=store, rank=rank, world_size=count, timeout=timeout_for(stall_minutes)
+                )
             atexit.register(_leave, backend)
         atexit.unregister(_wait_for_gloo)  # once for any number of trainers, and whoever made the group
         atexit.register(_wait_for_gloo)
-        return cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
+        processes = cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
+        processes._meetings = _meetings(dist.group.WORLD)
+        return processes
+
+    def wait_longer_than(self, stall_minutes: float) -> None:
+        """For all process groups, also the script's and a mesh's. A timeout that is longer already stays."""
+        if self.is_distributed and stall_minutes:
+            torch_internals.raise_timeouts(timeout_for(stall_minutes))
+
+    def meet(self, call: str) -> None:
+        """At the start of a public call that every process must make. It raises if another does not."""
+        if self.is_distributed and self._meetings is not None:
+            self._meetings.meet(call, torch_internals.timeout_of(self.group).total_seconds())
 
     def for_another_thread(self) -> "Processes":
         """The same processes, with messages that cannot be mistaken for the loop's."""
@@ -141,13 +167,31 @@ class Processes:
 def _message_group(world: object) -> Any:
     """Messages go over gloo, so that reading one never waits for a GPU."""
     with rendezvous.connecting_gloo():
-        return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        return None if dist.get_backend() == "gloo" else _gloo_group()
 
 
 @functools.cache
 def _background_group(world: object) -> Any:
     with rendezvous.connecting_gloo():
-        return dist.new_group(backend="gloo")
+        return _gloo_group()
+
+
+def _gloo_group() -> Any:
+    timeout = max(torch_internals.timeout_of(None), dist.constants.default_pg_timeout)
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+@functools.cache
+def _meetings(world: Any) -> Meetings:
+    """Under a prefix of their own, since a launcher's store outlives a restart."""
+    messages = _message_group(world)
+    processes = Processes(dist.get_rank(), dist.get_world_size(), messages)
+    prefix = f"trainer/meetings/{processes.broadcast(uuid.uuid4().hex)}"
+    store = dist.PrefixStore(prefix, torch_internals.default_store())  # type: ignore[attr-defined]
+    groups = [world] if messages is None else [world, messages]
+    return Meetings(
+        store, processes.rank, processes.world_size, lambda: sum(map(torch_internals.collectives_begun, groups))
+    )
 
 
 def _wait_for_gloo() -> None:

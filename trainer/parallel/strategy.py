@@ -1,7 +1,7 @@
 """How a model is spread over the processes. The rest of the trainer asks a `Strategy`, and knows no DDP or FSDP."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -37,6 +37,7 @@ class Strategy:
     compiles_blocks = False  # and not the whole step
     replicas = 1  # of each shard
     mesh: Any = None  # over which a checkpoint's shards are spread as they are read
+    lasting_drift: str | None = None  # why the run must stop, once the processes have drifted apart twice
 
     def __init__(self, processes: Processes) -> None:
         self.processes = processes
@@ -58,8 +59,8 @@ class Strategy:
     def after_evaluation(self, model: nn.Module) -> None:
         """Undo what forward passes without a backward pass leave behind."""
 
-    def check_replicas(self, model: nn.Module, optimized: list[Tensor], step: int) -> None:
-        """Before each save: warn if the processes' weights should be the same, and are not."""
+    def check_replicas(self, model: nn.Module, optimizers: Sequence[Any], step: int) -> None:
+        """Before each save: where the processes' weights should be the same and are not, make them so."""
 
     def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
         """`single_backward` says that one backward pass per batch gives all gradients."""
@@ -73,8 +74,8 @@ class Replicated(Strategy):
         super().__init__(processes)
         self._drift = DriftCheck(processes)
 
-    def check_replicas(self, model: nn.Module, optimized: list[Tensor], step: int) -> None:
-        self._drift.run(model, optimized, step)
+    def check_replicas(self, model: nn.Module, optimizers: Sequence[Any], step: int) -> None:
+        self.lasting_drift = self._drift.run(model, optimizers, step) or self.lasting_drift
 
     def reducer(self, model: nn.Module, parameters: Callable[[], list[Tensor]], single_backward: bool) -> Reducer:
         all_parameters = all(isinstance(each, nn.Parameter) for each in parameters())

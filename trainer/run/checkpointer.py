@@ -113,6 +113,12 @@ class Checkpointer:
         """Whether `save_alone` needs nothing from another process."""
         return not (self.is_distributed or self._strategy.splits_weights)
 
+    @property
+    def can_save_stalled(self) -> bool:
+        """Shards are written by all processes together, which a stalled job cannot do."""
+        is_new = self._state.steps_done != self._saved_at[0]
+        return is_new and self._config.save_checkpoints and not self._strategy.splits_weights
+
     def is_due_by_the_clock(self) -> bool:
         return self._config.save_checkpoints and self.store.clock_says_save()
 
@@ -148,7 +154,7 @@ class Checkpointer:
             self._gathered = (self._state.steps_done, [self._table.condensed(each) for each in others])
 
     def _gather_to_save(self) -> None:
-        self._strategy.check_replicas(self._model, self._optimization.all_parameters(), self._state.steps_done)
+        self._strategy.check_replicas(self._model, self._optimization.optimizers, self._state.steps_done)
         self.gather()
 
     def _others(self) -> list[dict[str, Any]] | None:
@@ -200,6 +206,12 @@ class Checkpointer:
             for path in self.store.collect(wait=True, insist=True):
                 self.last_checkpoint = path
                 log.info("Saved %s before stopping.", storage.without_credentials(path))
+
+    def save_stalled(self, own: dict[str, Any], others: list[dict[str, Any]]) -> str | None:
+        """From another thread of the main process, given each one's state. The loop announces it if it goes on."""
+        name = f"checkpoint_{self._state.steps_done}.pth"
+        self._write(name, self._contents() | {"processes": [own, *map(self._table.condensed, others)]}, prune=True)
+        return self.store.path_when_written(name)
 
     def save_if_best(self, value: float | None, for_good: bool = True, direct: bool = False) -> None:
         """Unless `for_good`, the earlier best file stays, for a run that trains on and drops this result."""
@@ -314,7 +326,7 @@ class Checkpointer:
         best = self.store.best
         if best and (best["name"], best["mode"]) != (self._target.name, self._target.mode):
             log.warning("The target has changed, so the best %s so far no longer counts.", best["name"])
-            self.store.forget_best()
+            self.forget_best()
         elif in_its_folder:
             self.store.best = self._processes.on_main(lambda: self.store.best_left_after(self._state.steps_done))
         if "processes" in saved:
@@ -325,6 +337,12 @@ class Checkpointer:
         self._loaded_at = self._place()
         self._gathered = None
         self.last_checkpoint = path
+
+    def forget_best(self) -> None:
+        """It was measured on other data, or by another target. Its files stay."""
+        self.store.forget_best()
+        if self._state.before_closing:
+            self._state.before_closing["best"] = None
 
     def store_answers(self) -> bool:
         self.announce(wait=True)
@@ -372,6 +390,7 @@ class Checkpointer:
             checkpoint_format.write(self._folder.file(BEST_FILE), {**kept, "model": weights, "step": best["step"]})
 
     def restore_best(self) -> None:
+        self._processes.meet("restore_best")
         self.announce(wait=True)
         if (path := self._processes.broadcast(self.store.best_path)) is None:
             if self.store.best and self.store.best["file"]:

@@ -99,6 +99,11 @@ class Control:
         finally:
             vars(self).update(before)
 
+    def meet_unless_running(self, call: str) -> None:
+        """For a method that the loop calls too, on all processes."""
+        if not self.is_running:
+            self._processes.meet(call)
+
     # Requests
 
     def request_stop(self) -> None:
@@ -119,6 +124,7 @@ class Control:
         if self.is_in_step or is_lone_request or not self._may_save:
             self._save_requested = True
             return None
+        self._processes.meet("save_checkpoint")
         self._hooks.finish_events()
         save_now()
         return self._checkpointer.last_checkpoint

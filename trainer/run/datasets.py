@@ -16,6 +16,7 @@ from trainer.data.source import Source
 from trainer.data.sources import Repeated, make_source
 from trainer.data.stream import StreamSource
 from trainer.errors import SettingError
+from trainer.run.data_record import DataRecord
 from trainer.run.launch import Launch
 from trainer.settings.values import as_data
 
@@ -56,6 +57,16 @@ class Datasets:
         model_has_data = all(each is None for each in train)
         self.train = self._slot("train", train, model_has_data)
         self.eval = self._slot("eval", evaluation, model_has_data)
+        # A check must find changed data, and a replay says by itself whether the step came out as recorded.
+        accepts = self._args.accept_changed_data if launch.order is None else bool(launch.order.run)
+        self.record = DataRecord(self.train, self.eval, launch.processes, accepts)
+
+    def changed_data(self) -> str | None:
+        """Which data differs from the checkpoint's: "training", else "evaluation". Every process must call it.
+
+        None if it is the same, is not known or is accepted, and once the run has gone on.
+        """
+        return None if self.record.accepts else next(iter(self.record.changes()), None)
 
     def _slot(self, kind: str, given: GivenData, model_has_data: bool) -> LoaderSlot:
         dataset, loader, samples = given
@@ -126,6 +137,8 @@ class Datasets:
         if purpose == "train" and self._args.overfit_batch:
             loader, limit = Repeated(loader, seed, limit), None
         source = make_source(loader, seed, self._launch.processes, limit, purpose, self._launch.device)
+        if purpose == "train":
+            source.on_other_pass = self.record.refuse_other_pass
         if isinstance(source, StreamSource) and purpose == "train" and self._launch.has_old_maths:
             source.compares_workers = isinstance(getattr(loader, "dataset", None), AsStream)
         if self._config.on_bad_sample == "skip" and purpose != "predict" and not isinstance(loader, list | Repeated):

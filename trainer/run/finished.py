@@ -61,9 +61,7 @@ class FinishedRun:
         if self._length.reached_setting() is None and not self._control.has_ended():
             self._changed = None
             return
-        if not self._launch.args.accept_changed_data and (
-            kind := getattr(self._datasets, "changed_data", lambda: None)()
-        ):
+        if kind := self._datasets.changed_data():
             changed = [f"{kind} data", *changed]
         if changed:
             self._launch.release_folder()

@@ -86,7 +86,7 @@ class Launch:
         self._accelerator = accelerator
         gpu = gpu if self.args.gpu is None else self.args.gpu
         self.device = environment.choose_device(self.config, gpu, accelerator)
-        self.processes = Processes.join(self.device, self.config.distributed_backend)
+        self.processes = Processes.join(self.device, self.config.distributed_backend, self.config.stall_minutes)
         self.messages = Messages(self.processes.is_main)
         self._has_log = False
         self.folder: RunFolder | None = None

@@ -54,6 +54,7 @@ class Rewinder:
                 "The training data is a generator, which cannot go back. Pass something that can be iterated again."
             )
         if not (self._control.is_running or self._hooks.is_firing):
+            self._launch.processes.meet("load_checkpoint")
             with self._launch.messages.attached():
                 self._load(path)
             return

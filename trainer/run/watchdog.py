@@ -1,4 +1,4 @@
-"""Noticing that a job makes no progress, and saying where it hangs."""
+"""Noticing that a job makes no progress, saying where it hangs, and having it saved."""
 
 import contextlib
 import logging
@@ -20,6 +20,7 @@ from trainer.core.status import read_note, write_note
 from trainer.parallel.processes import Processes
 from trainer.run import last_resort
 from trainer.run.activity import ActivityClock
+from trainer.run.stall_save import StallSave
 
 log = logging.getLogger("trainer")
 
@@ -27,7 +28,12 @@ _SECONDS_FOR_STORAGE = 5.0
 _SECONDS_TO_EXIT = (5.0, 120.0)  # at least and at most, before the process is ended from here
 _NOTES_PER_LIMIT = 8
 # Where the main thread stands while it waits for other processes.
-_WAITING_IN = ("torch/distributed/", "torch/autograd/graph.py", "trainer/optim/optimization.py")
+_WAITING_IN = (
+    "torch/distributed/",
+    "torch/autograd/graph.py",
+    "trainer/optim/optimization.py",
+    "trainer/parallel/meetings.py",
+)
 
 
 class Watchdog:
@@ -45,6 +51,7 @@ class Watchdog:
         folder: RunFolder,
         events: EventLog,
         signals: Signals,
+        stall_save: StallSave,
     ) -> None:
         self._config = quick_view(config)
         self._clock = clock
@@ -54,6 +61,8 @@ class Watchdog:
         self._folder = folder
         self._events = events
         self._signals = signals
+        self._stall_save = stall_save
+        self._processes = processes
         if config.on_stall == "exit" and not config.stall_minutes:
             log.warning('on_stall="exit" has no effect with stall_minutes=0.')
         self._thread_id = threading.get_ident()
@@ -82,6 +91,7 @@ class Watchdog:
 
     def start_over(self) -> None:
         """From the thread that trains."""
+        self._processes.wait_longer_than(self._config.stall_minutes)
         self._thread_id = threading.get_ident()
         self._idle = 0.0
         self._is_exiting = self.is_stalled = False
@@ -134,10 +144,25 @@ class Watchdog:
         self.is_stalled = True
         self.leave_note()
         self._report({**notes, self._rank: self._note()}, frozen)
+        moved_at = self._clock.now[1]
+        self._save()
+        self._seen = (moved_at, pulse.count)  # that save is no progress
         if self._config.on_stall == "exit":
             self._is_exiting = True
             self._idle = 0.0
             self._signals.break_off()
+
+    def _save(self) -> None:
+        """The storage may be what hangs, so the save is waited for only while it moves."""
+        patience = self._seconds_to_exit
+        thread = threading.Thread(
+            target=self._stall_save.save, args=(patience,), name="trainer-stall-save", daemon=True
+        )
+        thread.start()
+        beats = None
+        while thread.is_alive() and beats != pulse.count:
+            beats = pulse.count
+            thread.join(patience)
 
     def _report(self, notes: dict[int, dict[str, Any]], frozen: list[int]) -> None:
         step, doing = self._state.steps_done, self._clock.now[0] or "running a hook or the script's own code"
