@@ -437,7 +437,7 @@ class Trainer:
             save = control.agree() or save
         if guard.has_failing_streak:
             self._raise_if_diverged()
-        self._parts.optimizer_state.follow_rate(self._quick_config.lr)
+        self._parts.optimizer_state.follow_changes(self._quick_config.lr)
         for observer in self._observers:
             save = observer.at_safe_point() or save
         is_due = self._checkpointer.is_due(steps_before)
@@ -474,7 +474,7 @@ class Trainer:
                 self._evaluate_epoch()
             state.phase = Phase.DONE
             self._hooks.fire("after_epoch")
-            parts.optimizer_state.follow_rate(self.config.lr)
+            parts.optimizer_state.follow_changes(self.config.lr)
             state.next_epoch()
 
             save = self._run_control.agree()
@@ -570,7 +570,7 @@ class Trainer:
         parts.opening.open_epoch()
         parts.use_criterion(self.criterion)  # an item of the list may have been replaced
         self._reporter.epoch_started(self.output_path)
-        parts.optimizer_state.follow_rate(self.config.lr)
+        parts.optimizer_state.follow_changes(self.config.lr)
         parts.updater.buffers.find()
         parts.length.stretch(parts.optimization.schedules)
         self._awaits_first_update = True

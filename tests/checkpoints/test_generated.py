@@ -57,7 +57,7 @@ def build(seed, folder, hooks=(), **given):
     job["save_frozen"] = "frozen" not in has
 
     def after_step(trainer):
-        due = {name for name, step in steps.items() if name in has and step == trainer.total_steps_done}
+        due = {name for name in has if steps.get(name) == trainer.total_steps_done and trainer.training}
         if due & {"frozen", "group"}:
             model[0].requires_grad_()
         if "group" in due:

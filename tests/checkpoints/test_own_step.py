@@ -111,6 +111,19 @@ def test_a_group_that_is_added_in_mid_run_continues_and_goes_back(step, event, n
         assert outcome(job(continue_path=unbroken.output_path / f"checkpoint_{start}.pth")) == expected
 
 
+@pytest.mark.parametrize("event", ["before_epoch", "after_epoch", "after_step"])
+def test_what_its_parameters_have_summed_up_before_is_not_applied(event):
+    def train(is_frozen):
+        model = net()
+        model[0].requires_grad_(not is_frozen)
+        add = at_step(
+            6, lambda t: t.optimizer.add_param_group({"params": model[0].requires_grad_().parameters()}), event
+        )
+        return fit(model, **TASK, optimizer=torch.optim.SGD(model[-1].parameters(), 0.1), epochs=2, hooks=[add]).model
+
+    same(train(is_frozen=False), train(is_frozen=True))
+
+
 class Holding(nn.Module):
     """Nothing of its critic and its average is in its `state_dict`."""
 

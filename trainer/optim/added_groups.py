@@ -23,6 +23,13 @@ def follow(optimizer: Any, built_with: int, saved: Layout, modules: Sequence[nn.
         vars(optimizer)["add_param_group"] = functools.partial(_add_unless_there, optimizer)
 
 
+def drop_gradients(groups: Sequence[dict[str, Any]]) -> None:
+    """Parameters that no optimizer had may have summed up those of all steps so far."""
+    for group in groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def lack_names(layout: Layout, built_with: Sequence[object]) -> bool:
     return any(name is None for group in layout[len(built_with) :] for name, _ in group)
 

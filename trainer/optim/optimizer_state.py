@@ -45,6 +45,7 @@ class OptimizerState(Stateful):
         self._lr_setting = copy.copy(lr_setting)
         self._optimization = optimization
         self._rate_factor = 1.0  # by which the rate was changed in mid-run
+        self._group_counts = self._count_groups()
         self._note_as_built()
 
     def remake_schedules(self) -> None:
@@ -71,6 +72,17 @@ class OptimizerState(Stateful):
             "schedulers": [type(each.scheduler).__name__ for each in optimization.schedules],
             "scheduler_states": copy.deepcopy(self._scheduler_states()),
         }
+
+    def follow_changes(self, lr_setting: float | list[float]) -> None:
+        """Between updates, after code of the user's."""
+        if self._group_counts != (counts := self._count_groups()):
+            for optimizer, known in zip(self._optimization.optimizers, self._group_counts, strict=True):
+                added_groups.drop_gradients(optimizer.param_groups[known:])
+            self._group_counts = counts
+        self.follow_rate(lr_setting)
+
+    def _count_groups(self) -> list[int]:
+        return [len(each.param_groups) for each in self._optimization.optimizers]
 
     def follow_rate(self, lr_setting: float | list[float]) -> None:
         """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
@@ -151,6 +163,7 @@ class OptimizerState(Stateful):
             if counts[0] == counts[1]:
                 with _refused_unless_it_fits():
                     added_groups.follow(optimization.optimizers[index], counts[0], layout, self._modules)
+        self._group_counts = self._count_groups()
         layouts = matching.layouts_of(optimization.optimizers, self._modules)
         saved_order: list[torch.Tensor] = []
         for index, state in enumerate(saved["optimizer"]):
