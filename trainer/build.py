@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -80,7 +81,7 @@ from trainer.run.commands import Commands
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
 from trainer.run.durations import Durations
-from trainer.run.finished import FinishedRun
+from trainer.run.finished import FinishedRun, describe_job
 from trainer.run.foreign_methods import refuse_foreign_methods
 from trainer.run.given_rate import RateFlag, SentRate
 from trainer.run.held_modules import HeldModules
@@ -250,6 +251,12 @@ class Parts:
                 "The criterion that was assigned has parameters to train, and the optimizer is built already. Pass "
                 "criterion= to the constructor, or freeze them."
             )
+
+    def describe_job(self, task: object, train_loader: object) -> None:
+        """Before the model is wrapped or sharded."""
+        self._job = describe_job(
+            self.model, task, self._criteria, train_loader, os.fspath(self.launch.args.restore_path or "")
+        )
 
     def make_strategy(self, optimizer: object) -> None:
         """Puts the model on its device, and spreads it over the processes."""
@@ -639,7 +646,10 @@ class Parts:
             self.is_manual,
             self._has_user_code_in_updates,
         )
-        self.finished = FinishedRun(self.launch, state, self.length, self.control, datasets, self.optimizer_state)
+        self.finished = FinishedRun(
+            self.launch, state, self.length, self.control, datasets, self.optimizer_state, self._job
+        )
+        self.table.add(Part("job", self.finished, Scope.RECORD))
         self.updater = self._updater(
             self.strategy, hooks, self.guard, oom, self._may_have_requests, self._before_stepping
         )

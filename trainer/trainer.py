@@ -224,6 +224,7 @@ class Trainer:
         with launch.starting(output_path, log_files), parts.generators.in_use():
             parts.make_data(train_data, eval_data, self.training_assets, dashboard_logger)
             self.criterion = parts.make_criteria(criterion)
+            parts.describe_job(task, train_loader)
             parts.make_strategy(optimizer)
             self.task = parts.make_task(task)
             parts.make_optimizers(optimizer, self.default_optimizer)

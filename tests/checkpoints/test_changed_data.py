@@ -56,6 +56,7 @@ def family(chosen):
 
 
 HOLDERS = {
+    "windows of a series": lambda chosen, _: Holding(np.array([*chosen, 0, 0]), lambda held, index: held[index]),
     "pandas": lambda chosen, _: Holding(pd.DataFrame({"row": chosen}), lambda held, index: held["row"][index]),
     "encodings": lambda chosen, _: Holding({"row": torch.tensor(chosen)}, lambda held, index: held["row"][index]),
     "objects": lambda chosen, _: Holding([SimpleNamespace(row=each) for each in chosen], lambda held, i: held[i].row),

@@ -1,5 +1,6 @@
 """A run is never taken for another job's, and two jobs never write to one."""
 
+import copy
 import errno
 import fcntl
 import json
@@ -9,11 +10,12 @@ import sys
 import threading
 import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from tests.kit import Crash, at_step, crash, data, files, fit, make, net, outcome, run, same, script
 from trainer import CheckpointError, Classifier, SettingError, Trainer, TrainerArgs, TrainerConfig
@@ -41,6 +43,9 @@ OTHER_JOBS = {
     "optimizer_params.momentum": ({"optimizer_params": {"momentum": 0.5}}, {"optimizer_params": {"momentum": 0.9}}),
     "its lr": ({"optimizer": sgd(0.1)}, {"optimizer": sgd(0.2)}),
     "training data": ({}, {"train_dataset": data(seed=2)}),
+    "task": ({}, {"task": Classifier(label_smoothing=0.1)}),
+    "model": ({}, {"model": net(0.5)}),
+    "loader's batch_size": tuple({"train_dataset": None, "train_loader": DataLoader(data(), size)} for size in (4, 8)),
     "epochs": ({"epochs": 3}, {"epochs": 2}),
     "max_updates": ({"max_updates": 4}, {"max_updates": 3}),
 }
@@ -48,15 +53,15 @@ OTHER_JOBS = {
 
 @pytest.mark.parametrize("name", OTHER_JOBS)
 def test_fit_refuses_another_job_on_a_finished_run_and_writes_nothing(name):
-    first, second = OTHER_JOBS[name]
-    finished = fit(net(), **NAMED | first)
+    first, second = ({"model": net()} | copy.deepcopy(each) for each in OTHER_JOBS[name])
+    finished = fit(**NAMED | first)
     before = contents(finished.output_path)
     with pytest.raises(SettingError, match=f"{name}.*run_name"):
-        fit(net(), **NAMED | second)
+        fit(**NAMED | second)
     assert contents(finished.output_path) == before
-    assert make(net(), **NAMED | second).evaluate(data()) == finished.evaluate(data())
-    assert outcome(fit(net(), **NAMED | first, print_step=7, save_step=3)) == outcome(finished)
-    longer = fit(net(), **NAMED | second | {"epochs": 4, "max_updates": None})
+    assert make(**NAMED | second).evaluate(data()) == finished.evaluate(data())
+    assert outcome(fit(**NAMED | first, print_step=7, save_step=3)) == outcome(finished)
+    longer = fit(**NAMED | second | {"epochs": 4, "max_updates": None})
     assert (longer.output_path, longer.epochs_done) == (finished.output_path, 4)
 
 
@@ -68,21 +73,23 @@ def test_so_it_does_after_early_stopping():
     fit(net(), **job | {"epochs": 60}, hooks=[EarlyStoppingHook(1)])
 
 
-def test_a_field_of_the_users_counts_unless_it_says_where_files_are():
+def test_a_field_of_the_users_counts_unless_it_is_a_secret_or_a_path_that_has_moved():
     @dataclass
     class Config(TrainerConfig):
         dropout: float = 0.1
         root: str = ""
+        hf_token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def launch(dropout, root):
-        Path(root).mkdir(exist_ok=True)
+        Path(root).mkdir(parents=True, exist_ok=True)
         config = Config(run_name="job", epochs=1, dashboard_logger="none", dropout=dropout, root=root)
         Trainer(TrainerArgs(auto_resume=True), config, model=net(dropout), **TASK).fit()
 
-    launch(0.1, "here")
-    launch(0.1, "there")
-    with pytest.raises(SettingError, match="dropout"):
-        launch(0.5, "here")
+    launch(0.1, "here/data")
+    launch(0.1, "there/data")
+    for name, values in {"dropout": (0.5, "here/data"), "root": (0.1, "here/other")}.items():
+        with pytest.raises(SettingError, match=name):
+            launch(*values)
 
 
 @pytest.mark.parametrize("way", ["config", "flag"])

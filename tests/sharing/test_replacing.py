@@ -183,3 +183,27 @@ def test_a_base_in_another_type_or_with_trained_parts_is_still_the_base(bases):
     model.base_model.model.model.layers[0].mlp.requires_grad_()
     fit(model, **TEXT).save("saved")
     assert_opens_as("saved", model)
+
+
+def test_an_adapter_that_is_exported_to_its_own_base_leaves_that_whole():
+    from transformers import AutoModelForCausalLM
+
+    make(llama(), **TEXT).save("out")
+    trainer = fit(lora(AutoModelForCausalLM.from_pretrained("out")), **TEXT)
+    for _ in range(2):
+        trainer.save("out")
+    tokens = torch.arange(6)[None]
+    same(AutoModelForCausalLM.from_pretrained("out")(tokens).logits, trainer.model.eval()(tokens).logits, exact=False)
+
+
+def test_an_adapter_takes_along_a_frozen_part_that_its_base_lacks():
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=9, **sizes)).save_pretrained("base")
+    base = transformers.BertForSequenceClassification.from_pretrained("base")  # its pooler is random
+    model, tokens = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS")), torch.arange(6)[None]
+    fit(model, task=Classifier(), train_loader=[{"input_ids": tokens, "labels": torch.tensor([1])}]).save("out")
+    loaded = peft.AutoPeftModelForSequenceClassification.from_pretrained("out")
+    same(loaded(tokens).logits, model.eval()(tokens).logits)

@@ -1,4 +1,4 @@
-"""Checksums of what a dataset holds, from whatever in it has an entry per sample.
+"""Checksums of what a dataset holds, from its arrays and whatever else in it has an entry per sample.
 
 No sample is loaded, and the cost does not depend on the size or the shape of the data.
 """
@@ -89,7 +89,7 @@ class Content:
 
 
 def _tables_in(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Everything that has an entry per sample, with its name, also in the datasets that it wraps."""
+    """Each array, and each list that has an entry per sample, with its name, also in the datasets that it wraps."""
     waiting = deque([(name, dataset, length_of(dataset) or 0)])
     seen: set[int] = set()
     while waiting and len(seen) < _MOST_OBJECTS:
@@ -111,8 +111,10 @@ def _is_hugging_face(thing: Any) -> bool:
 
 
 def _is_table(thing: Any, size: int) -> bool:
-    has_rows = isinstance(thing, (list, tuple, range, *batches.ARRAYS)) or hasattr(thing, "iloc")
-    return _is_hugging_face(thing) or (size > 0 and has_rows and length_of(thing) == size)
+    """An array may have any length: samples may be windows of it, or a stream's."""
+    if isinstance(thing, batches.ARRAYS) or hasattr(thing, "iloc"):
+        return bool(length_of(thing))
+    return _is_hugging_face(thing) or (size > 0 and isinstance(thing, list | tuple | range) and len(thing) == size)
 
 
 def _rows_of(table: Any) -> list[Any]:

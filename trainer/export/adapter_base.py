@@ -103,7 +103,7 @@ def check(described: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
 
 def _first_difference(base: Base, weights: Mapping[str, Any], described: Mapping[str, Any]) -> str | None:
     """Finds what the script or a hook has changed, such as an earlier adapter that was merged in."""
-    stored = _stored_weights(base)
+    stored = adapters.stored_weights(*base)
     exported = {_identity(weights[name]) for name in adapters.tensor_names(described) if name in weights}
     for name, own in weights.items():
         other = stored.get(adapters.WRAPPERS.sub("", name))
@@ -123,16 +123,3 @@ def _is_equal_but_for_type(own: torch.Tensor, stored: torch.Tensor) -> bool:
     """The base may have been loaded in a shorter type, and widened afterwards."""
     types = (own.dtype, torch.bfloat16, torch.float16)
     return any(torch.equal(stored.to(each).to(own.dtype), own) for each in types)
-
-
-def _stored_weights(base: Base) -> dict[str, Any]:
-    """Its safetensors, unread, if they are on this machine."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for file in (export_weights.MODEL_FILE, export_weights.INDEX_FILE):
-        with contextlib.suppress(OSError, ValueError):  # it is no id on the Hub, or not all of it is here
-            path: Any = os.path.join(base.name, file)
-            path = path if os.path.isdir(base.name) else try_to_load_from_cache(base.name, file, revision=base.revision)
-            if isinstance(path, str):
-                return export_weights.read(path, lazily=True)
-    return {}

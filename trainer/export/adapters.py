@@ -1,7 +1,9 @@
 """Which of a PEFT model's tensors make up its adapters, and under which names PEFT reads them."""
 
+import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 
 from trainer.core.weights import is_sharded, plain_parameters, plain_state
+from trainer.export import weights as export_weights
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -41,11 +44,38 @@ def _describe_one(model: Any, name: str) -> dict[str, Any]:
     own = peft.get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=is_resized)
     adapter = {key: names.get(id(tensor), tensor) for key, tensor in own.items()}
     taken = {each for each in adapter.values() if isinstance(each, str)}
-    trained = (key for key, each in plain_parameters(model).items() if each.requires_grad and key not in taken)
-    adapter |= {key: key for key in trained if model.peft_config.keys().isdisjoint(key.split("."))}
+    trained = [key for key, each in plain_parameters(model).items() if each.requires_grad]
+    beside = (key for key in (*trained, *_missing_from_the_base(model, config)) if key not in taken)
+    adapter |= {key: key for key in beside if model.peft_config.keys().isdisjoint(key.split("."))}
     prefix = "base_model.model." * (getattr(model, "_hf_peft_config_loaded", False) is True)
     text = json.dumps(config.to_dict() | {"inference_mode": True}, indent=2, default=_as_json)
     return {"files": {CONFIG_FILE: text}, "adapter": {prefix + key: each for key, each in adapter.items()}}
+
+
+def _missing_from_the_base(model: Any, config: Any) -> list[str]:
+    """The parameters of a part that the base's files lack, such as a pooler. Each load would draw other values."""
+    stored = stored_weights(config.base_model_name_or_path, config.revision) if config.base_model_name_or_path else {}
+    if not (parts := {part for name in stored for part in name.split(".")}):
+        return []
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    prefix = f"{getattr(inner, 'base_model_prefix', '')}."
+    own = (name for name in plain_parameters(model) if ".original_module." not in name)
+    own = (name for name in own if name.startswith("base_model.") or inner is model)
+    paths = {name: WRAPPERS.sub("", name).removeprefix(prefix).split(".") for name in own}
+    return [name for name, path in paths.items() if len(path) > 1 and path[0] not in parts]
+
+
+def stored_weights(base: str, revision: str | None) -> dict[str, Any]:
+    """A base's safetensors, unread, if they are on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in (export_weights.MODEL_FILE, export_weights.INDEX_FILE):
+        with contextlib.suppress(OSError, ValueError):  # it is no id on the Hub, or not all of it is here
+            path: Any = os.path.join(base, file)
+            path = path if os.path.isdir(base) else try_to_load_from_cache(base, file, revision=revision)
+            if isinstance(path, str):
+                return export_weights.read(path, lazily=True)
+    return {}
 
 
 def _as_json(value: Any) -> Any:

@@ -51,7 +51,7 @@ def _commit(api: Any, folder: Path, repo_id: str, message: str, private: bool | 
     read = functools.partial(_read_file, api, repo_id, repo.sha)
     names = [name for name in files_in(folder) if name != CARD_FILE]
     earlier = EarlierExport(present, present.__contains__, read)
-    outdated = earlier.outdated_by(names) if has_model else []
+    outdated = earlier.outdated_by(names) if has_model and manifest.base_named_in(folder) != repo_id else []
     (folder / MANIFEST_FILE).write_bytes(manifest.encode({*earlier.files, *names} - {*outdated}))
     names.append(MANIFEST_FILE)
     if CARD_FILE not in present or model_card.is_unedited(read(CARD_FILE).decode(errors="replace")):

@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +48,17 @@ def _remove_leftovers(target: str) -> None:
             storage.remove(storage.join(target, name))
 
 
-def _outdated(target: str, new: Collection[str]) -> list[str]:
-    earlier = EarlierExport(
+def _earlier_export(target: str) -> EarlierExport:
+    return EarlierExport(
         storage.names(target),
         is_file=lambda name: storage.is_file(storage.join(target, name)),
         read=lambda name: storage.read_bytes(storage.join(target, name)),
     )
-    return earlier.outdated_by(new)
+
+
+def _is_base_of(export: Path, target: str) -> bool:
+    base = manifest.base_named_in(export)
+    return os.path.isdir(base) and os.path.isdir(target) and os.path.samefile(base, target)
 
 
 @contextlib.contextmanager
@@ -75,8 +79,9 @@ def staged(target: storage.Location) -> Iterator[Path]:
         with scratch_in(Path(tempfile.gettempdir() if remote else target)) as scratch:
             (new := scratch / "new").mkdir()
             yield new
-            (new / MANIFEST_FILE).write_bytes(manifest.encode(files_in(new)))
-            outdated = _outdated(target, files_in(new))
+            earlier, names = _earlier_export(target), [*files_in(new), MANIFEST_FILE]
+            outdated = [] if _is_base_of(new, target) else earlier.outdated_by(names)
+            (new / MANIFEST_FILE).write_bytes(manifest.encode({*earlier.files, *names} - {*outdated}))
             if remote:
                 _upload(new, target, outdated)
             else:

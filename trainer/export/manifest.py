@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 from trainer.errors import CheckpointError
 from trainer.export.adapters import CONFIG_FILE as ADAPTER_CONFIG_FILE
@@ -24,6 +24,12 @@ _USUAL_FILES = (
 
 def encode(names: Collection[str]) -> bytes:
     return json.dumps({"files": sorted(set(names) - {MANIFEST_FILE})}, indent=2).encode() + b"\n"
+
+
+def base_named_in(export: Path) -> str:
+    """Of a new export that is an adapter. If that is its target, the earlier export there must stay."""
+    path = export / ADAPTER_CONFIG_FILE
+    return (json.loads(path.read_bytes()).get("base_model_name_or_path") or "") if path.is_file() else ""
 
 
 class EarlierExport:

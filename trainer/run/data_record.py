@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from trainer.core.parts import Stateful
@@ -40,8 +41,9 @@ class _Given:
             if not (self._is_restored and has_state(dataset)):
                 datasets[name] = dataset
             for sampler in samplers_of(each) if is_loader else ():
-                if isinstance(sampler, SubsetRandomSampler):
-                    datasets[f"{name}.sampler"] = sampler.indices
+                if isinstance(sampler, SubsetRandomSampler | list | range):
+                    indices: Any = getattr(sampler, "indices", sampler)
+                    datasets[f"{name}.sampler"] = indices if self._is_restored else np.sort(indices)
         return datasets
 
     def record(self) -> dict[str, Any]:

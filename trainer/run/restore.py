@@ -115,6 +115,8 @@ def restore_weights(
         base = adapter_base.named_in(file) or adapter_base.at(os.fspath(path))
         is_whole = base_before.keys() <= {*loaded, *left_out}
         adapter_base.rename(model, base if is_whole else adapter_base.UNNAMED)
+        if adapter_base.of(model) == adapter_base.UNNAMED:
+            log.info("from_pretrained cannot open these base weights, so export the merged model, not the adapter.")
     log.info("Restored weights from %s.", shown)
 
 
