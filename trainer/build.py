@@ -76,7 +76,6 @@ from trainer.parallel.strategy import Feature, Replicated, Strategy
 from trainer.run import restore, strays
 from trainer.run.activity import ActivityClock
 from trainer.run.checkpointer import Checkpointer, will_save
-from trainer.run.closing_save import ClosingSave
 from trainer.run.commands import Commands
 from trainer.run.control import Control
 from trainer.run.datasets import Datasets, GivenData
@@ -624,7 +623,7 @@ class Parts:
             record.history = state.history
             record.training_state = lambda: self.checkpointer.single_file(self.control.is_in_step)
 
-    def make_loop(self, is_usual_loop: Callable[[], bool]) -> None:
+    def make_loop(self) -> None:
         """The parts that the loop drives."""
         config, state, context, hooks = self._config, self.state, self.context, self.hooks
         checkpointer, reporter, datasets = self.checkpointer, self.reporter, self.datasets
@@ -683,9 +682,6 @@ class Parts:
             self.launch.has_old_maths,
         )
         self.partial_epoch = PartialEpoch(state, self._target, self.validation, checkpointer, reporter, self._processes)
-        self.closing_save = ClosingSave(
-            state, self.length, self.validation, checkpointer, hooks, self.script, is_usual_loop
-        )
         self._modes = TrainingModes(self.modules, self.optimization.all_parameters, self.adapter.trains_all_modules)
         self.opening = OpeningEvents(
             hooks,
@@ -744,7 +740,7 @@ class Parts:
         self.assignments = Assignments(
             self._trainer, self.script, self.overrides, self.datasets, self.use_criterion, self.means, self.session
         )
-        self.script.warn_of_idle_ones()
+        self.script.check_all()
 
     def check_settings(self, train_loader: object, eval_loader: object) -> None:
         unread = self.datasets.unread_settings | self._unread

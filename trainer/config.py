@@ -1,10 +1,9 @@
 """The settings of a run. `from __future__ import annotations` must stay out of here: coqpit cannot read it."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from coqpit import Coqpit
 
@@ -21,14 +20,12 @@ _PRECISIONS = {"float16": "fp16", "half": "fp16", "16": "fp16", "bfloat16": "bf1
 _UNSTATED: Any = None
 
 T = TypeVar("T")
-Settings = TypeVar("Settings", bound="_Settings")
 
 
 def _setting(default: T, text: str, **limits: Any) -> T:
     """A field with its help text.
 
     `limits` are `least` (a lower bound), `most`, `choices`, their `synonyms`, `may_be_none` and `is_duration`.
-    A field with a `common_name` leaves a flag whose value does not fit to the script.
     """
     metadata = {"help": text, "publish": TEXT_ARGUMENTS if isinstance(default, dict) else True, **limits}
     if isinstance(default, dict | list):
@@ -66,9 +63,9 @@ class TrainerArgs(_Settings):
     rank: int = _setting(0, "Set by Coqui's launcher. No effect.", least=0)
     group_id: str = _setting("", "Set by Coqui's launcher. No effect.")
     auto_resume: bool = _setting(False, "Continue the newest run of this run_name if there is one, else start.")
-    branch: bool = _setting(False, "Go on from continue_path in a new run folder.", common_name=True)
+    branch: bool = _setting(False, "Go on from continue_path in a new run folder.")
     dry_run: int | None = _setting(
-        None, "Train this many updates, evaluate, save and load, all in a throwaway folder.", least=1, common_name=True
+        None, "Train this many updates, evaluate, save and load, all in a throwaway folder.", least=1
     )
     accept_changed_data: bool = _setting(False, "For this launch: go on although the data is another.")
 
@@ -188,20 +185,3 @@ def misplaced(name: str, given_to: type) -> str | None:
         return None
     home = next((cls.__name__ for cls in (TrainerArgs, TrainerConfig) if name in cls.__dataclass_fields__), None)
     return home and f"{name!r} is a field of {home}, not of {given_to.__name__}. Use {home}({name}=...)."
-
-
-class _View:
-    """Shares the attributes of a settings object."""
-
-
-def quick_view(settings: Settings) -> Settings:
-    """The same live fields, for code that reads them in every update. It has no methods.
-
-    Coqpit checks each read in Python, which adds up to a fortieth of a small model's step.
-    """
-    own = (*TrainerConfig.__dataclass_fields__, *TrainerArgs.__dataclass_fields__)
-    if any(inspect.isdatadescriptor(getattr(type(settings), name, None)) for name in own):  # a subclass computes one
-        return settings
-    view = _View()
-    view.__dict__ = vars(settings)
-    return cast(Settings, view)

@@ -1,8 +1,6 @@
 """Tasks: a loss, its metrics, and the number of items that the loss covers."""
 
-import ctypes
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +15,6 @@ from trainer.metrics import accuracy, perplexity, rmse
 
 __all__ = ["Classifier", "LanguageModel", "Regressor", "Seq2Seq", "Task"]
 
-_FEW_BYTES = 4096
 TARGET_MASKS = ("assistant_masks", "completion_mask")  # a batch's fields that are 1 at the tokens to train on
 
 
@@ -62,17 +59,7 @@ def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), ignore_index=IGNORED_LABEL)
 
 
-def _surely_lacks(labels: torch.Tensor, value: int) -> bool:
-    """A search through a few labels' bytes. Starting a kernel for them costs a fiftieth of a small model's step."""
-    is_plain = type(labels) is torch.Tensor and labels.is_cpu and labels.layout is torch.strided
-    if not (is_plain and labels.dtype is torch.int64 and labels.nbytes <= _FEW_BYTES and labels.is_contiguous()):
-        return False
-    return int(value).to_bytes(8, sys.byteorder, signed=True) not in ctypes.string_at(labels.data_ptr(), labels.nbytes)
-
-
 def count_labels(labels: torch.Tensor, ignored: int = IGNORED_LABEL) -> int:
-    if _surely_lacks(labels, ignored):
-        return labels.numel()
     if labels.is_cpu and labels.dtype is torch.int64 and not labels.is_pinned():
         return int(np.count_nonzero(np.from_dlpack(labels) != ignored))  # a third of torch's time, on so few values
     if labels.ndim == 1 and not labels.is_cpu and ignored == IGNORED_LABEL:

@@ -1,7 +1,6 @@
 """The trainer: its constructor, the loop, the override points and the other public methods, in that order."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -10,14 +9,14 @@ import torch
 from torch import nn
 
 from trainer import attachments, build
-from trainer.config import TrainerArgs, TrainerConfig, quick_view
+from trainer.config import TrainerArgs, TrainerConfig
 from trainer.coqui.by_hand import Loop, StepResult
 from trainer.coqui.checkpoints import COQUI_RUNS
 from trainer.coqui.overrides import replaceable
 from trainer.core import rng, serialization, storage
 from trainer.core.checksums import checksum_of_model
 from trainer.core.events import EVENTS_FILE
-from trainer.core.forwarding import Computed, Forwarded, Live
+from trainer.core.forwarding import Computed, Forwarded
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.starts import STARTS_FILE
 from trainer.core.state import Phase, RunState, StepContext
@@ -129,8 +128,6 @@ class Trainer:
     trainer_state_file = Names.state
 
     # What hooks and overrides read
-    args = Live[TrainerArgs]()
-    config = Live[TrainerConfig]()
     batch = Forwarded[Any]("_step_context.batch", writable=True)
     result = Forwarded[dict[str, Any]]("_step_context.result", writable=True)
     training = Forwarded[bool]("_step_context.training", writable=True)
@@ -154,6 +151,8 @@ class Trainer:
     c_logger = Forwarded[ConsoleLogger]("_parts.reporter.console", writable=True)
     dashboard_logger = Forwarded[Any]("_parts.reporter.dashboards.public")
     model_logger = Forwarded[BaseDashboardLogger]("_parts.reporter.dashboards.for_models")
+
+    target = Computed(lambda self: self._run_target)
 
     # What scripts for Coqui's and Hezar's trainers read
     keep_avg_train = Computed(lambda self: self._parts.means.train(self._parts.updater.pending_terms))
@@ -206,7 +205,6 @@ class Trainer:
         self._launch = launch = Launch(args, config, parse_command_line_args, gpu, accelerator, COQUI_RUNS)
         self.args = launch.args
         self.config = launch.config
-        self._quick_config = quick_view(launch.config)
         self.device = launch.device
         self.model: Any = unwrap(model)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -228,13 +226,13 @@ class Trainer:
             parts.make_strategy(optimizer)
             self.task = parts.make_task(task)
             parts.make_optimizers(optimizer, self.default_optimizer)
-            self.target = parts.make_target(metrics)
+            self._run_target = parts.make_target(metrics)
             parts.make_schedules(lr_scheduler, self.default_lr_scheduler)
             parts.make_step(self._overrides(), model, train_step, eval_step)
             parts.make_hooks(hooks, callbacks)
             parts.make_reporter(dashboard_logger, c_logger, self.trainer_csv_log_file)
             parts.make_checkpointer()
-            parts.make_loop(self._is_usual_loop)
+            parts.make_loop()
             parts.make_coqui_front(self._loop())
             self._observers = attachments.attach(parts)
             self.output_path: Any = launch.open_folder().public_path
@@ -269,11 +267,6 @@ class Trainer:
             has_reached_limit=self._has_reached_limit,
             announce_end=self._announce_end,
         )
-
-    def _is_usual_loop(self) -> bool:
-        """Whether `fit` is running, with none of its epoch's methods replaced."""
-        is_ours = all(getattr(getattr(self, each.__name__), "__func__", None) is each for each in _EPOCH_METHODS)
-        return is_ours and self._run_session.is_whole_run
 
     def _overrides(self) -> Overrides:
         names = [each.name for each in dataclasses.fields(Overrides) if each.name != "replaced"]
@@ -377,10 +370,6 @@ class Trainer:
                 return window
             source.commit()  # the collator has dropped all of its samples
 
-    def _load_ahead(self, source: Feed) -> None:
-        with self._reporter.clock.doing(Activity.LOADING):
-            source.load_ahead()
-
     def _train_update(self, source: Feed, window: Window) -> None:
         state, reporter, parts = self.state, self._reporter, self._parts
         steps_before = state.steps_done
@@ -415,10 +404,9 @@ class Trainer:
 
     def _run_update(self, source: Feed, window: Window) -> UpdateResult:
         parts, step = self._parts, self.state.steps_done
-        load_ahead = functools.partial(self._load_ahead, source) if source.loads_ahead else None
         try:
             with self._reporter.clock.doing(Activity.COMPUTING), parts.preflight.watching(source, window):
-                result = parts.updater.run(window, load_ahead)
+                result = parts.updater.run(window)
         except NonFiniteError:  # all processes are here
             parts.incidents.record_update(step, source, None)
             raise
@@ -438,11 +426,10 @@ class Trainer:
             save = control.agree() or save
         if guard.has_failing_streak:
             self._raise_if_diverged()
-        self._parts.optimizer_state.follow_changes(self._quick_config.lr)
+        self._parts.optimizer_state.follow_changes(self.config.lr)
         for observer in self._observers:
             save = observer.at_safe_point() or save
-        is_due = self._checkpointer.is_due(steps_before)
-        if save or (is_due and not self._parts.closing_save.follows(source)):
+        if self._checkpointer.is_due(steps_before) or save:
             self._checkpointer.save()
         is_leaving = control.is_stopping or self._checkpointer.to_load is not None
         return has_ended or is_leaving or self._run_length.is_reached_by_updates
@@ -594,7 +581,7 @@ class Trainer:
         if means is not None and validation.is_on:
             self.state.eval_means = means
             self.state.evaluated_at = self.state.steps_done
-            self._record_score(self.target.value(means, validation.must_give_target))
+            self._record_score(self._run_target.value(means, validation.must_give_target))
         return means is not None
 
     def _evaluate_epoch(self) -> None:
@@ -604,7 +591,7 @@ class Trainer:
         means = validation.run() if validation.ends_epoch else state.eval_means
         validation.test()
         is_required = validation.ends_epoch and validation.must_give_target
-        value = self.target.value(means if validation.is_on else state.train_means, is_required)
+        value = self._run_target.value(means if validation.is_on else state.train_means, is_required)
         state.history.append({"epoch": state.epoch, "train": state.train_means, "eval": means})
         state.phase = Phase.RECORDED
         if is_scored:
@@ -762,7 +749,7 @@ class Trainer:
         facts = {
             "Step": "the trainer's training_step" if "training_step" in parts.overrides.replaced else parts.step.source,
             "Data": "; ".join(each.describe() for each in data),
-            "Best by": f"{self.target.mode} {'eval' if evaluates else 'train'} {self.target.name}",
+            "Best by": f"{self._run_target.mode} {'eval' if evaluates else 'train'} {self._run_target.name}",
         }
         return self._reporter.summary(facts, parts.steps_per_update)
 
@@ -1084,6 +1071,3 @@ class Trainer:
     def describe_hooks(self) -> str:
         """Who listens to each event, in the order in which they are called."""
         return self._hooks.describe()
-
-
-_EPOCH_METHODS = (Trainer.train_epoch, Trainer.inner_training_loop, Trainer.end_epoch)  # before any patch of the class

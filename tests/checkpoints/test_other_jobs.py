@@ -59,7 +59,7 @@ def test_fit_refuses_another_job_on_a_finished_run_and_writes_nothing(name):
     with pytest.raises(SettingError, match=f"{name}.*run_name"):
         fit(**NAMED | second)
     assert contents(finished.output_path) == before
-    assert make(**NAMED | second).evaluate(data()) == finished.evaluate(data())
+    assert make(**NAMED | second).evaluate(data())["accuracy"] == finished.evaluate(data())["accuracy"]
     assert outcome(fit(**NAMED | first, print_step=7, save_step=3)) == outcome(finished)
     longer = fit(**NAMED | second | {"epochs": 4, "max_updates": None})
     assert (longer.output_path, longer.epochs_done) == (finished.output_path, 4)

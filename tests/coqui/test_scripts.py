@@ -292,16 +292,13 @@ def test_a_subclass_keeps_the_names_that_it_had_first(warnings_of):
         def __init__(self, *args, **kwargs):
             self.best_loss = 7
             super().__init__(*args, **kwargs)
-            self.criterion = nn.CrossEntropyLoss()
+            self.criterion, self.target = nn.CrossEntropyLoss(), net()
 
         def get_optimizer(self):
             return self.optimizer[0]
 
-        def format_batch(self, batch, scale):
-            return batch[0] * scale
-
         def _compute_loss(self, batch):
-            return self.criterion(self.model(self.format_batch(batch, 1)), batch[1])
+            return self.criterion(self.model(batch[0]), batch[1])
 
         def training_step(self, batch):
             return {"loss": self._compute_loss(batch)}
@@ -311,26 +308,24 @@ def test_a_subclass_keeps_the_names_that_it_had_first(warnings_of):
     assert (trainer.best_loss, warnings_of()) == (7, [])
 
 
-def test_a_plain_modules_trainer_keeps_its_helpers(warnings_of):
-    class Own(Trainer):
-        def save_checkpoint(self, path="weights.pt"):
-            torch.save(self.model.state_dict(), path)
+@pytest.mark.parametrize("name", ["save_checkpoint", "eval_epoch", "format_batch", "get_optimizer"])
+def test_a_method_of_coquis_that_the_trainer_cannot_call_is_refused(name):
+    with pytest.raises(SettingError, match=f"{name} .* rename it"):
+        make(net(), cls=subclass(**{name: lambda self, one, other: None}), task=Classifier(), **JOB)
 
-        def test_run(self):
-            self.restore_best()
 
+def test_a_model_gets_the_tensors_of_its_batch_contiguous():
+    class Transposing(Stepping):
         def format_batch(self, batch):
-            return batch[0] * 2, batch[1]
+            return {0: batch[0].T.contiguous().T, 1: batch[1]}
 
-        def training_step(self, batch):
-            return super().training_step(self.format_batch(batch))
+        def forward(self, x):
+            return self.inner(x.view(-1).view(-1, 4))
 
-    trainer = fit(net(), cls=Own, task=Classifier(), **JOB)
-    same(trainer.model, by_hand(net(), [(x * 2, y) for x, y in BATCHES]))
-    assert (files(trainer), sorted(each.split()[7] for each in warnings_of())) == (
-        [6],
-        ["save_checkpoint,", "test_run,"],
-    )
+        def train_step(self, batch, criterion):
+            return {}, {"loss": loss_of(self, batch)}
+
+    same(fit(Transposing(net()), train_loader=BATCHES).model.inner, by_hand(net(), BATCHES))
 
 
 def test_a_save_best_model_may_revise_the_means(patched):

@@ -34,16 +34,3 @@ def test_a_snapshot_leads_back_to_where_it_was_taken(move):
         snapshot.restore()
         assert [draw(), draw()] == expected
         snapshot.restore()
-
-
-def test_a_snapshot_has_the_spare_deviate_that_a_loaded_state_brought_back():
-    rng.seed_all(0)
-    np.random.normal()
-    saved = rng.capture()
-    spare = np.random.normal()
-    rng.RngSnapshot(rng.CPU)
-    rng.restore(saved)
-    snapshot = rng.RngSnapshot(rng.CPU)
-    np.random.normal()
-    snapshot.restore()
-    assert np.random.normal() == spare

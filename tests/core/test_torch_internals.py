@@ -1,17 +1,12 @@
 """Each private name of torch does what the trainer takes it to do."""
 
-import contextlib
 import copy
-import functools
 import importlib
-import warnings
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 from trainer.core import torch_internals as internals
@@ -59,31 +54,6 @@ def test_a_state_with_versions_is_not_taken_for_an_old_one():
     norm.load_state_dict(state)  # an old state had no such counter
     with pytest.raises(RuntimeError, match="num_batches_tracked"):
         norm.load_state_dict(internals.with_versions(internals.versions_in(norm.state_dict()), state))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("listener", ["none", "pre", "post", "global", "patch", "profiler"])
-def test_a_step_reaches_whoever_listens(listener):
-    weight, heard = nn.Parameter(torch.ones(1)), []
-    optimizer = torch.optim.SGD([weight], lr=0.25)
-    schedule, original = lr_scheduler.StepLR(optimizer, 1), optimizer.step
-    listening = {
-        "none": contextlib.nullcontext,
-        "pre": lambda: optimizer.register_step_pre_hook(lambda *_: heard.append("pre")),
-        "post": lambda: optimizer.register_step_post_hook(lambda *_: heard.append("post")),
-        "global": lambda: register_optimizer_step_post_hook(lambda *_: heard.append("global")),
-        "patch": lambda: mock.patch.object(
-            optimizer, "step", functools.wraps(original)(lambda: heard.append("patch") or original())
-        ),
-        "profiler": torch.profiler.profile,
-    }
-    weight.grad = torch.ones(1)
-    with warnings.catch_warnings(action="ignore"), listening[listener]() as profiler:
-        internals.step(optimizer)
-    schedule.step()  # it would warn if it had not seen the optimizer's step
-    if listener == "profiler":
-        heard = ["profiler" for each in profiler.events() if each.name == "Optimizer.step#SGD.step"]
-    assert (weight.item(), heard or ["none"]) == (0.75, [listener])
 
 
 def test_a_schedulers_rates():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset
 
 from tests.kit import (
     WAYS,
@@ -133,8 +133,8 @@ def usual_update(build):
 
 @on_second_device
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("guard", "expected"), [("skip", ["load", "wait"]), ("off", ["load"])])
-def test_every_way_loads_before_its_one_wait(way, guard, expected):
+@pytest.mark.parametrize(("guard", "expected"), [("skip", ["wait", "load"]), ("off", ["load"])])
+def test_every_way_waits_once(way, guard, expected):
     job = {"device": str(DEVICE), "shuffle": False, "on_nonfinite": guard, "grad_clip": 1.0, "train_dataset": Loud()}
     its_own = ["wait"] * (way == "subclass")  # it returns `loss.item()`
     assert usual_update(lambda **more: written_as(way, net(norm=True), **job, **more)) == its_own + expected
@@ -144,25 +144,10 @@ def test_every_way_loads_before_its_one_wait(way, guard, expected):
 @pytest.mark.parametrize("kind", [Gan, ManualGan])
 def test_two_optimizers_wait_once_each(kind):
     job = {"device": str(DEVICE), "shuffle": False, "train_dataset": Loud()}
-    assert usual_update(lambda **more: make(kind(), **job, **more)) == ["load", "wait", "wait"]
+    assert usual_update(lambda **more: make(kind(), **job, **more)) == ["wait", "wait", "load"]
 
 
-@on_second_device
-@pytest.mark.parametrize(
-    "given",
-    [
-        lambda: {"train_dataset": Loud(), "data_collator": lambda samples: tuple(default_collate(samples))},
-        lambda: {"train_dataset": Counted()},
-        lambda: {"train_dataset": Stream()},
-        lambda: {"train_dataset": Placed()},
-        lambda: {"train_loader": iter(DataLoader(Loud(), 4))},
-    ],
-)
-def test_all_kinds_of_data_load_before_the_one_wait(given):
-    assert usual_update(lambda **more: make(net(), **JOB, **given(), **more)) == ["load", "wait"]
-
-
-# Loading ahead changes nothing
+# The device changes nothing
 
 
 @pytest.mark.parametrize("kind", [Noisy, Counted, Placed, lambda: Stream(Noisy())])
@@ -200,6 +185,7 @@ def draw(trainer):
         (Counted, at_step(3, rescale)),
         (Counted, at_step(3, lambda trainer: trainer.train_dataset.load_state_dict({"count": 0}))),
         (Stream, LambdaHook(after_step=rescale)),
+        (Stream, at_step(3, rescale)),
     ],
 )
 def test_what_hooks_change_and_draw_comes_out_as_on_the_cpu(kind, hook, warnings_of):
@@ -222,13 +208,8 @@ def test_a_stream_that_uses_the_model_sees_its_latest_weights():
     same(on_host(job(str(DEVICE))), job("cpu"), exact=False)
 
 
-def test_a_late_change_of_a_stream_is_told(warnings_of):
-    fit(net(), **JOB, train_dataset=Stream(), hooks=[at_step(3, rescale)])
-    assert ["one update late" in each for each in warnings_of()] == [True]
-
-
 @pytest.mark.parametrize("kind", [lambda samples: samples, Stream, Placed])
-def test_an_error_in_loading_ahead_comes_after_the_update(kind):
+def test_an_error_in_loading_loses_no_update(kind):
     class Failing(Loud):
         def __getitem__(self, index):
             if index == 17:

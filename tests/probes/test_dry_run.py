@@ -1,12 +1,11 @@
-import dataclasses
 import gc
 from pathlib import Path
 
 import pytest
 
-from tests.kit import WAYS, Recorder, data, fit, make, net, written_as
+from tests.kit import WAYS, Recorder, data, fit, net, written_as
 from tests.probes.scripts import contents
-from trainer import Classifier, Trainer, TrainerArgs, TrainerConfig
+from trainer import Classifier
 
 JOB = {"train_dataset": data(400), "eval_dataset": data(400), "epochs": 5}
 
@@ -37,21 +36,3 @@ def test_a_real_run_is_neither_continued_nor_changed_and_schedules_keep_their_le
     assert recorder.rates == pytest.approx([0.1, 0.1 * 499 / 500])
     assert fit(net(), **job, dry_run=2, max_updates=99, continue_path=str(real.output_path)).state.updates_done == 9
     assert contents(".") == before
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected"), [("--dry_run 3", 3), ("--dry-run=2", 2), ("--dry_run", None), ("--dry_run x", None)]
-)
-def test_a_flag_without_a_number_is_the_scripts(flags, expected, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["train.py", *flags.split()])
-    assert make(net(), task=Classifier(), **JOB).args.dry_run == expected
-
-
-def test_a_subclass_keeps_its_own_meaning():
-    @dataclasses.dataclass
-    class Own(TrainerArgs):
-        dry_run: bool = True
-
-    trainer = Trainer(Own(), TrainerConfig(epochs=1), model=net(), task=Classifier(), train_dataset=data(99))
-    trainer.fit()
-    assert trainer.state.updates_done == 4 and Path("output").exists()

@@ -135,13 +135,9 @@ def test_so_does_a_seed_for_numpy_or_python(seed, draw):
     assert drawn == [draw() for _ in range(6)]
 
 
-def test_settings_that_are_replaced_after_the_constructor_apply():
-    trainer, seen = (
-        make(net(), **TASK, eval_dataset=data(), hooks=[LambdaHook(after_valid=lambda t: seen.append(1))]),
-        [],
-    )
-    trainer.args = TrainerArgs(grad_accum_steps=2)
-    trainer.config = TrainerConfig(epochs=1, batch_size=4, lr=0.1)
-    trainer.config.run_eval = False
-    trainer.fit()
-    assert (trainer.state.updates_done, seen) == (3, [])
+@pytest.mark.parametrize(("name", "cls"), [("args", TrainerArgs), ("config", TrainerConfig)])
+def test_the_settings_cannot_be_replaced_after_the_constructor(name, cls):
+    trainer = make(net(), **TASK)
+    setattr(trainer, name, getattr(trainer, name))
+    with pytest.raises(AttributeError, match="Change its fields"):
+        setattr(trainer, name, cls())

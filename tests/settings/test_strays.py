@@ -94,7 +94,7 @@ def test_a_flag_that_misses_ours_is_told_once(flags, meant, monkeypatch, warning
     [
         "--data here --seed 3 --model gpt2 --gpus 2 --config settings.yaml --config_path x --resume -- --lr 0.5",
         "--lr 1e-3 --epochs 1 --batch-size 32 --device cpu --optimizer adam --output_path output/",
-        "--precision medium --shuffle sometimes.txt --branch main --dry_run --epochs all",
+        "--precision medium --shuffle sometimes.txt --epochs all",
         "--config.lr 0.5 --lr 0.5",
     ],
 )

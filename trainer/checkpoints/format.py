@@ -58,9 +58,9 @@ def write(path: storage.Location, state: Mapping[str, Any]) -> None:
     write_encoded(path, serialization.encode({"format_version": FORMAT_VERSION, **state}, "checkpoint"))
 
 
-def write_encoded(path: storage.Location, encoded: Any, **options: Any) -> None:
+def write_encoded(path: storage.Location, encoded: Any) -> None:
     try:
-        storage.write(path, lambda file: torch.save(encoded, cast(IO[bytes], BeatingFile(file)), **options))
+        storage.write(path, lambda file: torch.save(encoded, cast(IO[bytes], BeatingFile(file))))
     except Exception as error:
         # torch hides the system's reason behind a message about its stream position.
         cause = (

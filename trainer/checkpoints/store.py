@@ -10,14 +10,14 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints import history, ranking, shards
+from trainer.checkpoints import ranking, shards
 from trainer.checkpoints.format import BEST_FILE, FORMAT_VERSION, numbered_files
 from trainer.checkpoints.health import HealthCheck
 from trainer.checkpoints.lock import TakenOverError
 from trainer.checkpoints.outbox import Outbox, stored_at
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.writer import Writer
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core import storage
 from trainer.core.parts import Stateful
 from trainer.errors import CheckpointError
@@ -35,7 +35,7 @@ class CheckpointStore(Stateful):
         self, folder: RunFolder, config: TrainerConfig, processes: Processes, sharded: bool, flush: Callable[[], None]
     ) -> None:
         self._folder = folder
-        self._config = quick_view(config)
+        self._config = config
         self._processes = processes
         self._sharded = sharded
         self._writers = processes.for_another_thread() if sharded else Processes()  # all who have a part to write
@@ -87,7 +87,6 @@ class CheckpointStore(Stateful):
         self._last_save = self._last_save if best else monotonic()
         date = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         state = {"format_version": FORMAT_VERSION, **state, "date": date, "keeper": self.state_dict()}
-        state, options = history.set_apart(state)
 
         def fail(error: BaseException) -> None:
             self.best = earlier_best
@@ -107,7 +106,7 @@ class CheckpointStore(Stateful):
                 if not self._processes.is_main:
                     return
                 self._flush_logs()  # first, so that the logs of a killed run reach as far as its checkpoint
-                self._write(name, is_best, lambda path: checkpoint_format.write_encoded(path, contents, **options))
+                self._write(name, is_best, lambda path: checkpoint_format.write_encoded(path, contents))
             except BaseException as error:
                 fail(error)
                 return

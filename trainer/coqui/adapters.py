@@ -66,6 +66,8 @@ class Coqui04Adapter:
     def prepare_batch(self, batch: Any, device: torch.device) -> Any:
         on_cpu, on_device = self._format
         batch = transfer.to_device(on_cpu(batch) if on_cpu else batch, device)
+        if isinstance(self.model, TrainerModel):
+            batch = _contiguous(batch)
         return on_device(batch) if on_device else batch
 
     def before_backward(self, losses: Result, optimizers: OneOrMany) -> None:
@@ -211,3 +213,15 @@ def _is_of_03(model: nn.Module, has_assets: bool) -> bool:
 def adapter_for(model: nn.Module, trainer: object, assets: dict[str, Any], processes: Processes) -> Coqui04Adapter:
     style = Coqui03Adapter if _is_of_03(model, bool(assets)) else Coqui04Adapter
     return style(model, trainer, assets, processes)
+
+
+def _contiguous(batch: Any) -> Any:
+    """Coqui's trainer does this to a batch's own entries, and its models call `view` on them."""
+    if type(batch) is dict:
+        return dict(zip(batch, _contiguous(list(batch.values())), strict=True))
+    if type(batch) in (list, tuple):
+        is_strided = [torch.is_tensor(each) and each.layout is torch.strided for each in batch]
+        return type(batch)(
+            each.contiguous() if strided else each for each, strided in zip(batch, is_strided, strict=True)
+        )
+    return batch

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainer.coqui.means import KeepAverage, Means
-from trainer.coqui.overrides import NEVER_CALLED, ScriptOverrides
+from trainer.coqui.overrides import ScriptOverrides
 from trainer.core.notices import Notices
 from trainer.core.weights import unwrap
 from trainer.engine.protocols import Overrides
@@ -17,7 +17,6 @@ from trainer.run.session import EpochOutcome, Session
 _DATA = {f"{kind}_{form}": (kind, form) for kind in ("train", "eval") for form in ("dataset", "samples")}
 # A checkpoint is loaded into these as the trainer is built, so a later one could not be continued.
 _TOO_LATE = {"get_optimizer": "optimizer", "get_scheduler": "lr_scheduler"}
-# A subclass may keep values of its own under these names, so they are warned of only where it does not use them.
 _WITHOUT_EFFECT = {
     "lr_scheduler": "Pass lr_scheduler= to the constructor.",
     "task": "Pass task= to the constructor.",
@@ -64,6 +63,9 @@ class Assignments:
                 f"The trainer has already called {name}. Define it on a subclass, or pass {_TOO_LATE[name]}= to the "
                 "constructor."
             )
+        if name in ("config", "args") and value is not getattr(self._trainer, name):
+            raise AttributeError(f"The trainer's {name} cannot be replaced. Change its fields, or build a new trainer.")
+        self._script.check(name, value)
         if name == "model":
             self._check_model(value)
         if name == "epochs_done" and self._session.outcome is EpochOutcome.AWAITS_END:
@@ -76,22 +78,19 @@ class Assignments:
             self._use_criterion(value)
         elif name == "get_criterion":
             self._trainer.criterion = value()
-        elif name in ("keep_avg_train", "keep_avg_eval") and self._resets_means(name, value):
+        elif name in ("keep_avg_train", "keep_avg_eval") and self._resets_means(value):
             del vars(self._trainer)[name]
             self._means.start_over(name, value)
         elif name in _DATA:
             self._datasets.assign(*_DATA[name], value)
-        elif name in NEVER_CALLED and callable(value):
-            self._script.warn_if_idle(name)
-        elif name in remedies and not self._script.is_subclass_own(name):
+        elif name in remedies:
             self._notices.warn(f"Assigning to the trainer's {name} does not change how it trains. {remedies[name]}")
         elif name in (*vars(self._overrides), "log") and name not in ("replaced", "backward"):
             self._notices.warn(f"The trainer took its {name} as it was built. Override it in a subclass.")
 
-    def _resets_means(self, name: str, value: Any) -> bool:
+    def _resets_means(self, value: Any) -> bool:
         """An `eval_epoch` that the loop has called is filling in its own."""
-        is_coquis = isinstance(self._model, TrainerModel) or not self._script.is_subclass_own(name)
-        return is_coquis and isinstance(value, KeepAverage | None) and not self._script.due("eval_epoch")
+        return isinstance(value, KeepAverage | None) and not self._script.due("eval_epoch")
 
     def _check_model(self, value: Any) -> None:
         """A wrapper may serve the script's own overrides."""

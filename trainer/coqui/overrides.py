@@ -10,15 +10,12 @@ from trainer.core.methods import takes_positional
 from trainer.core.modes import modes_kept
 from trainer.core.notices import Notices
 from trainer.errors import SettingError
-from trainer.model import TrainerModel
 from trainer.run.detours import Detours
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 CALLED = {"save_checkpoint": 0, "save_best_model": 0, "eval_epoch": 0, "test_run": 0, "format_batch": 1}  # arguments
-
-_NOT_COQUIS = {"evaluate", "predict", "restore_best", "push_to_hub"}  # methods that only our trainer has
 
 _REPLACEMENTS = {
     "training_step": "train_step _model_train_step _compute_loss",
@@ -42,6 +39,10 @@ NEVER_CALLED = {name: ours for ours, names in _REPLACEMENTS.items() for name in 
 
 # A job that leaves one of these out gives other numbers than its script means.
 _DECIDING = ("training_step", "training_step or optimization_step", "evaluation_step", "grad_clip", "target_loss")
+_MAY_CALL_THEM = (
+    *("fit", "train_epoch", "inner_training_loop", "eval_epoch"),
+    *("training_step", "optimization_step", "evaluation_step"),
+)
 
 _defaults: set[Callable[..., Any]] = set()
 
@@ -56,6 +57,18 @@ def _never_called(name: str) -> str:
     return f"The trainer never calls its {name}, as Coqui's did. Use {NEVER_CALLED[name]} in its place."
 
 
+def _misfit(name: str, wanted: str) -> SettingError:
+    return SettingError(
+        f"The trainer calls its {name} as Coqui's did, so that must take {wanted}. If it is a helper, rename it."
+    )
+
+
+def _is_the_scripts(method: object) -> bool:
+    return isinstance(method, staticmethod | classmethod) or (
+        callable(method) and not (getattr(method, "__module__", None) or "").startswith("trainer.")
+    )
+
+
 class ScriptOverrides(Detours):
     """Calls them where Coqui's loop would. While one runs, the trainer's own version does the work that is due."""
 
@@ -63,44 +76,25 @@ class ScriptOverrides(Detours):
         self._trainer = trainer
         self._notices = Notices()
         self._due: dict[str, Callable[[], Any]] = {}
-        self._helpers: dict[Callable[..., Any], bool] = {}
-        self._fitting: dict[str, Callable[..., Any]] = {}  # whose signatures have been checked
 
     def own(self, name: str) -> Callable[..., Any] | None:
-        """The script's version, if it can be called as Coqui's."""
+        """The script's version, if it has one."""
         method = getattr(self._trainer, name)
         function: Any = getattr(method, "__func__", None)
-        if (function in _defaults and function.__name__ == name) or self._is_helper(name, function):
-            return None
-        if name in CALLED and method != self._fitting.get(name):
-            if not (callable(method) and takes_positional(method, CALLED[name])):
-                self._warn_of_signature(name, f"{CALLED[name]} argument(s)")
-                return None
-            self._fitting[name] = method
-        return method if callable(method) else None
+        return method if callable(method) and not (function in _defaults and function.__name__ == name) else None
 
-    def _is_helper(self, name: str, function: Any) -> bool:
-        """A trainer for a plain module need not come from Coqui's, and may have the name for a purpose of its own."""
-        if not inspect.isfunction(function) or isinstance(self._trainer.model, TrainerModel):
-            return False
-        if function not in self._helpers:
-            code = function.__code__
-            is_new = name not in code.co_names  # it does not wrap the usual method
-            is_used = is_new and self.is_subclass_own(name)
-            is_unlike = code.co_argcount - 1 > CALLED.get(name, code.co_argcount) or bool(
-                _NOT_COQUIS.intersection(code.co_names)
-            )
-            self._helpers[function] = is_used or (is_new and is_unlike)
-            if self._helpers[function] and not is_used:
-                self._notices.warn(
-                    f"The loop does not call the trainer's {name}, which is unlike that of Coqui's trainer. "
-                    f"Rename it, or call super().{name} in it if it is an override."
-                )
-        return self._helpers[function]
+    def check(self, name: str, method: object) -> None:
+        """A method with one of Coqui's names is an override, so the loop must be able to call it."""
+        if name in CALLED and callable(method) and not takes_positional(method, CALLED[name]):
+            raise _misfit(name, f"{CALLED[name]} argument(s)")
+        if name in NEVER_CALLED and NEVER_CALLED[name] not in _DECIDING and _is_the_scripts(method):
+            self._notices.warn(_never_called(name))
 
-    def _warn_of_signature(self, name: str, wanted: str) -> None:
-        if not self.is_subclass_own(name):
-            self._notices.warn(f"The trainer cannot call its {name}, which must take {wanted}, as in Coqui's trainer.")
+    def check_all(self) -> None:
+        for name in CALLED:
+            self.check(name, getattr(self._trainer, name))
+        for name in NEVER_CALLED:
+            self.check(name, inspect.getattr_static(self._trainer, name, None))
 
     def due(self, name: str) -> Callable[[], Any] | None:
         return self._due.get(name)
@@ -112,41 +106,13 @@ class ScriptOverrides(Detours):
         finally:
             del self._due[name]
 
-    def warn_of_idle_ones(self) -> None:
-        for name in NEVER_CALLED:
-            if callable(inspect.getattr_static(self._trainer, name, None)):
-                self.warn_if_idle(name)
-
-    def warn_if_idle(self, name: str) -> None:
-        if NEVER_CALLED[name] not in _DECIDING and self._is_idle(name):
-            self._notices.warn(_never_called(name))
-
     def refuse_idle_ones(self) -> None:
-        """As the trainer's own loop begins. A script that feeds `train_step` by hand may call them itself."""
+        """As the trainer's own loop begins. A script that has its own step or epoch may call them from there."""
+        if any(_is_the_scripts(inspect.getattr_static(self._trainer, name)) for name in _MAY_CALL_THEM):
+            return
         for name, ours in NEVER_CALLED.items():
-            if (
-                ours in _DECIDING
-                and callable(inspect.getattr_static(self._trainer, name, None))
-                and self._is_idle(name)
-            ):
+            if ours in _DECIDING and _is_the_scripts(inspect.getattr_static(self._trainer, name, None)):
                 raise SettingError(_never_called(name))
-
-    def _is_idle(self, name: str) -> bool:
-        return getattr(getattr(self._trainer, name), "__func__", None) not in _defaults and not self.is_subclass_own(
-            name
-        )
-
-    def is_subclass_own(self, name: str, seen: frozenset[str] = frozenset()) -> bool:
-        """Whether the subclass uses the name itself, in another method that is ever called."""
-        classes = [cls for cls in type(self._trainer).__mro__ if not cls.__module__.startswith("trainer.")]
-        methods = [
-            (key, inspect.unwrap(each))
-            for cls in classes
-            for key, each in vars(cls).items()
-            if inspect.isfunction(each)
-        ]
-        users = {key for key, each in methods if name in each.__code__.co_names} - seen - {name}
-        return any(key not in NEVER_CALLED or self.is_subclass_own(key, seen | {name}) for key in users)
 
     # While the trainer is built
 
@@ -160,8 +126,7 @@ class ScriptOverrides(Detours):
             each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
         ]
         if not known.keys() >= set(needed):
-            self._warn_of_signature(name, "no arguments")
-            return default()
+            raise _misfit(name, "no arguments")
         try:
             return method(*(known[each] for each in needed))
         except AttributeError as error:

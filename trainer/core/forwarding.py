@@ -1,6 +1,5 @@
 """Attributes that live on another object."""
 
-import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -38,22 +37,3 @@ class Computed(Generic[T]):
 
     def __get__(self, trainer: Any, owner: type) -> T:
         return self if trainer is None else self._compute(trainer)  # type: ignore[return-value]
-
-
-class Live(Generic[T]):
-    """Settings that the trainer's parts hold on to. An object that is assigned later becomes one with the first."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: Any, owner: type) -> T:
-        if trainer is not None and self._name not in vars(trainer):
-            raise AttributeError(self._name)
-        return self if trainer is None else vars(trainer)[self._name]  # type: ignore[return-value]
-
-    def __set__(self, trainer: Any, value: T) -> None:
-        held = getattr(vars(trainer).get("_launch"), self._name, value)
-        if held is not value and dataclasses.is_dataclass(value):
-            vars(held).update(vars(value))
-            object.__setattr__(value, "__dict__", vars(held))
-        vars(trainer)[self._name] = value

@@ -1,8 +1,6 @@
 """The global random generators: torch's, NumPy's and Python's."""
 
 import contextlib
-import ctypes
-import functools
 import hashlib
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +13,6 @@ from trainer.core.parts import Stateful
 
 CPU = torch.device("cpu")
 _MT19937_WORDS = 624
-_MT19937_BYTES = _MT19937_WORDS * 4 + 4  # the key and the position in it
 
 
 def derive_seed(*parts: object) -> int:
@@ -32,11 +29,11 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    return _capture(device, np.random.get_state(legacy=False), random.getstate())
-
-
-def _capture(device: torch.device, numpy: object, python: object) -> dict[str, Any]:
-    state = {"torch": torch.default_generator.get_state(), "numpy": numpy, "python": python}
+    state = {
+        "torch": torch.default_generator.get_state(),
+        "numpy": np.random.get_state(legacy=False),
+        "python": random.getstate(),
+    }
     if device != CPU:
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -44,7 +41,7 @@ def _capture(device: torch.device, numpy: object, python: object) -> dict[str, A
 
 def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
-    _NUMPY.write(state["numpy"])
+    np.random.set_state(state["numpy"])
     random.setstate(state["python"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
@@ -62,68 +59,12 @@ def isolated(seed: int | None = None, device: torch.device = CPU) -> Iterator[No
         restore(outside, device)
 
 
-@functools.lru_cache(maxsize=1)
-def _memory_of(twister: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":
-    """The twister's state, through NumPy's interface for ctypes."""
-    return (ctypes.c_char * _MT19937_BYTES).from_address(twister.ctypes.state_address)
-
-
-class _NumpyState:
-    """Reads NumPy's global generator, which costs a twentieth of a small model's step, only if it may have moved.
-
-    Its state is the twister and a spare normal deviate. Making a spare moves the twister, and using it up does not.
-    So the last reading still holds if it had no spare, and the twister is where it was.
-    """
-
-    def __init__(self) -> None:
-        self._reading: dict[str, Any] = {}
-        self._holds_for: bytes | None = None
-
-    def read(self) -> dict[str, Any]:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        twister = _memory_of(generator).raw if type(generator) is np.random.MT19937 else None
-        if twister is None or twister != self._holds_for:
-            self._reading = dict(np.random.get_state(legacy=False))
-            self._holds_for = None if self._reading["has_gauss"] else twister
-        return self._reading
-
-    def write(self, state: dict[str, Any]) -> None:
-        self._holds_for = None
-        np.random.set_state(state)
-
-
-class _PythonState:
-    """Reads Python's global generator, which makes 625 number objects, only if it has moved.
-
-    The twister lies in the generator's own memory, behind the object's header. The spare deviate is an attribute.
-    """
-
-    def __init__(self) -> None:
-        self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        size = random.Random.__basicsize__ - object.__basicsize__
-        self._memory = (ctypes.c_char * size).from_address(id(self._generator) + object.__basicsize__)
-        self._reading: object = None
-        self._holds_for: object = None
-
-    def read(self) -> object:
-        if (now := (self._memory.raw, self._generator.gauss_next)) != self._holds_for:
-            self._reading = self._generator.getstate()
-            self._holds_for = now
-        return self._reading
-
-
-_NUMPY = _NumpyState()
-_PYTHON = _PythonState()
-
-
 class RngSnapshot:
-    """A place in the global generators to go back to, cheap enough to take before every update."""
-
-    __slots__ = ("_device", "_state")
+    """A place in the global generators to go back to."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._state = _capture(device, _NUMPY.read(), _PYTHON.read())
+        self._state = capture(device)
 
     def restore(self) -> None:
         restore(self._state, self._device)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Tensors
 
@@ -109,58 +108,6 @@ def allow_compilations(count: int) -> None:
 
 
 # Optimizers
-
-_LABELLED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
-_GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
-
-
-def step(optimizer: Any, idle_hook: object = None, shortcut: Callable[[Any], bool] | None = None) -> None:
-    """`optimizer.step()`, without its label for the profiler where nobody would see the difference.
-
-    The label costs a twentieth of a small model's step. `idle_hook` is a pre-hook that has nothing to do in this call.
-    `shortcut` is tried in that case too, and returns whether it has taken the step.
-    """
-    labelled: Any = getattr(type(optimizer), "step", None)
-    own = getattr(optimizer, "__dict__", {}).get("step")
-    if (
-        getattr(labelled, "__code__", None) is not _LABELLED_STEP
-        or not (own is None or (hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is labelled))
-        or any(hook is not idle_hook for hook in optimizer._optimizer_step_pre_hooks.values())
-        or optimizer._optimizer_step_post_hooks
-        or any(_GLOBAL_STEP_HOOKS)
-        or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
-    ):
-        optimizer.step()
-    else:
-        mark_as_stepped(optimizer)
-        if not (shortcut and shortcut(optimizer)):
-            labelled.__wrapped__(optimizer)
-
-
-def fused_adam(
-    parameters: list[Tensor], states: list[dict[str, Tensor]], group: Mapping[str, Any], decoupled: bool
-) -> None:
-    """One update of a group's parameters on the CPU, without AMSGrad."""
-    gradients: Any = [each.grad for each in parameters]
-    steps = [each["step"] for each in states]
-    torch._foreach_add_(steps, [_ONE] * len(steps))  # a number would be made into a tensor for each
-    kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
-    kernel(
-        parameters,
-        gradients,
-        [each["exp_avg"] for each in states],
-        [each["exp_avg_sq"] for each in states],
-        [],
-        steps,
-        lr=group["lr"],
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        amsgrad=False,
-        maximize=group["maximize"],
-    )
 
 
 def mark_as_stepped(optimizer: Any) -> None:

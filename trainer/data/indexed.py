@@ -67,6 +67,7 @@ class IndexedSource(Source):
         self._stateful_data = [loader.dataset] if has_state(loader.dataset) and loader.num_workers == 0 else []
         self.uses_training_rng = self._fetcher.uses_training_rng
         self.can_retake = not self._stateful_data
+        self._count = 0  # of steps that were taken last
         self._epochs_drawn = 0
         self._endless: Iterator[Any] | None = None
         self._content: int | None = None
@@ -104,7 +105,6 @@ class IndexedSource(Source):
         self._edges = compact(itertools.chain([self._samples_used], later))
         self._batches_used = 0
         self._forget_loaded()
-        self._ahead.start_over()
 
     def _forget_loaded(self) -> None:
         self._loaded.clear()
@@ -222,17 +222,9 @@ class IndexedSource(Source):
             yield seed, indices[edges[batch] : edges[batch + 1]]
 
     def take(self, count: int) -> list[Item]:
-        if self._ahead.is_on:
-            if count != self._count:
-                self._ahead.drop()
-            if not self._ahead.settle() or count != self._count:
-                self._forget_loaded()
         end = self._load(count)
         self._count, self._taken, self._own_taken = count, (end, self._edges[end]), len(self._loaded)
         return list(self._loaded)
-
-    def load_ahead(self) -> None:
-        self._ahead.run(lambda: self._load(2 * self._count), [self.loader.dataset, self.loader.collate_fn])
 
     def _load(self, count: int) -> int:
         """Have this process's batches of the next `count` steps loaded. Returns where those steps end."""
@@ -335,7 +327,6 @@ class IndexedSource(Source):
 
     def close(self) -> None:
         self._forget_loaded()
-        self._ahead.drop()
         self._fetcher.close()
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from trainer.core import rng, transfer
 from trainer.core.signals import NO_SIGNALS
-from trainer.data.lookahead import Lookahead
 from trainer.data.unreadable import Unreadable
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
@@ -70,13 +69,6 @@ class Feed(abc.ABC):
         """The samples that were left out of those batches."""
         return []
 
-    @property
-    def loads_ahead(self) -> bool:
-        return False
-
-    def load_ahead(self) -> None:  # noqa: B027 - only a feed that `loads_ahead` is asked
-        """Load the window after the one that is taken. Any error waits until that window is taken."""
-
 
 class FirstBatches(Feed):
     """A pass that ends early. Processes that take turns at one sequence count their batches together."""
@@ -117,14 +109,6 @@ class Source(Feed):
     ) -> None:
         self.loader = loader
         self._pin = transfer.can_pin(device)
-        self._stateful_data: list[Any] = []  # whose state loading ahead must leave where it was
-        loads_here = not getattr(loader, "num_workers", 0) and not isinstance(loader, list | tuple)
-        self._ahead = Lookahead(
-            purpose == "train" and device.type != "cpu" and loads_here,
-            lambda: self._capture([], self._stateful_data),
-            lambda state: self._restore([], self._stateful_data, state),
-        )
-        self._count = 0  # that the last window asked for
         self.shared = True  # the processes take turns at one sequence, rather than each having its own
         self.signals = NO_SIGNALS  # whoever can save the run during a wait for data gives it the real ones
         # Told the cause and the remedy, on every process, if a saved position is one in other batches. It may raise.
@@ -142,10 +126,6 @@ class Source(Feed):
     @abc.abstractmethod
     def start(self, epoch: int) -> None:
         """Begin a pass, or go on with it."""
-
-    @property
-    def loads_ahead(self) -> bool:
-        return self._ahead.is_on
 
     def peek(self, count: int) -> list[Item]:
         """The same, for a trial that the run must not notice."""

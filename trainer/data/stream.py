@@ -53,12 +53,11 @@ class StreamSource(Source):
         self._is_read = not isinstance(loader, list | tuple)  # whose batches are there, and the same at each pass
         self.uses_training_rng = self._is_read  # the global generators stand in for its own while it is read
         self._used: UsedBatches | None = None  # in this pass, where they are known and a replay may differ
-        self._broken_off: BaseException | None = None  # in this pass, by a signal or an error in reading ahead
+        self._broken_off: Interrupted | None = None  # in this pass
         # The stream has generators of its own. A replay, which runs no steps between batches, then draws the same.
         self._rng: dict[str, Any] = {}
         self._at_start: dict[str, Any] = {}
         self._at_position: dict[str, Any] | None = None
-        self._after_taken: dict[str, Any] | None = None  # what `_at_position` will be after the commit
         self._just_loaded: dict[str, Any] | None = None  # a stream may not show its new state until it is read
         self._as_given: dict[str, Any] | None = None  # known once a pass has started from no saved state
 
@@ -85,8 +84,7 @@ class StreamSource(Source):
         if self.compares_workers:
             self._use_one_worker_if_they_repeat()
         midway = saved is not None and saved["epoch"] == epoch
-        self._broken_off = self._after_taken = self._just_loaded = None
-        self._ahead.start_over()
+        self._broken_off = self._just_loaded = None
         self._loaded.clear()
         self._units.clear()
         self._marks.clear()
@@ -271,29 +269,10 @@ class StreamSource(Source):
 
     def take(self, count: int) -> list[Item]:
         first, stride = (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
-        was_early = self._ahead.has_loaded
-        if self._ahead.is_on and not self._ahead.settle() and was_early:
-            log.warning(
-                "The stream was changed between two updates, after the next one's batches had been read. The change "
-                "comes one update late. Make it at the start of an epoch, or inside the stream."
-            )
-        self._count = count * stride
-        self._read(self._count)
-        window = list(itertools.islice(self._loaded, self._count))
+        self._read(count * stride)
+        window = list(itertools.islice(self._loaded, count * stride))
         self._taken = len(window)
         return window[first::stride]
-
-    def load_ahead(self) -> None:
-        reads = [getattr(self.loader, name) for name in ("dataset", "collate_fn") if hasattr(self.loader, name)]
-        self._ahead.run(self._read_ahead, reads or [self.loader])
-
-    def _read_ahead(self) -> None:
-        if self._stateful and len(self._loaded) == self._taken:
-            self._after_taken = self._snapshot()
-        try:
-            self._read(self._taken + self._count)
-        except (Exception, Interrupted) as error:
-            self._broken_off = error
 
     def preview(self, count: int) -> list[Any]:
         self._read(self._taken + count)
@@ -309,7 +288,7 @@ class StreamSource(Source):
     def commit(self) -> None:
         for _ in range(self._taken):
             self._use_one()
-        self._at_position, self._after_taken = self._after_taken, None
+        self._at_position = None
 
     def exhausted(self) -> bool:
         """A wait that a signal breaks off counts as more data. The next safe point or `take` answers the signal."""
@@ -318,8 +297,7 @@ class StreamSource(Source):
         if not self._loaded and self._stateful:
             self._at_position = self._snapshot()  # looking ahead moves the stream past the position
         try:
-            with self._ahead.not_counting():
-                self._read(1)
+            self._read(1)
         except Interrupted:
             return False
         return not self._loaded

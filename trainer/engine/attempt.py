@@ -1,6 +1,5 @@
 """The fields of one update while it is being tried. None of this is saved."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,13 +44,6 @@ class Attempt:
     verdicts: list[Verdict] = field(default_factory=list)
     is_stepping: bool = False  # an optimizer is at work
     is_dropped: bool = False  # for lack of memory
-    load_ahead: Callable[[], None] | None = None
-
-    def before_waiting(self) -> None:
-        """The host is about to wait for the device, and first uses the time."""
-        if (load := self.load_ahead) is not None:
-            self.load_ahead = None
-            load()
 
     def restart(self) -> None:
         self.losses = {}

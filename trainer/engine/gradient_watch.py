@@ -35,7 +35,6 @@ class GradientWatch:
                 )
 
         self._parameters = self._optimization.all_parameters()
-        self._optimization.foreign_step_hook = refuse_early_step
         optimizers = [each for each in self._optimization.optimizers if isinstance(each, Optimizer)]
         self._handles = [each.register_step_pre_hook(refuse_early_step) for each in optimizers]
 

@@ -94,7 +94,6 @@ class ManualUpdate(UpdateStyle):
     def _saw_bad_loss(self) -> bool:
         losses = self._attempt.losses.pop(0, [])
         if losses and self._guard.is_on:  # no optimizer has stepped since
-            self._attempt.before_waiting()
             buffers = self._attempt.buffers
             numbers = read_numbers(losses + (buffers.peaks() if buffers else []))
             is_bad = not math.isfinite(sum(numbers[: len(losses)]))
@@ -179,8 +178,6 @@ class ManualUpdate(UpdateStyle):
         losses = self._attempt.losses.pop(0, [])
         if self._bad_loss:
             losses = [torch.full((), math.nan, device=optimization.device)]
-        if self._guard.reads_device:
-            self._attempt.before_waiting()
         step, buffers = self._state.steps_done, self._attempt.buffers
         verdict = self._guard.judge(index, losses, buffers, step, blames_loss=optimization.scaler is not None)
         self._bad_loss |= self._guard.saw_bad_loss

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core import batches, samples
 from trainer.core.parts import Stateful
 from trainer.data.counter import UncuttableError
@@ -79,7 +79,7 @@ class OomPolicy:
     """Applies `on_oom` to an update. One that has changed weights, a batch or other processes is never redone."""
 
     def __init__(self, config: TrainerConfig, piece_size: PieceSize) -> None:
-        self._config = quick_view(config)
+        self._config = config
         self.piece_size = piece_size
 
     @property

@@ -58,8 +58,6 @@ class OptimizerStep:
             self.announce(index)
             votes = votes._replace(may_have_requests=self._may_have_requests())  # a listener may have made one
         losses, step = attempt.losses.pop(index, []), self._state.steps_done
-        if attempt.load_ahead and self._guard.reads_device:
-            attempt.before_waiting()
         verdict = self._guard.judge(index, losses, attempt.buffers, step, votes, self._reducer.news)
         attempt.was_split = self._guard.anyone_split
         if verdict is Verdict.APPLIED:

@@ -1,7 +1,6 @@
 """One update: the steps on a window of batches with their events, tried again if memory runs out."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,15 +70,13 @@ class Updater:
         """Of the steps that have run in an update that is not over."""
         return self._current[0].terms if self._current else []
 
-    def run(self, window: Window, load_ahead: Callable[[], None] | None = None) -> UpdateResult:
+    def run(self, window: Window) -> UpdateResult:
         """Train on the window. The caller counts its last step, and announces that step's end.
 
         For a window that `is_open`, the next call goes on with the same update.
-        `load_ahead` is called before the update's first wait for the device.
         """
         start = self._state.progress
         attempt, generators = self._current = self._current or self._begin()
-        attempt.load_ahead = load_ahead
         self.style.begin(attempt)
         try:
             self._try_until_it_fits(window, attempt, start, generators)

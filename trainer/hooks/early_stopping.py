@@ -47,13 +47,13 @@ class EarlyStoppingHook(BaseHook):
         limits += [float(parse_duration(trainer.config.train_for).amount)] if trainer.config.train_for else []
         if state.evaluations_done != self._evaluations_seen and state.target_value is not None:
             self._evaluations_seen = state.evaluations_done
-            gained = trainer.target.improves(state.target_value, self._best, self.min_delta)
+            gained = trainer._run_target.improves(state.target_value, self._best, self.min_delta)
             self._best, self._without_gain = (state.target_value, 0) if gained else (self._best, self._without_gain + 1)
         if self._without_gain < self.patience:
             self._limits_at_stop = None
         elif self._limits_at_stop is None:
             self._limits_at_stop = limits
-            log.info("Stopping early: no gain in %s for %d evaluations.", trainer.target.name, self._without_gain)
+            log.info("Stopping early: no gain in %s for %d evaluations.", trainer._run_target.name, self._without_gain)
         elif any(now > before for now, before in zip(limits, self._limits_at_stop, strict=False)):
             self._without_gain, self._limits_at_stop = 0, None
         return self._limits_at_stop is not None

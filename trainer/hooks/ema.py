@@ -26,7 +26,6 @@ class EMAHook(BaseHook):
 
     ord = -10
     same_on_all_processes = True
-    warmup = buffers = False  # for a subclass that has a constructor of its own
     _model: torch.nn.Module | None = None
 
     def __init__(self, decay: float = 0.9999, warmup: bool = False, buffers: bool = False) -> None:

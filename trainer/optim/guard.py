@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core.buffers import BufferSnapshot
 from trainer.core.parts import Stateful
 from trainer.errors import DivergenceError, NonFiniteError
@@ -96,7 +96,7 @@ class Guard(Stateful):
 
     def __init__(self, optimization: Optimization, config: TrainerConfig, processes: Processes) -> None:
         self._optimization = optimization
-        self._config = quick_view(config)
+        self._config = config
         self.processes = processes
         self._in_a_row = [0] * optimization.count
         self._last_kind = ""  # of fault that skipped an update
@@ -119,10 +119,6 @@ class Guard(Stateful):
     @property
     def failing_streak(self) -> int:
         return max(self._in_a_row)
-
-    @property
-    def reads_device(self) -> bool:
-        return self.is_on or self._optimization.scaler is not None or self._config.on_spike == "skip"
 
     @staticmethod
     def news_of(scalars: list[torch.Tensor], votes: Votes, may_be_edited: bool) -> torch.Tensor:

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from trainer.config import TrainerConfig, autocast_precision, quick_view
+from trainer.config import TrainerConfig, autocast_precision
 from trainer.core import torch_internals
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
-from trainer.optim import fused_adam
 from trainer.optim.master_weights import MasterWeights
 from trainer.optim.reach import Reach
 from trainer.optim.schedules import Schedule
@@ -34,7 +33,7 @@ class Optimization:
         self.schedules = schedules
         self.count = len(optimizers)
         self._each = list(optimizers)  # a plain list is quicker to index
-        self._config = quick_view(config)
+        self._config = config
         self.device = device
         self._device_type = device.type
         self.dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, None: None}[autocast_precision(config)]
@@ -50,7 +49,6 @@ class Optimization:
         self.spike_limit = 0.0  # to which the gradient that was judged last is clipped, if it is a spike
         self.checked_norm = 0.0  # as the last check read it
         self.gradient_count = 0  # at that check
-        self.foreign_step_hook: object = None  # a pre-hook that is meant for steps other than ours
         self.wants_norms = False  # measure them even if no check or clipping does
         self.shared_gradients = SharedGradients(self.parameters, self.count)
         self.stepped_in_epoch = [False] * self.count
@@ -168,7 +166,7 @@ class Optimization:
             torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm * is_above)
 
     def step(self, index: int) -> None:
-        torch_internals.step(self._each[index], self.foreign_step_hook, fused_adam.step)
+        self._each[index].step()
 
     def scale_gradients(self, factor: float) -> None:
         for gradient in (*(each.grad for each in self.all_parameters()), *self.shared_gradients.held()):

@@ -10,7 +10,7 @@ from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints import ranking
 from trainer.checkpoints.format import BEST_FILE
 from trainer.checkpoints.store import CheckpointStore
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core import serialization, storage
 from trainer.core.notices import Notices
 from trainer.core.parts import Stateful, StateTable
@@ -68,7 +68,7 @@ class Checkpointer:
         self._table = table
         self.store = store
         self._launch = launch
-        self._config = quick_view(launch.config)
+        self._config = launch.config
         self._folder = launch.open_folder()
         self._strategy = strategy
         self._processes = strategy.processes
@@ -107,11 +107,6 @@ class Checkpointer:
     @property
     def saves_at_the_end(self) -> bool:
         return self._config.save_checkpoints
-
-    @property
-    def always_saves_alone(self) -> bool:
-        """Whether `save_alone` needs nothing from another process."""
-        return not (self.is_distributed or self._strategy.splits_weights)
 
     @property
     def can_save_stalled(self) -> bool:

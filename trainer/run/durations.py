@@ -4,7 +4,7 @@ import logging
 import time
 from fractions import Fraction
 
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core.duration import Amount, Duration, Unit, parse_duration
 from trainer.core.parts import Stateful
 from trainer.core.state import Phase, RunState
@@ -25,7 +25,7 @@ class Durations(Stateful):
     """
 
     def __init__(self, config: TrainerConfig, state: RunState, processes: Processes, clock: ActivityClock) -> None:
-        self._config = quick_view(config)
+        self._config = config
         self._state = state
         self._processes = processes
         self._clock = clock

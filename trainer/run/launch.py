@@ -31,7 +31,7 @@ from trainer.scoring.target import Target
 from trainer.settings import flags
 from trainer.settings.names import unknown_setting
 from trainer.settings.privacy import without_secrets
-from trainer.settings.values import as_data, assign, check_values, differences, field_types, merge
+from trainer.settings.values import as_data, assign, check_values, differences, merge
 
 log = logging.getLogger("trainer")
 
@@ -82,7 +82,7 @@ class Launch:
         self._check()
         self._flags = self._flag_values(as_data(self.config))
         self.order = Order.from_environment()
-        self.dry_run = self._own_argument("dry_run") if self.order is None else None
+        self.dry_run = self.args.dry_run if self.order is None else None
         self._accelerator = accelerator
         gpu = gpu if self.args.gpu is None else self.args.gpu
         self.device = environment.choose_device(self.config, gpu, accelerator)
@@ -108,11 +108,6 @@ class Launch:
     def _check(self) -> None:
         check_values(self.args, TrainerArgs)
         check_values(self.config, TrainerConfig)
-
-    def _own_argument(self, name: str) -> Any:
-        """A subclass may mean something else by the name."""
-        is_ours = field_types(type(self.args))[name] == field_types(TrainerArgs)[name]
-        return getattr(self.args, name) if is_ours else None
 
     @property
     def is_throwaway(self) -> bool:
@@ -181,10 +176,7 @@ class Launch:
             self._output_path = tempfile.mkdtemp(prefix="trainer-dry-run-")
             weakref.finalize(self, run_folder.remove_own, self._output_path, os.getpid())
         self.log_files = log_files
-        wants_branch = bool(self._own_argument("branch"))
-        search = StartSearch(
-            self.args, self.config, self._output_path, has_output_path, wants_branch, self.foreign.stamp
-        )
+        search = StartSearch(self.args, self.config, self._output_path, has_output_path, self.foreign.stamp)
         start = self.processes.on_main(lambda: self._search(search))
         self.checkpoint_path, self._original = start.checkpoint, start.original
         if start.folder is not None and self.folder is None:
@@ -192,7 +184,7 @@ class Launch:
         self.continues_in_place = start.folder is not None and not self.is_branching
         if start.checkpoint is not None and self.continues_in_place:
             self._origin = {key: (start.last_launch or {}).get(key) for key in self._origin}
-        elif start.checkpoint is not None and (wants_branch or self.is_branching) and not self.is_throwaway:
+        elif start.checkpoint is not None and (self.args.branch or self.is_branching) and not self.is_throwaway:
             self._origin |= search.branch_marks()
         if start.checkpoint is not None:
             self._merge(start.stored_config, start.last_launch, start.checkpoints_config)

@@ -5,7 +5,6 @@ import sys
 from fractions import Fraction
 from typing import NamedTuple
 
-from trainer.config import quick_view
 from trainer.core.duration import Duration, Unit
 from trainer.core.state import RunState
 from trainer.data.loaders import LoaderSlot
@@ -35,7 +34,7 @@ class RunLength:
     def __init__(self, launch: Launch, state: RunState, data: LoaderSlot, durations: Durations) -> None:
         self._launch = launch
         self._args = launch.args
-        self._config = quick_view(launch.config)
+        self._config = launch.config
         self._state = state
         self._data = data
         self._durations = durations

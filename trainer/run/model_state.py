@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core import serialization, storage
 from trainer.core.checksums import checksums_by_name, has_checksum
 from trainer.core.modes import taking_trained_state, trained_state
@@ -32,7 +32,7 @@ class Weights(Stateful):
 
     def __init__(self, model: nn.Module, config: TrainerConfig) -> None:
         self._model = model
-        self._config = quick_view(config)
+        self._config = config
         self._base: dict[str, int] = {}
         self._base_path = ""
         self._left_out: dict[str, nn.Parameter] = {}  # of a file, and not thawed since

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoints.store import CheckpointStore
-from trainer.config import autocast_precision, quick_view
+from trainer.config import autocast_precision
 from trainer.core.bars import is_interactive, open_bar
 from trainer.core.state import RunState, crossed
 from trainer.core.storage import without_credentials
@@ -54,7 +54,7 @@ class Reporter:
     ) -> None:
         self._length = length
         self._launch = launch
-        self._config = quick_view(launch.config)
+        self._config = launch.config
         self._processes = launch.processes
         self._is_main = launch.processes.is_main
         self._folder = launch.open_folder()

@@ -50,7 +50,6 @@ class StartSearch:
     config: TrainerConfig
     output_path: storage.Location
     has_output_path: bool  # of the user's
-    wants_branch: bool
     foreign_stamp: run_folder.Stamp
     folder: RunFolder | None = None  # the one to go on in, once it is locked
     saved: dict[str, Any] | None = None  # the checkpoint, without its shards
@@ -59,11 +58,11 @@ class StartSearch:
         """The run or file that the arguments mean, if any, and whether to branch off from it."""
         args = self.args
         start = args.continue_path and storage.normalise(args.continue_path)
-        if self.wants_branch and not start:
+        if args.branch and not start:
             log.warning("branch has no effect without continue_path.")
-        if start and (self.wants_branch or self._lies_elsewhere(start)):
+        if start and (args.branch or self._lies_elsewhere(start)):
             path, is_whole = self._own_branch() or ("", False)
-            if is_whole and (args.auto_resume or not self.wants_branch):
+            if is_whole and (args.auto_resume or not args.branch):
                 return path, False
             if path and not is_whole:
                 self._take_over(path, [])

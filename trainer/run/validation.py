@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Iterator
 
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core.signals import NO_SIGNALS
 from trainer.core.state import RunState, StepContext, crossed
 from trainer.data.loaders import LoaderSlot
@@ -63,7 +63,7 @@ class Validation:
         self._may_lack_target = has_old_maths and not config.target_loss
         self._durations = durations
         self._generation = generation
-        self._config = quick_view(config)
+        self._config = config
         self._data = data
         self._evaluator = evaluator
         self._adapter = adapter
@@ -98,11 +98,6 @@ class Validation:
     def must_give_target(self) -> bool:
         """A model's first steps may have no loss, and a script's own `eval_epoch` may sit an evaluation out."""
         return self._state.updates_done > 0 and not (self._detours.has_evaluation or self._may_lack_target)
-
-    @property
-    def has_work_at_the_end(self) -> bool:
-        """Whether a run that ended at this step would still evaluate or test."""
-        return self._has_test or (self.is_on and self._state.evaluated_at != self._state.steps_done)
 
     @property
     def _has_test(self) -> bool:

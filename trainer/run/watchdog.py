@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.checkpoints.run_folder import RunFolder
-from trainer.config import TrainerConfig, quick_view
+from trainer.config import TrainerConfig
 from trainer.core import pulse, storage
 from trainer.core.events import EventLog
 from trainer.core.signals import Signals
@@ -53,7 +53,7 @@ class Watchdog:
         signals: Signals,
         stall_save: StallSave,
     ) -> None:
-        self._config = quick_view(config)
+        self._config = config
         self._clock = clock
         self._state = state
         self._rank = processes.rank

@@ -32,8 +32,6 @@ def read_flags(argv: list[str], args: Any, config: Any) -> tuple[dict[str, Any],
         else:
             continue
         words = [attached] if has_value else _words_after(argv, position)
-        if found is for_args and not ours and _is_the_scripts(args, name, words):
-            continue
         if found is for_config and _is_duration(config, field):
             words = [" ".join(words[:2])] if words and words[0].rstrip("kKmMbBgGtT")[-1:].isdigit() else words
         try:
@@ -56,15 +54,6 @@ def others(argv: list[str], args: Any) -> Iterator[tuple[str, list[str]]]:
 
 def _before_separator(argv: list[str]) -> list[str]:
     return argv[: argv.index("--")] if "--" in argv else argv
-
-
-def _is_the_scripts(args: Any, name: str, words: list[str]) -> bool:
-    """Scripts had a `--branch main` and a bare `--dry_run` before we had flags of those names."""
-    if not args.__dataclass_fields__[name].metadata.get("common_name", False):
-        return False
-    if field_types(type(args))[name] is bool:
-        return bool(words) and words[0].lower() not in BOOLEANS
-    return not (words and NUMBER.fullmatch(words[0]))
 
 
 def _is_duration(config: Any, name: str) -> bool:

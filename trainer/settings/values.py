@@ -225,8 +225,6 @@ def check_values(settings: Any, base: type) -> None:
         name, value = field.name, getattr(settings, field.name)
         if value is None and (field.default == "" or cls.__dataclass_fields__[name].default is None):
             continue
-        if field.metadata.get("common_name") and declared[name] != field_types(base)[name]:
-            continue  # the subclass means something else by it
         if value is None and name in _EMPTIED:
             setattr(settings, name, _EMPTIED[name]())
             continue
