@@ -399,6 +399,7 @@ class Trainer:
         finally:
             state.leave_step()
             self._step_context.is_padding = False
+            parts.optimizer_state.follow_changes(self.config.lr)
         if result.applied and self._awaits_first_update:
             self._look_at_first_update()
 
@@ -423,10 +424,10 @@ class Trainer:
         has_evaluated = state.evaluation_due and self._evaluate_within_epoch(source)
         has_ended = control.has_ended()
         if has_evaluated:
+            self._parts.optimizer_state.follow_changes(self.config.lr)
             save = control.agree() or save
         if guard.has_failing_streak:
             self._raise_if_diverged()
-        self._parts.optimizer_state.follow_changes(self.config.lr)
         for observer in self._observers:
             save = observer.at_safe_point() or save
         if self._checkpointer.is_due(steps_before) or save:
@@ -461,8 +462,10 @@ class Trainer:
             if state.phase == Phase.EVALUATING:
                 self._evaluate_epoch()
             state.phase = Phase.DONE
-            self._hooks.fire("after_epoch")
-            parts.optimizer_state.follow_changes(self.config.lr)
+            try:
+                self._hooks.fire("after_epoch")
+            finally:  # an error saves the run too
+                parts.optimizer_state.follow_changes(self.config.lr)
             state.next_epoch()
 
             save = self._run_control.agree()

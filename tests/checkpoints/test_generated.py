@@ -24,6 +24,7 @@ from trainer.hooks import EMAHook, LambdaHook, RollbackHook
 
 FEATURES = ("branch", "rollback", "sent", "frozen", "group", "hook", "durations", "stream", "average", "remote")
 STEPS_PER_EPOCH = 70
+RARE_MEETINGS = (6, 74, 107, 138)  # seeds that stop just after a thaw, a change of the rate or a best model
 INTERRUPTIONS = ("kill", "kill in a write", "signal", "error")
 
 
@@ -73,7 +74,10 @@ def build(seed, folder, hooks=(), **given):
     own = [*[rollback] * ("rollback" in has), *[EMAHook(0.9)] * ("average" in has), LambdaHook(after_step=after_step)]
     if "branch" in has and "max_updates" not in given:
         job |= {"continue_path": next(Path("original").iterdir()), "branch": True}
-    return make(model, **job | given, hooks=[*own, *hooks])
+    trainer = make(model, **job | given, hooks=[*own, *hooks])
+    if trainer.total_steps_done < steps["sent"]:  # the job sends it again, at its step
+        shutil.rmtree(Path(trainer.output_path, "commands"), ignore_errors=True)
+    return trainer
 
 
 def interrupted(seed, folder, way, count):
@@ -129,7 +133,7 @@ def left_by(trainer):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_JOBS", "6"))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("GENERATED_JOBS", "3"))), *RARE_MEETINGS}))
 def test_a_job_that_is_interrupted_at_random_leaves_what_an_unbroken_one_does(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     chance = random.Random(-seed)
@@ -150,8 +154,6 @@ def test_a_job_that_is_interrupted_at_random_leaves_what_an_unbroken_one_does(se
         launch.start()
         launch.join()
         statuses.append(launch.exitcode)
-        for waiting in tmp_path.glob("broken/*/commands"):  # the job sends it again, at its step
-            shutil.rmtree(waiting)
     assert any(statuses) and set(statuses) <= {0, 3, -signal.SIGKILL, 128 + signal.SIGTERM}
     (continued := build(seed, tmp_path / "broken")).fit()
     actual, expected = left_by(continued), left_by(unbroken)

@@ -110,7 +110,7 @@ class CheckpointStore(Stateful):
             except BaseException as error:
                 fail(error)
                 return
-            self._tidy(name, step, prune, needed)
+            self._tidy(name.rpartition("_")[0], step, prune, needed)
             self._finished.append((name, None))
 
         self.writer.start(job)
@@ -205,8 +205,7 @@ class CheckpointStore(Stateful):
             self._own = {other: folder for other, folder in self._own.items() if other == name}
         self._has_overflowed = bool(bad)
 
-    def _tidy(self, written: str, step: int, prune: bool, needed: list[str]) -> None:
-        kind = written.rpartition("_")[0]
+    def _tidy(self, kind: str, step: int, prune: bool, needed: list[str]) -> None:
         folder = self._folder if self._outage is None or self._folder.outbox is None else self._folder.outbox
         try:
             present = numbered_files(folder.path, kind)
@@ -227,6 +226,12 @@ class CheckpointStore(Stateful):
             self._remove_unused_shards()
         except Exception as error:
             log.warning("An old checkpoint could not be removed: %s", error)
+
+    def finish_pruning(self, step: int, best_to_keep: dict[str, Any] | None) -> None:
+        """A job may have been killed between writing a file and removing the ones that it replaces."""
+        needed = [*ranking.files(self.best), *ranking.files(best_to_keep), *self.protected]
+        for kind in ("checkpoint", "best_model"):
+            self._tidy(kind, step, True, needed)
 
     def _disown(self, *names: str) -> None:
         self._own = {name: shard_folder for name, shard_folder in self._own.items() if name not in names}

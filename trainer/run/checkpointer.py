@@ -190,6 +190,8 @@ class Checkpointer:
         with self._clock.doing(Activity.SAVING):
             self.announce(wait=True, insist=True)
             self._deliver()
+            if save and self._loaded_at and self._processes.is_main and not self._guard.has_failing_streak:
+                self.store.finish_pruning(self._state.steps_done, (self._state.before_closing or {}).get("best"))
             if not save and self._writes:
                 self.store.check_health({**self._table.shared_state_to_inspect(), "step": self._state.steps_done})
 

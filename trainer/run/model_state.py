@@ -61,7 +61,8 @@ class Weights(Stateful):
         kept = {name: value for name, value in state.items() if name not in sums}
         self._note_left_out(sums)
         own: dict[str, Any] = {"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {}
-        return {"model": kept} | own | ({"thawed": sorted(self._thawed)} if self._thawed else {})
+        thawed = sorted((self._thawed.keys() | self._left_out.keys()) - sums.keys())
+        return {"model": kept} | own | ({"thawed": thawed} if thawed else {})
 
     def _note_left_out(self, names: Iterable[str]) -> None:
         parameters = _plain_parameters(self._model) if names else {}
