@@ -105,7 +105,14 @@ def test_an_error_for_lack_of_memory_names_master_weights_and_leaves_the_optimiz
     ],
 )
 def test_bf16_alone_turns_mixed_precision_on(settings, dtype, warnings_of):
-    assert (make(net(), **settings).predict(data()).dtype, warnings_of()) == (dtype, [])
+    trainer = make(net(), **settings)
+    assert (trainer.predict(data()).dtype, warnings_of()) == (dtype, [])
+    assert trainer.config.mixed_precision is (dtype is BF16)
+
+
+def test_so_it_does_on_continuing():
+    run = fit(net(), task=Classifier(), train_dataset=data()).output_path
+    assert make(net(), continue_path=run, precision="bf16").predict(data()).dtype is BF16
 
 
 @pytest.mark.parametrize("way", ["task", "optimize"])

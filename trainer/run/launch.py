@@ -192,6 +192,8 @@ class Launch:
             self._adopt(self.order)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
         self._check()
+        if self.config.mixed_precision is None:  # models hand it to `torch.autocast`, which takes only a bool
+            self.config.mixed_precision = self.config.precision == "bf16"
         self._settled_config = as_data(self.config)
 
     def _search(self, search: StartSearch) -> Start:
@@ -237,6 +239,8 @@ class Launch:
         self._maths = (earlier or {}).get("maths")
         if self.has_old_maths:
             stored = earlier_defaults.OLD_DEFAULTS | stored
+        elif script["mixed_precision"] is None and stored.get("mixed_precision") == (stored.get("precision") == "bf16"):
+            stored = stored | {"mixed_precision": None}  # it has followed `precision`, and goes on doing so
         for name in stored.keys() - script.keys() - {*self.foreign.extra_settings, *last_script}:
             if earlier:
                 raise SettingError(f"{CONFIG_FILE}: {unknown_setting(name, script)}")
