@@ -1,12 +1,11 @@
 """Going on from a checkpoint in a new folder."""
 
 import os
-from dataclasses import dataclass
 
 import pytest
 
 from tests.kit import Noisy, at_step, data, files, fit, make, net, outcome, same
-from trainer import Classifier, Trainer, TrainerArgs, TrainerConfig
+from trainer import Classifier, Trainer
 
 JOB = {"task": Classifier(), "eval_dataset": data(), "epochs": 3, "save_step": 4, "plot_step": 1, "save_all_best": True}
 
@@ -60,25 +59,11 @@ def test_the_same_command_continues_its_branch():
     assert other.output_path != first.output_path
 
 
-@pytest.mark.parametrize(
-    ("words", "branches"), [(["--branch"], True), (["--branch=true"], True), (["--branch", "main"], False)]
-)
-def test_the_flag_is_left_to_the_script_unless_it_is_a_switch(words, branches, monkeypatch):
+@pytest.mark.parametrize(("word", "branches"), [("--branch", True), ("--branch=true", True), ("--branch=false", False)])
+def test_the_flag_is_a_switch(word, branches, monkeypatch):
     original = job(epochs=1)
-    monkeypatch.setattr("sys.argv", ["x", "--continue_path", str(original.output_path), *words])
+    monkeypatch.setattr("sys.argv", ["x", "--continue_path", str(original.output_path), word])
     assert (job().output_path != original.output_path) == branches
-
-
-@pytest.mark.parametrize("value", ["main", None])
-def test_a_field_of_the_scripts_own_keeps_its_meaning(value, monkeypatch, warnings_of):
-    @dataclass
-    class Args(TrainerArgs):
-        branch: str | None = value
-
-    original = fit(net(), task=Classifier(), train_dataset=data(), optimizer="adam")
-    monkeypatch.setattr("sys.argv", ["x", *["--branch", "1"] * bool(value)])
-    trainer = Trainer(Args(continue_path=original.output_path), TrainerConfig(), model=net(), train_dataset=data())
-    assert (trainer.output_path, trainer.args.branch, warnings_of()) == (original.output_path, value and "1", [])
 
 
 def test_without_a_run_to_branch_from_it_is_told(warnings_of):
