@@ -200,7 +200,7 @@ def outcome(trainer):
             "scaler": trainer.scaler and trainer.scaler.state_dict(),
             "state": {**vars(trainer.state), "before_closing": None},  # it holds a record with a speed
             "best": trainer.best,
-            "hooks": trainer._hooks.state_dict(),
+            "hooks": trainer._parts.hooks.state_dict(),
             "logs": logs,
         }
     )

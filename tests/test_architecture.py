@@ -8,6 +8,7 @@ import pytest
 
 from tests.kit import ROOT, run
 from trainer import Trainer
+from trainer.base import BaseTrainer
 from trainer.core.state import STORED_KEYS, RunState
 
 COUNTERS = {
@@ -50,8 +51,8 @@ def test_private_names_of_torch_are_in_one_file():
     assert {name for name, node in private if ast.unparse(node).startswith("torch.")} == {"core/torch_internals.py"}
 
 
-def test_the_trainer_is_one_class():
-    assert Trainer.__bases__ == (object,)
+def test_the_trainer_is_the_base_with_one_front():
+    assert Trainer.__bases__ == (BaseTrainer,)
 
 
 @pytest.mark.slow

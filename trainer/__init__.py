@@ -10,12 +10,14 @@ from trainer.errors import CheckpointError, DataError, DivergenceError, NonFinit
 from trainer.version import __version__
 
 if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
     from trainer.config import TrainerArgs, TrainerConfig
     from trainer.model import TrainerModel
     from trainer.tasks import Classifier, LanguageModel, Regressor, Seq2Seq, Task
     from trainer.trainer import Trainer
 
 __all__ = [
+    "BaseTrainer",
     "CheckpointError",
     "Classifier",
     "DataError",
@@ -34,6 +36,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "base": ("BaseTrainer",),
     "config": ("TrainerArgs", "TrainerConfig"),
     "model": ("TrainerModel",),
     "tasks": ("Classifier", "LanguageModel", "Regressor", "Seq2Seq", "Task"),

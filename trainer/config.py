@@ -1,5 +1,6 @@
 """The settings of a run. `from __future__ import annotations` must stay out of here: coqpit cannot read it."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -38,8 +39,9 @@ class _Settings(Coqpit):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # The dataclass would raise too, but without the nearest name.
-        if kwargs and cls.__init__.__code__.co_filename.startswith("<"):
-            known = {*cls.__init__.__code__.co_varnames, *(each.name for each in fields(cls))} - {"self"}
+        parameters = inspect.signature(cls.__init__).parameters if kwargs else {}
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+            known = {*parameters, *(each.name for each in fields(cls))} - {"self"}
             for name in (each for each in kwargs if each not in known):
                 raise SettingError(misplaced(name, cls) or unknown_setting(name, known, f"{cls.__name__} setting"))
         return super().__new__(cls)

@@ -219,7 +219,7 @@ class TrainerModel(nn.Module, abc.ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, best weights, optimizer, schedule, history and provenance into the file `path`."""
         record = vars(self)["_training_record"]
-        training_state = record.training_state() if record.training_state else {}
+        training_state = record.training_state(self) if record.training_state else {}
         if training_state is not None:  # None on all processes but the main one
             own = {"model": plain_state(self), "about_model": checkpoint_format.about_model(self)}
             checkpoint_format.write(path, {**training_state, **own})
@@ -249,7 +249,7 @@ class TrainerModel(nn.Module, abc.ABC):
         checkpoint_format.load_about_model(model, about, torch.device("cpu" if device is None else device))
         record.history = saved.get("state", {}).get("history", [])
         rest = {key: value for key, value in saved.items() if key != "model"}
-        record.training_state = lambda: rest
+        record.training_state = lambda model: rest
         return model if device is None else model.to(device)
 
     def __repr__(self) -> str:

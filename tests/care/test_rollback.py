@@ -9,7 +9,7 @@ from tests.care.jobs import JOB, diverging, events, line, regression
 from tests.kit import Gan, Noisy, data, files, fit, make, net, run, same, script
 from trainer import DivergenceError, NonFiniteError, SettingError
 from trainer.hooks import EMAHook, RollbackHook
-from trainer.run.rollback import Rollback
+from trainer.monitors.rollback import Rollback
 
 
 def test_a_diverging_run_goes_back_and_ends_well(warnings_of):
@@ -35,10 +35,8 @@ def test_at_its_limit_it_stops_with_the_last_good_checkpoint_intact():
 def test_a_healthy_run_is_the_same_even_where_the_data_changes(monkeypatch, warnings_of):
     job = {**regression(3200), "batch_size": 8, "lr": 0.02, "on_spike": "off"}
     job["train_dataset"].tensors[1][1600:] += 3 * torch.randn(1600, generator=torch.Generator().manual_seed(1))
-    tested, before_update = [], Rollback.before_update
-    monkeypatch.setattr(
-        Rollback, "before_update", lambda *a: (tested.append(a[0]._test is not None), before_update(*a))
-    )
+    tested, window_taken = [], Rollback.window_taken
+    monkeypatch.setattr(Rollback, "window_taken", lambda *a: (tested.append(a[0]._test is not None), window_taken(*a)))
 
     def train(*hooks):
         return fit(torch.nn.Sequential(torch.nn.Dropout(0.01), line()), **job, hooks=[EMAHook(0.9), *hooks])
@@ -58,7 +56,7 @@ KILLED = """
     from tests.care.jobs import diverging, line
     from trainer.checkpoints.store import CheckpointStore
     from trainer.hooks import RollbackHook
-    from trainer.run.rollback import Rollback
+    from trainer.monitors.rollback import Rollback
 
     def die_once(owner, name, when=lambda *_: True):
         method = getattr(owner, name)
@@ -71,10 +69,10 @@ KILLED = """
 
         setattr(owner, name, dying)
 
-    die_once(Rollback, "before_update", lambda self, *_: len(self._test or ()) == 5)
+    die_once(Rollback, "window_taken", lambda self, *_: len(self._test or ()) == 5)
     die_once(Rollback, "_train_on")
     die_once(CheckpointStore, "save", lambda *_: hook.rollbacks)
-    die_once(Rollback, "after_update", lambda *_: hook.rollbacks)
+    die_once(Rollback, "window_done", lambda *_: hook.rollbacks)
     hook = RollbackHook()
     fit(line(), **diverging(), hooks=[hook], run_name="killed", auto_resume=True, save_step=2)
 """

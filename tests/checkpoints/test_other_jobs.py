@@ -226,7 +226,7 @@ def test_the_heartbeat_of_a_job_that_was_killed_elsewhere_is_waited_out(remote, 
 
 def test_a_job_whose_run_was_taken_over_stops_and_writes_nothing_more(remote):
     def take_over(trainer):
-        trainer._checkpointer.store.writer.wait()
+        trainer._parts.checkpointer.store.writer.wait()
         storage.write_bytes(f"{trainer.output_path}/.owner", b"another")
         before.update(stored())
 

@@ -443,10 +443,16 @@ def test_a_part_that_cannot_be_replaced_is_refused_with_the_remedy(name):
     trainer.model = trainer.model.cpu()
 
 
-@pytest.mark.parametrize("name", ["best_loss", "lr_scheduler", "use_amp_scaler", "compute_loss", "task"])
+@pytest.mark.parametrize("name", ["best_loss", "lr_scheduler", "use_amp_scaler", "task"])
 def test_an_assignment_without_effect_is_warned_of(name, warnings_of):
     setattr(make(model()), name, lambda: None)
     assert [name in each for each in warnings_of()] == [True]
+
+
+@pytest.mark.parametrize("name", ["compute_loss", "training_step", "optimization_step"])
+def test_an_override_point_of_the_step_cannot_be_assigned(name):
+    with pytest.raises(AttributeError, match=f"{name}.*subclass"):
+        setattr(make(model()), name, lambda: None)
 
 
 # Settings, and the end

@@ -24,7 +24,7 @@ def test_a_part_in_the_table_is_saved_continued_and_kept_from_trials(per_rank, m
     def job(**more):
         tally = Tally()
         line = Part("tally", tally, Scope.LEARNED, per_rank)
-        monkeypatch.setattr(build, "StateTable", lambda parts, *place: StateTable([*parts, line], *place))
+        monkeypatch.setattr(build.run, "StateTable", lambda parts, *place: StateTable([*parts, line], *place))
         model = net()
         model.register_forward_hook(lambda *_: setattr(tally, "count", tally.count + 1))
         return make(model, task=Classifier(), train_dataset=data(), **more), tally

@@ -12,7 +12,7 @@ from torch import nn
 from tests.kit import WAYS, by_hand, data, fit, free_port, net, same, written_as
 from trainer import SettingError
 from trainer.core import rng, transfer
-from trainer.engine.oom import is_out_of_memory
+from trainer.engine.cutting import is_out_of_memory
 from trainer.parallel import rendezvous
 
 CUDA = torch.device("cuda", 0)

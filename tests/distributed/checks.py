@@ -582,7 +582,7 @@ def check_a_usual_update_has_one_message_besides_its_gradients():
     def total(size):
         messages.clear()
         trainer = fit(net(), **TASK, train_dataset=data(4 * COUNT * size))
-        assert trainer._parts.updater._reducer._ddp.reducer._get_local_used_map().all()  # or DDP waits for the device
+        assert trainer._parts.engine.reducer._ddp.reducer._get_local_used_map().all()  # or DDP waits for the device
         return len(messages)
 
     dist.all_reduce = count

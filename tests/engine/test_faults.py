@@ -151,12 +151,8 @@ def test_an_update_is_redone_in_pieces(way, accumulation, caplog):
 
 
 def test_a_redo_starts_from_the_same_buffers_and_random_state():
-    import random
-
-    import numpy as np
-
     def step(batch, trainer):
-        return {"loss": loss_of(trainer.model, (batch[0] * (np.random.rand() + random.random()), batch[1]))}
+        return {"loss": loss_of(trainer.model, (batch[0] * torch.rand(()), batch[1]))}
 
     model = short_of_memory(net(dropout=0.5, norm=True), lambda size: size > 4)
     fit(model, train_step=step, train_loader=chunks(data(8), 8))

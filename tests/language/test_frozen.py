@@ -16,7 +16,7 @@ SMALL = {"task": Classifier(), "train_dataset": data(), "save_frozen": False, "e
 
 def test_a_lora_checkpoint_is_small_and_so_are_its_best_file_and_spare_copy():
     model, held = lora(llama(hidden_size=256, intermediate_size=1024)), []
-    hook = LambdaHook(after_save=lambda t: held.extend(t._parts.store.writer._buffers.values()))
+    hook = LambdaHook(after_save=lambda t: held.extend(t._parts.checkpointer.store.writer._buffers.values()))
     trainer = fit(model, **TEXT, save_frozen=False, optimizer="adamw", hooks=[EMAHook(0.9), hook])
     whole = sum(each.nbytes for each in model.parameters())
     assert max(os.path.getsize(each) for each in trainer.output_path.glob("*.pth")) < 0.05 * whole

@@ -1,27 +1,29 @@
 """How a model's own methods are called: as Coqui's trainer 0.4 does, or as 0.3 did. Chosen once per model."""
 
-import contextlib
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.config import TrainerConfig
-from trainer.core import transfer
+from trainer.context import RunContext
+from trainer.coqui.steps import ModelSteps
 from trainer.core.methods import own_method, parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import TensorNames
-from trainer.engine.protocols import Result
+from trainer.engine.adapter import NOT_GIVEN
+from trainer.engine.results import Result
+from trainer.engine.steps import Step, StepFunction
+from trainer.hooks.base import CALLBACKS
+from trainer.hooks.dispatcher import Dispatcher, Listener
 from trainer.model import TrainerModel
 from trainer.optim import factories
-from trainer.parallel.processes import Processes
 
-NOT_GIVEN: Any = object()
 _LOG_ARGUMENTS = {"train_log": 4, "eval_log": 4, "test_log": 3}  # 0.3 passed the assets too
 _TELLING_METHODS = ("get_data_loader", "get_train_data_loader", "test_run", *_LOG_ARGUMENTS)
 
@@ -37,15 +39,27 @@ def optimizer_class(name: str) -> type:
 class Coqui04Adapter:
     """The `ModelAdapter` for models written to Coqui's trainer 0.4, and for plain modules, which lack the methods."""
 
-    def __init__(self, model: nn.Module, trainer: Any, assets: dict[str, Any], processes: Processes) -> None:
+    def __init__(self, model: nn.Module, run: RunContext, assets: dict[str, Any]) -> None:
         self.model: Any = model
-        self.trainer = trainer  # for the model's methods that take it
+        self._run = run
+        self._processes = run.processes
         self._assets = assets
-        self._processes = processes
+
+    @property
+    def trainer(self) -> Any:
+        """For the model's methods that take it."""
+        return self._run.trainer()
 
     @functools.cached_property
-    def _format(self) -> tuple[Callable[[Any], Any] | None, Callable[[Any], Any] | None]:
-        return own_method(self.model, "format_batch"), own_method(self.model, "format_batch_on_device")
+    def format_on_cpu(self) -> Callable[[Any], Any] | None:
+        return own_method(self.model, "format_batch")
+
+    @functools.cached_property
+    def format_on_device(self) -> Callable[[Any], Any] | None:
+        own = own_method(self.model, "format_batch_on_device")
+        if not isinstance(self.model, TrainerModel):
+            return own
+        return (lambda batch: own(_contiguous(batch))) if own else _contiguous
 
     @functools.cached_property
     def edits_losses(self) -> bool:
@@ -62,13 +76,6 @@ class Coqui04Adapter:
 
     def has(self, name: str) -> bool:
         return own_method(self.model, name) is not None
-
-    def prepare_batch(self, batch: Any, device: torch.device) -> Any:
-        on_cpu, on_device = self._format
-        batch = transfer.to_device(on_cpu(batch) if on_cpu else batch, device)
-        if isinstance(self.model, TrainerModel):
-            batch = _contiguous(batch)
-        return on_device(batch) if on_device else batch
 
     def before_backward(self, losses: Result, optimizers: OneOrMany) -> None:
         self.model.before_backward_pass(losses, self.shaped(optimizers))
@@ -94,20 +101,27 @@ class Coqui04Adapter:
         except NotImplementedError:
             return NOT_GIVEN
 
-    def import_libraries(self) -> None:
-        """Call before seeding. librosa imports `rich.style` as it loads its first clip, and that draws a number.
-
-        In a continued run, the generator would be shifted at another step.
-        """
-        with contextlib.suppress(ImportError):
-            importlib.import_module("rich.style")
-
     def prepare_for_training(self) -> None:
         """Before the criterion and the optimizers are made."""
 
     def tensors_to_skip(self, config: TrainerConfig) -> TensorNames:
         """Those that `restore_path` is to leave as they are."""
         return TensorNames(config.restore_skip, getattr(config, "reinit_layers", None) or ())
+
+    def optimizer_class(self, name: str) -> type:
+        return optimizer_class(name)
+
+    def step(self, criteria: OneOrMany, optimizers: int) -> Step | None:
+        return ModelSteps(self, criteria, optimizers, self._run.step).step()
+
+    def evaluation_step(self, criteria: OneOrMany, optimizers: int) -> StepFunction | None:
+        return ModelSteps(self, criteria, optimizers, self._run.step).evaluation()
+
+    def add_listeners(self, hooks: Dispatcher, owners: Iterable[object]) -> None:
+        for owner in {id(each): each for each in owners}.values():
+            for name in CALLBACKS:
+                if method := own_method(owner, name):
+                    hooks.listen(name, Listener(method, f"{type(owner).__name__}.{name}"))
 
     def has_loaders(self) -> bool:
         return self.has("get_data_loader")
@@ -210,9 +224,9 @@ def _is_of_03(model: nn.Module, has_assets: bool) -> bool:
     return not is_of_04 and (has_assets or own_method(model, "init_for_training") is not None)
 
 
-def adapter_for(model: nn.Module, trainer: object, assets: dict[str, Any], processes: Processes) -> Coqui04Adapter:
+def adapter_for(model: nn.Module, run: RunContext, assets: dict[str, Any]) -> Coqui04Adapter:
     style = Coqui03Adapter if _is_of_03(model, bool(assets)) else Coqui04Adapter
-    return style(model, trainer, assets, processes)
+    return style(model, run, assets)
 
 
 def _contiguous(batch: Any) -> Any:

@@ -5,10 +5,13 @@ import numbers
 from collections.abc import ItemsView, Mapping
 from typing import Any
 
-from trainer.core.state import RunState
+from trainer.context import RunContext
+from trainer.data.window import Window
+from trainer.engine.update import Update, UpdateResult
+from trainer.hooks.loop import LoopHook
+from trainer.run.evaluations import EvaluationRunner
 from trainer.run.reporter import Reporter
-from trainer.run.validation import Validation
-from trainer.scoring.averages import Averages, Term
+from trainer.scoring.averages import Averages
 
 _COUNTS = ("skipped_updates", "split_updates")
 
@@ -78,23 +81,38 @@ class _Shown:
         return self._averages
 
 
-class Means:
+class Means(LoopHook):
     """Reads them from the run, and sends no message: a script may ask on one process only."""
 
-    def __init__(self, state: RunState, reporter: Reporter, validation: Validation) -> None:
-        self._state = state
+    def __init__(self, run: RunContext, reporter: Reporter, evaluations: EvaluationRunner) -> None:
+        self._state = run.state
+        self._step = run.step
         self._reporter = reporter
-        self._validation = validation
+        self._evaluations = evaluations
         self._train = _Shown()
         self._eval = _Shown()
+        self._since_reset: Averages | None = None  # the rest of this epoch, after a script has reset its means
+        self.is_idle = True
+        self.open_update: Update | None = None  # between two calls of `train_step`
 
-    def train(self, pending: list[Term]) -> KeepAverage | None:
-        """The epoch so far, with the `pending` steps of the current update. Between epochs, the last one."""
+    def window_done(self, window: Window, result: UpdateResult) -> None:
+        if self._since_reset is not None:
+            self._since_reset.add(result.terms)
+
+    def training_ended(self) -> None:
+        self.count_whole_epoch()
+
+    def count_whole_epoch(self) -> None:
+        self._since_reset = None
+        self.is_idle = True
+
+    def train(self) -> KeepAverage | None:
+        """The epoch so far, with the steps of the current update. Between epochs, the last one."""
         state = self._state
         if not state.has_training_left:
             return self._train.of(state.epoch, state.train_means, state.batch_idx)
-        averages = self._reporter.averages
-        running = {} if state.before_closing else self._reporter.own_means(averages.since_mark or averages, pending)
+        averages, update = self._since_reset or self._reporter.averages, self._step.update or self.open_update
+        running = {} if state.before_closing else self._reporter.own_means(averages, update.terms if update else [])
         if state.is_recorded and state.history and not running:
             return self._train.of(state.history[-1]["epoch"], state.history[-1]["train"], state.batch_idx or 1)
         if running or state.has_begun:
@@ -103,26 +121,27 @@ class Means:
 
     def evaluation(self) -> KeepAverage | None:
         """The one that is under way, else the last."""
-        state, latest = self._state, self._validation.latest
+        state, latest = self._state, self._evaluations.latest
         if latest.running is not None:
             return self._eval.of(latest, self._reporter.own_means(latest.running), latest.steps)
         if latest.means is not None:
             return self._eval.of(latest, latest.means, latest.steps)
         earlier = state.eval_means or (state.history[-1]["eval"] if state.history else {})  # of another launch
-        return self._eval.of(latest, earlier, 1) if earlier or (state.has_begun and self._validation.is_on) else None
+        return self._eval.of(latest, earlier, 1) if earlier or (state.has_begun and self._evaluations.is_on) else None
 
     def start_over(self, name: str, averages: KeepAverage | None) -> None:
         """The script has assigned `keep_avg_train` or `keep_avg_eval`. The run's own means stay whole."""
         is_train = name == "keep_avg_train"
         if is_train:
-            self._reporter.averages.since_mark = Averages()
-        if (self.train([]) if is_train else self.evaluation()) is not None:  # so that it is part of the present pass
+            self._since_reset = Averages()
+            self.is_idle = False
+        if (self.train() if is_train else self.evaluation()) is not None:  # so that it is part of the present pass
             (self._train if is_train else self._eval).adopt(averages or KeepAverage())
 
     def best_loss(self, best: Mapping[str, Any] | None) -> dict[str, float | None]:
         """The target's best value, and beside it the training loss of that epoch."""
         value = best["value"] if best else math.inf
-        if not self._validation.is_on:
+        if not self._evaluations.is_on:
             return {"train_loss": value, "eval_loss": None}
         entries = [each for each in self._state.history if best and each["epoch"] == best["epoch"]]
         return {"train_loss": entries[-1]["train"].get("loss", math.inf) if entries else math.inf, "eval_loss": value}

@@ -1,16 +1,16 @@
 """A script's own versions of the methods of Coqui's trainer, on a subclass or on the instance."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from trainer.coqui.means import means_in
-from trainer.core import rng
+from trainer.core.activity import Activity
+from trainer.core.isolation import Undo, isolated
 from trainer.core.methods import takes_positional
-from trainer.core.modes import modes_kept
-from trainer.core.notices import Notices
 from trainer.errors import SettingError
-from trainer.run.detours import Detours
+from trainer.parts import Parts
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -69,17 +69,18 @@ def _is_the_scripts(method: object) -> bool:
     )
 
 
-class ScriptOverrides(Detours):
+class ScriptOverrides:
     """Calls them where Coqui's loop would. While one runs, the trainer's own version does the work that is due."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._notices = Notices()
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._trainer: Callable[[], Any] = parts.run.trainer
+        self._notices = parts.run.notices
         self._due: dict[str, Callable[[], Any]] = {}
 
     def own(self, name: str) -> Callable[..., Any] | None:
         """The script's version, if it has one."""
-        method = getattr(self._trainer, name)
+        method = getattr(self._trainer(), name)
         function: Any = getattr(method, "__func__", None)
         return method if callable(method) and not (function in _defaults and function.__name__ == name) else None
 
@@ -92,9 +93,9 @@ class ScriptOverrides(Detours):
 
     def check_all(self) -> None:
         for name in CALLED:
-            self.check(name, getattr(self._trainer, name))
+            self.check(name, getattr(self._trainer(), name))
         for name in NEVER_CALLED:
-            self.check(name, inspect.getattr_static(self._trainer, name, None))
+            self.check(name, inspect.getattr_static(self._trainer(), name, None))
 
     def due(self, name: str) -> Callable[[], Any] | None:
         return self._due.get(name)
@@ -108,10 +109,10 @@ class ScriptOverrides(Detours):
 
     def refuse_idle_ones(self) -> None:
         """As the trainer's own loop begins. A script that has its own step or epoch may call them from there."""
-        if any(_is_the_scripts(inspect.getattr_static(self._trainer, name)) for name in _MAY_CALL_THEM):
+        if any(_is_the_scripts(inspect.getattr_static(self._trainer(), name)) for name in _MAY_CALL_THEM):
             return
         for name, ours in NEVER_CALLED.items():
-            if ours in _DECIDING and _is_the_scripts(inspect.getattr_static(self._trainer, name, None)):
+            if ours in _DECIDING and _is_the_scripts(inspect.getattr_static(self._trainer(), name, None)):
                 raise SettingError(_never_called(name))
 
     # While the trainer is built
@@ -120,7 +121,7 @@ class ScriptOverrides(Detours):
         """For `get_optimizer` and the like. Coqui's trainer 0.3 passed them the model, the config and the optimizer."""
         if (method := self.own(name)) is None:
             return default()
-        known |= {"model": self._trainer.model, "config": self._trainer.config}
+        known |= {"model": self._trainer().model, "config": self._trainer().config}
         parameters = inspect.signature(method).parameters.values()
         needed = [
             each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
@@ -128,57 +129,74 @@ class ScriptOverrides(Detours):
         if not known.keys() >= set(needed):
             raise _misfit(name, "no arguments")
         try:
-            return method(*(known[each] for each in needed))
+            return self._around(name, default, lambda: method(*(known[each] for each in needed)))
         except AttributeError as error:
-            if error.name not in ("criterion", "optimizers", "optimization"):
+            if error.name not in ("criteria", "optimizers", "optimization"):
                 raise
             return default()  # it only hands out the part that is being made
 
     # In the loop
 
-    @property
-    def has_evaluation(self) -> bool:
-        return self.own("eval_epoch") is not None
+    def save_checkpoint(self) -> bool:
+        """Returns False if the script has no such method, or this process does not write."""
+        checkpointer = self._parts.checkpointer
 
-    @property
-    def has_test(self) -> bool:
-        return self.own("test_run") is not None
-
-    def save(self, write: Callable[[], None], path_when_written: Callable[[], str | None]) -> None:
         def write_whole() -> str | None:
-            write()
-            return path_when_written()
+            path = checkpointer.store.path_when_written(checkpointer.write_checkpoint())
+            checkpointer.last_checkpoint = path or checkpointer.last_checkpoint
+            return path
 
-        if (method := self.own("save_checkpoint")) and not self.due("save_checkpoint"):
+        if (method := self.own("save_checkpoint")) is None or self.due("save_checkpoint") or not checkpointer.writes:
+            return False
+        with self._on_writers():
             self._around("save_checkpoint", write_whole, method)
-        else:
-            write()
+        return True
 
-    @property
-    def may_revise_best(self) -> bool:
-        return self.own("save_best_model") is not None
+    def save_best_model(self, value: float | None, for_good: bool) -> bool:
+        """It goes by the means as the script's method leaves them. Returns False if there is no such method."""
+        parts, checkpointer, trainer = self._parts, self._parts.checkpointer, self._trainer()
+        if (method := self.own("save_best_model")) is None or self.due("save_best_model"):
+            return False
+        written: list[float | None] = []
 
-    def save_best(self, write_if_better: Callable[[dict[str, float]], None], wait: Callable[[], None]) -> None:
-        def shown() -> dict[str, float]:
-            averages = self._trainer.keep_avg_eval or self._trainer.keep_avg_train
-            return means_in(getattr(averages, "avg_values", {}))
+        def shown() -> float | None:
+            averages = trainer.keep_avg_eval or trainer.keep_avg_train
+            return means_in(getattr(averages, "avg_values", {})).get(parts.target.name)
 
-        def write_whole() -> None:
-            write_if_better({name: value for name, value in shown().items() if value != before.get(name)})
-            wait()
+        def write_if_better() -> None:
+            revised = shown()
+            is_revised = revised not in (None, before)
+            if (
+                checkpointer.may_save_best
+                and not written
+                and (checkpointer.is_among_best(revised) if is_revised else is_best)
+            ):
+                written.append(revised if is_revised else value)
+                checkpointer.write_best(written[0], for_good)
+            checkpointer.store.writer.wait()
 
-        if (method := self.own("save_best_model")) and not self.due("save_best_model"):
-            before = shown()
-            self._around("save_best_model", write_whole, method)
-        else:
-            write_if_better({})
+        with parts.run.clock.doing(Activity.SAVING):
+            is_best, before = checkpointer.agree_if_best(value), shown()
+            if checkpointer.may_save_best:
+                checkpointer.gather_to_save()
+            if checkpointer.writes:
+                with self._on_writers():
+                    self._around("save_best_model", write_if_better, method)
+            if checkpointer.may_save_best and (scores := parts.run.processes.broadcast(written)) and not written:
+                checkpointer.write_best(scores[0], for_good)  # the other processes only take note
+        return True
+
+    def _on_writers(self) -> contextlib.AbstractContextManager[None]:
+        parts = self._parts
+        is_alone = parts.checkpointer.is_distributed and not parts.strategy.splits_weights
+        return parts.hooks.on_main_only() if is_alone else contextlib.nullcontext()
 
     def test(self, run_test: Callable[[], None]) -> None:
         self._around("test_run", run_test, self.own("test_run") or run_test)
 
     def evaluate(self, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
         """The result is what the script leaves in `keep_avg_eval`, and any dict of numbers that it returns."""
-        trainer = self._trainer
+        trainer = self._trainer()
         if (method := self.own("eval_epoch")) is None or self.due("eval_epoch"):
             return measure()
 
@@ -186,7 +204,7 @@ class ScriptOverrides(Detours):
             vars(trainer).pop("keep_avg_eval", None)
             measure()
 
-        with modes_kept(trainer.model), rng.isolated(device=trainer.device):
+        with isolated(Undo.RNG | Undo.MODES, [self._parts.model], trainer.device):
             returned = self._around("eval_epoch", measure_and_show, method)
         left = vars(trainer).pop("keep_avg_eval", None) or trainer.keep_avg_eval
         return means_in(left.avg_values) | (means_in(returned) if isinstance(returned, dict) else {})

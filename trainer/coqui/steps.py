@@ -1,23 +1,25 @@
 """A model's `optimize`, `train_step` and `eval_step`, which return `(outputs, losses)`, as steps of the engine."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trainer.coqui.adapters import Coqui04Adapter
 from trainer.core.methods import own_method, parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import StepContext
-from trainer.engine.protocols import Result, Step, StepFunction
-from trainer.engine.steps import for_each_optimizer
+from trainer.engine.results import Result
+from trainer.engine.steps import Step, StepFunction, for_each_optimizer
 from trainer.errors import SettingError
+
+if TYPE_CHECKING:
+    from trainer.coqui.adapters import Coqui04Adapter
 
 
 class ModelSteps:
     """Binds the model's step methods to their criteria. A method with the wrong signature is refused at once."""
 
-    def __init__(self, adapter: Coqui04Adapter, criteria: OneOrMany, optimizers: int, context: StepContext) -> None:
+    def __init__(self, adapter: "Coqui04Adapter", criteria: OneOrMany, optimizers: int, context: StepContext) -> None:
         self._adapter = adapter
         self._criteria = criteria
         self._optimizers = optimizers
@@ -29,7 +31,7 @@ class ModelSteps:
         train_step = own_method(self._adapter.model, "train_step")
         if optimize is not None:
             evaluate = self.evaluation(train_step)
-            return Step(self._with_trainer(optimize), evaluate, "the model's optimize", owns_update=True)
+            return Step(self._with_trainer(optimize), evaluate, "the model's optimize", is_manual=True)
         if train_step is not None:
             evaluate = self.evaluation(train_step)
             return Step(self._with_criterion(train_step), evaluate, "the model's train_step")

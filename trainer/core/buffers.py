@@ -146,6 +146,8 @@ class BufferSnapshot:
 
     def peaks(self) -> list[Tensor]:
         """A scalar for each device, which is finite unless a buffer there holds a NaN or plus infinity."""
+        if not self._places:
+            return []
         by_device: dict[torch.device, list[Tensor]] = {}
         for _, live in self._maybe_changed():
             by_device.setdefault(live.device, []).append(live.detach().flatten())

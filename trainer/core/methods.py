@@ -1,12 +1,14 @@
 """Finding out which optional methods a user's object has, and how they are called."""
 
 import inspect
+import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
 Class = TypeVar("Class", bound=type)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _placeholders: dict[str, object] = {}
 
@@ -22,6 +24,13 @@ def own_method(owner: object, name: str) -> Callable[..., Any] | None:
     method = getattr(owner, name, None)
     is_placeholder = name in _placeholders and getattr(method, "__func__", None) is _placeholders[name]
     return method if callable(method) and not isinstance(method, nn.Module) and not is_placeholder else None
+
+
+def weakly(method: Function) -> Function:
+    """The bound method as a function that does not keep its object alive."""
+    bound: Any = method
+    owner, function = weakref.ref(bound.__self__), bound.__func__
+    return cast(Function, lambda *args, **kwargs: function(owner(), *args, **kwargs))
 
 
 def parameter_names(function: Callable[..., Any] | None) -> list[str]:

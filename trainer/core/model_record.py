@@ -9,6 +9,9 @@ from torch import nn
 
 from trainer.core import placement
 
+# Gives the rest of the file that `save` writes for the model, or None on a process that does not write.
+TrainingState = Callable[[nn.Module], dict[str, Any] | None]
+
 
 @dataclass
 class ModelRecord:
@@ -19,7 +22,7 @@ class ModelRecord:
     earlier_history: list[dict[str, Any]] = field(default_factory=list)  # of runs before the current one
     history: list[dict[str, Any]] = field(default_factory=list)
     inference_state: dict[str, Any] = field(default_factory=dict)
-    training_state: Callable[[], dict[str, Any] | None] | None = None
+    training_state: TrainingState | None = None
     on_device: Sequence[str] = ()  # the paths of loaded tensors in `inference_state` that belong with the weights
 
     def move_to(self, model: Any, device: torch.device) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.core import batches
 from trainer.core.parts import Stateful
 
 CPU = torch.device("cpu")
@@ -82,6 +83,20 @@ class RngSnapshot:
             restore(RngSnapshot(self._device)._state | {name: self._state[name] for name in names}, self._device)
 
 
+class TorchGenerators:
+    """A place in torch's generators alone, which is quick enough to take before each update."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._on_cpu = torch.default_generator.get_state()
+        self._on_device = None if device == CPU else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._on_cpu)
+        if self._on_device is not None:
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+
 def _is_same(state: Any, other: Any) -> bool:
     if state is other:
         return True
@@ -109,6 +124,8 @@ class GlobalGenerators(Stateful):
         self._paused: dict[str, Any] | None = None
         self._is_in_use = False
         self._left_to_script: dict[str, Any] | None = None  # while the script may still seed the run
+        self._was_loaded = False  # and not used since
+        self._seeded: dict[str, int] | None = {}  # a checksum of each state last taken over. An old file has none.
         self._branches = (0, 0)  # the last seed that was branched off from, and how often
 
     @contextlib.contextmanager
@@ -119,17 +136,25 @@ class GlobalGenerators(Stateful):
             return
         scripts = capture(self._device)
         if self._paused is not None and self._left_to_script is not None:
-            self._paused = self._paused | _newly_seeded(scripts, self._left_to_script)
+            self._paused = self._paused | self._take_over(_newly_seeded(scripts, self._left_to_script), open_to_seeding)
         self.resume()
         self._is_in_use = True
         try:
             yield
         finally:
-            was_loaded = self._paused is not None
-            self._paused = self.state_dict()
+            self._paused = self._paused or capture(self._device)
             self._is_in_use = False
-            self._left_to_script = scripts if open_to_seeding and not was_loaded else None
+            self._left_to_script = scripts if open_to_seeding else None
             restore(scripts, self._device)
+
+    def _take_over(self, seeded: dict[str, Any], is_own_loop: bool) -> dict[str, Any]:
+        """A script that is run again repeats the seed that the loaded run has had. Only a further one counts."""
+        sums = {name: batches.fingerprint(state) for name, state in seeded.items()}
+        if self._was_loaded:
+            earlier = self._seeded if is_own_loop and self._seeded is not None else sums
+            sums = {name: each for name, each in sums.items() if each != earlier.get(name)}
+        self._seeded = (self._seeded or {}) | sums
+        return {name: seeded[name] for name in sums}
 
     def callers(self, rank: int) -> contextlib.AbstractContextManager[None]:
         """For a block that draws anew each time. A caller inside the run gets numbers that a continued run gets too."""
@@ -143,17 +168,19 @@ class GlobalGenerators(Stateful):
         if self._paused is not None:
             restore(self._paused, self._device)
             self._paused = None
+            self._was_loaded = False
 
     def state_dict(self) -> dict[str, Any]:
-        return self._paused or capture(self._device)
+        return {**(self._paused or capture(self._device)), "seeded": self._seeded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes effect at `resume`, or when the generators are next in use."""
         self._paused = state
-        self._left_to_script = None
+        self._seeded = state.get("seeded")
+        self._was_loaded = True
 
     def reshard(self, states: Sequence[dict[str, Any]], rank: int) -> None:
-        self.load_state_dict(states[0])
+        self.load_state_dict(states[0] | {"seeded": None})
         if rank:
             with isolated(self._seed_for(rank), self._device):
                 self._paused = capture(self._device)

@@ -22,17 +22,19 @@ class Count(NamedTuple):
     is_settled: bool
 
 
-def count(batch: Any, hint: int | None = None) -> Count:
-    """`hint` is what the loader put in. A collator may have dropped or added some, so a field must bear it out."""
-    if type(batch) is list and batch and type(batch[0]) is torch.Tensor and batch[0].shape[:1] == (hint,):
+def count(batch: Any, loader_samples: int | None = None) -> Count:
+    """A collator may have dropped or added some of the `loader_samples`, so a field must bear that number out."""
+    if type(batch) is list and batch and type(batch[0]) is torch.Tensor and batch[0].shape[:1] == (loader_samples,):
         return Count(batch[0].shape[0], True)
     fields = list(_lengths(batch))
-    if hint is not None and (any(hint in each for each in fields) or _is_list_of_samples(batch, hint)):
-        return Count(hint, True)
-    if hint is not None and {leaf.shape[1:2] for leaf in _arrays(batch)} == {(hint,)}:
-        return Count(hint, True)  # time comes first
+    if loader_samples is not None and (
+        any(loader_samples in each for each in fields) or _is_list_of_samples(batch, loader_samples)
+    ):
+        return Count(loader_samples, True)
+    if loader_samples is not None and {leaf.shape[1:2] for leaf in _arrays(batch)} == {(loader_samples,)}:
+        return Count(loader_samples, True)  # time comes first
     if not fields:
-        size = len(batch) if is_sequence(batch) else hint or getattr(batch, "num_graphs", None)
+        size = len(batch) if is_sequence(batch) else loader_samples or getattr(batch, "num_graphs", None)
         return Count(size or 1, size is not None)
     (first, votes), *others = Counter(length for each in fields for length in each).most_common(2)
     if votes < len(fields) and _is_list_of_samples(batch, len(batch) if type(batch) is list else 0) and len(batch) > 2:

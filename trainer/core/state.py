@@ -5,9 +5,12 @@ import copy
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer.core.parts import Stateful
+
+if TYPE_CHECKING:
+    from trainer.engine.update import Update
 
 # The keys on disk. One that is renamed here needs a new format version.
 STORED_KEYS = (
@@ -99,7 +102,7 @@ class RunState(Stateful):
         self.batch_idx += 1
 
     def count_update(
-        self, samples: int, tokens: int = 0, *, applied: bool, skipped: bool = False, split: bool = False
+        self, samples: int, tokens: int, applied: bool, skipped: bool = False, split: bool = False
     ) -> None:
         self.samples_seen += samples
         self.tokens_seen += tokens
@@ -152,6 +155,8 @@ class StepContext:
     training: bool = True
     is_padding: bool = False  # the batch is borrowed, and counts for nothing
     is_predicting: bool = False
+    has_read_optimizer_idx: bool = False  # the step has, so its loss may be meant for that optimizer alone
+    update: "Update | None" = None  # in progress
 
     def release_batch(self) -> None:
         self.batch = None

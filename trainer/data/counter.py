@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from trainer.core import batches, samples
 from trainer.core.notices import Notices
 from trainer.core.parts import Stateful
+from trainer.data.batch import Batch
 
 T = TypeVar("T")
 _BATCHES_TO_COMPARE = 4
@@ -26,21 +27,21 @@ class SampleCounter(Stateful):
 
     def __init__(self) -> None:
         self.passes_over_none = False  # whatever the loader: the step could make nothing of it
-        self._hint: int | None = None
+        self._loader_samples: int | None = None
         self._notices = Notices()
         self._looks_left = _BATCHES_TO_COMPARE
         self._seen: dict[int, dict[str, int]] = {}  # by a batch's checksum, those of its other fields
 
-    def hinted(self, hint: int | None, override: Callable[..., T], *arguments: Any) -> T:
-        """Call an override point, which takes only the batch, so that its default knows what the loader put in."""
-        self._hint = hint
+    def call_with(self, batch: Batch, override: Callable[..., T], *arguments: Any) -> T:
+        """Call an override point, which takes only the raw batch, so that its default knows what the loader put in."""
+        self._loader_samples = batch.loader_samples
         try:
             return override(*arguments)
         finally:
-            self._hint = None
+            self._loader_samples = None
 
     def count(self, batch: Any) -> int:
-        size, is_settled = samples.count(batch, self._hint)
+        size, is_settled = samples.count(batch, self._loader_samples)
         if not is_settled:
             self._notices.warn(
                 "The fields of a %s do not tell how many samples it has, so it counts as %d. Accumulation and means "
@@ -57,16 +58,16 @@ class SampleCounter(Stateful):
         has_others = isinstance(loader, list | tuple) and any(each is not None for each in loader)
         return self.passes_over_none or has_others or isinstance(loader, DataLoader)
 
-    def look_at(self, batch: Any, hint: int | None) -> None:
+    def look_at(self, batch: Any, loader_samples: int | None) -> None:
         """Compare the first few batches of a launch."""
         if self._looks_left:
             self._looks_left -= 1
-            size, is_settled = samples.count(batch, hint)
+            size, is_settled = samples.count(batch, loader_samples)
             if is_settled and len(self._seen) < _BATCHES_TO_COMPARE and (others := samples.other_fields(batch, size)):
                 self._seen[batches.fingerprint(batch)] = {k: batches.fingerprint(v) for k, v in others.items()}
 
     def split(self, batch: Any, parts: int) -> list[Any]:
-        size, is_settled = samples.count(batch, self._hint)
+        size, is_settled = samples.count(batch, self._loader_samples)
         if min(parts, size) <= 1:
             return [batch]
         others = samples.other_fields(batch, size, {path for fields in self._seen.values() for path in fields})

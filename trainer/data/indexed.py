@@ -21,11 +21,12 @@ from torch.utils.data import (
 )
 
 from trainer.core import rng, samples
-from trainer.core.attributes import AttributeSnapshot
+from trainer.core.isolation import AttributeSnapshot
+from trainer.data.batch import Batch
 from trainer.data.content import Content, length_of
 from trainer.data.fetch import Fetcher, Order
 from trainer.data.order import compact, known_order
-from trainer.data.source import Item, Source, has_state
+from trainer.data.source import Source, has_state
 from trainer.data.unreadable import PartialBatch, Unreadable, restore_note
 from trainer.errors import CheckpointError, DataError
 from trainer.parallel.processes import Processes
@@ -221,7 +222,7 @@ class IndexedSource(Source):
             seed = rng.derive_seed(self._seed, self._epoch, edges[batch], owner) if seeded else 0
             yield seed, indices[edges[batch] : edges[batch + 1]]
 
-    def take(self, count: int) -> list[Item]:
+    def take(self, count: int) -> list[Batch]:
         end = self._load(count)
         self._count, self._taken, self._own_taken = count, (end, self._edges[end]), len(self._loaded)
         return list(self._loaded)
@@ -245,9 +246,9 @@ class IndexedSource(Source):
                 content, self._unreadable[batch] = content
                 size -= len(self._unreadable[batch])
             if self._items_are_batches:
-                loaded.append((content, size and samples.count(content).samples, None))
+                loaded.append(Batch(content, size and samples.count(content).samples))
             else:
-                loaded.append((content, size, size))
+                loaded.append(Batch(content, size, size))
         self._batches = source
         return end
 
@@ -265,10 +266,12 @@ class IndexedSource(Source):
 
     def taken_indices(self) -> list[list[Any]]:
         left_out, edges = [each.place for each in self.unreadable()], self._edges
-        taken = (batch for batch, item in zip(self._taken_batches(), self._loaded, strict=False) if item[0] is not None)
+        taken = (
+            batch for batch, item in zip(self._taken_batches(), self._loaded, strict=False) if item.raw is not None
+        )
         return [[i for i in self._indices[edges[batch] : edges[batch + 1]] if i not in left_out] for batch in taken]
 
-    def peek(self, count: int) -> list[Item]:
+    def peek(self, count: int) -> list[Batch]:
         before = self._capture([], self._stateful_data)
         try:
             return self.take(count)
@@ -280,7 +283,7 @@ class IndexedSource(Source):
         before = self._capture([], self._stateful_data)
         with rng.isolated(), contextlib.suppress(Exception):  # an error comes again, in its turn
             self._load(self._count + count)
-        batches = [batch for batch, _, _ in self._loaded]
+        batches = [each.raw for each in self._loaded]
         self._loaded = deque(itertools.islice(self._loaded, self._own_taken))
         self._batches = None
         self._restore([], self._stateful_data, before)

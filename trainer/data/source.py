@@ -12,13 +12,12 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from trainer.core import rng, transfer
 from trainer.core.signals import NO_SIGNALS
+from trainer.data.batch import Batch
 from trainer.data.unreadable import Unreadable
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
-
-Item = tuple[Any, int, int | None]  # a batch, its samples, and the number that the loader put in, if that is known
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -38,20 +37,23 @@ def has_state(thing: Any) -> bool:
     return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
 
 
-class Feed(abc.ABC):
-    """What an update needs of its data. Batches are taken, and count as used only once they are committed."""
+class Feed:
+    """What an update needs of its data. Batches are taken, and count as used only once they are committed.
 
-    loader: Any
+    The base class has no data, and stands for batches that a script has loaded itself.
+    """
 
-    @abc.abstractmethod
-    def take(self, count: int) -> list[Item]:
+    loader: Any = None
+
+    def take(self, count: int) -> list[Batch]:
         """This process's next batches: fewer than `count` at the end of the pass."""
+        return []
 
-    @abc.abstractmethod
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        """Move the position past the batches that are taken."""
 
-    @abc.abstractmethod
-    def exhausted(self) -> bool: ...
+    def exhausted(self) -> bool:
+        return True
 
     def preview(self, count: int) -> list[Any]:
         """The batches that are taken, and up to `count` that follow. The run will find everything as it was."""
@@ -70,6 +72,9 @@ class Feed(abc.ABC):
         return []
 
 
+NO_DATA = Feed()
+
+
 class FirstBatches(Feed):
     """A pass that ends early. Processes that take turns at one sequence count their batches together."""
 
@@ -79,7 +84,7 @@ class FirstBatches(Feed):
         self._left = most
         self._place, self._stride = (processes.rank, processes.world_size) if source.shared else (0, 1)
 
-    def take(self, count: int) -> list[Item]:
+    def take(self, count: int) -> list[Batch]:
         items = [] if self.exhausted() else self._source.take(count)
         items = items[: max(0, -((self._place - self._left) // self._stride))]
         self._left -= count * self._stride
@@ -98,7 +103,7 @@ class FirstBatches(Feed):
         return self._source.unreadable()
 
 
-class Source(Feed):
+class Source(Feed, abc.ABC):
     """One pass over the data at a time, at a position that can be saved."""
 
     uses_training_rng = False
@@ -119,7 +124,7 @@ class Source(Feed):
         self._purpose = purpose
         self._epoch: int | None = None
         self._samples_used = 0
-        self._loaded: deque[Item] = deque()
+        self._loaded: deque[Batch] = deque()
         self._samplers = samplers_of(loader)
         self._saved: dict[str, Any] | None = None
 
@@ -127,7 +132,7 @@ class Source(Feed):
     def start(self, epoch: int) -> None:
         """Begin a pass, or go on with it."""
 
-    def peek(self, count: int) -> list[Item]:
+    def peek(self, count: int) -> list[Batch]:
         """The same, for a trial that the run must not notice."""
         return self.take(count)
 

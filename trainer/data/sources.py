@@ -29,7 +29,7 @@ class Repeated:
         source = make_source(loader, seed, Processes(), limit, "train")
         with rng.isolated(seed):
             source.start(0)
-            self._first = [batch for batch, _, _ in source.take(1)]
+            self._first = [each.raw for each in source.take(1)]
         self._length = (source.length() or length_of(loader) or _OVERFIT_STEPS_FOR_A_STREAM) if self._first else 0
         source.close()
 

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 
 from trainer.core import batches, rng, samples, torch_internals, transfer
 from trainer.core.signals import Interrupted
+from trainer.data.batch import Batch
 from trainer.data.content import length_of
 from trainer.data.replay_progress import ReplayProgress
-from trainer.data.source import Item, Source, has_state
+from trainer.data.source import Source, has_state
 from trainer.data.stream_state import WorkerStream, has_shuffle_buffer, has_state_in_workers
 from trainer.data.stream_units import stream_units
 from trainer.data.used_batches import Mark, UsedBatches, mark_of
@@ -48,7 +49,7 @@ class StreamSource(Source):
         self._samples_read = 0
         self._units: deque[int] = deque()  # by how much each loaded batch moves the position
         self._marks: deque[Mark] = deque()  # of each loaded batch, for `_used`
-        self._hint = loader.batch_size if isinstance(loader, DataLoader) else None
+        self._loader_samples = loader.batch_size if isinstance(loader, DataLoader) else None
         self.compares_workers = True  # before the first pass
         self._is_read = not isinstance(loader, list | tuple)  # whose batches are there, and the same at each pass
         self.uses_training_rng = self._is_read  # the global generators stand in for its own while it is read
@@ -187,7 +188,7 @@ class StreamSource(Source):
     def _is_same_everywhere(self) -> bool:
         """Whether each process was given the same stream, which they must then share out."""
         self._together(self._read, 2)
-        prints = tuple(batches.fingerprint(batch) for batch, _, _ in itertools.islice(self._loaded, 2))
+        prints = tuple(batches.fingerprint(each.raw) for each in itertools.islice(self._loaded, 2))
         length = length_of(self.loader)
         same = len(set(self._processes.gather((prints, length)))) == 1
         # Constant batches prove nothing, unless the lengths agree too.
@@ -248,12 +249,12 @@ class StreamSource(Source):
     def _keep(self, batch: Any) -> None:
         if isinstance(batch, Counted):
             batch, size = batch
-            hint: int | None = size
+            loader_samples: int | None = size
         else:
-            size, hint = samples.count(batch, self._hint).samples, self._hint
+            size, loader_samples = samples.count(batch, self._loader_samples).samples, self._loader_samples
         if self._used is not None:
             self._marks.append(mark_of(batch))
-        self._loaded.append((transfer.pinned(batch) if self._pin else batch, size, hint))
+        self._loaded.append(Batch(transfer.pinned(batch) if self._pin else batch, size, loader_samples))
         self._units.append(stream_units(batch))
         self._samples_read += size
 
@@ -267,7 +268,7 @@ class StreamSource(Source):
             yield
             self._rng = rng.capture()
 
-    def take(self, count: int) -> list[Item]:
+    def take(self, count: int) -> list[Batch]:
         first, stride = (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
         self._read(count * stride)
         window = list(itertools.islice(self._loaded, count * stride))
@@ -276,7 +277,7 @@ class StreamSource(Source):
 
     def preview(self, count: int) -> list[Any]:
         self._read(self._taken + count)
-        return [batch for batch, _, _ in self._loaded]
+        return [each.raw for each in self._loaded]
 
     def has_batch_of_one(self) -> bool:
         loader = self.loader

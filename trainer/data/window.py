@@ -1,16 +1,19 @@
 """The batches of one update, with the share that each has in it."""
 
 import contextlib
+import copy
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.core import batches, samples
-from trainer.core.notices import Notices
+from trainer.context import RunContext
+from trainer.core import batches
 from trainer.core.signals import Interrupted
+from trainer.data.batch import Batch
 from trainer.data.counter import SampleCounter
-from trainer.data.source import Feed, Item
+from trainer.data.source import Feed
 from trainer.parallel.processes import Processes
 
 
@@ -18,41 +21,46 @@ from trainer.parallel.processes import Processes
 class Window:
     """The batches of one update. `steps` and the totals are the same on every process."""
 
-    batches: list[Any]  # this process's; it may have fewer than `steps`
-    hints: list[int | None]  # the number of samples that the loader put in each
-    weights: list[float]
-    steps: int  # 0 if the loader gave only None
-    total_weight: float
-    samples: int
-    tokens: list[int] = field(default_factory=list)  # in each of this process's batches
+    source: Feed
+    batches: list[Batch] = field(default_factory=list)  # this process's; it may have fewer than `steps`
+    steps: int = 0  # it stays 0 if the loader gave only None
+    total_weight: float = 0.0
+    samples: int = 0
     total_tokens: int = 0
     may_be_edited: bool = False  # by a hook on some process
-    # No process sits a step out. This batch is borrowed for the steps in which one has nothing to add.
-    padding_batch: Any = None
     has_lost_samples: bool = False  # on some process, as they could not be read
-    is_open: bool = False  # more batches are to come, so its steps are run and the update is not yet applied
+    # No process sits a step out. This raw batch is lent for the steps in which one has nothing to add.
+    lent: Any = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        """A batch for each step."""
+        if (missing := self.steps - len(self.batches)) == 0:
+            return iter(self.batches)
+        return iter([*self.batches, *(self.padding() for _ in range(missing))])
+
+    def padding(self) -> Batch:
+        return Batch(copy.deepcopy(self.lent), weight=0.0, is_padding=True)
 
 
-class Weigher:
-    """Makes windows and pieces through the trainer's `batch_weight` and `split_batch`. Its weights are all valid."""
+class WindowBuilder:
+    """Weighs batches through the trainer's `batch_weight` and `count_tokens`, and gathers them into windows."""
 
     def __init__(
         self,
+        run: RunContext,
         counter: SampleCounter,
-        weigh: Callable[[Any], float],
-        split: Callable[[Any, int], list[Any]],
-        count_tokens: Callable[[Any], int | None],
+        on_unreadable: Callable[[Window], None],
+        on_weighed: Callable[[Window], None] | None,
     ) -> None:
-        self.on_unreadable: Callable[[Feed, Window], None] = lambda source, window: None
-        self.on_window: Callable[[Feed, Window], None] = lambda source, window: None  # one that is weighed
-        self._count_tokens = count_tokens
+        self._trainer = run.trainer
+        self._processes = run.processes
+        self._notices = run.notices
         self._counter = counter
-        self._weigh = weigh
-        self._split = split
-        self._notices = Notices()
+        self._on_unreadable = on_unreadable
+        self._on_weighed = on_weighed
 
-    def weigh(self, batch: Any, hint: int | None) -> float:
-        weight = self._counter.hinted(hint, self._weigh, batch)
+    def weigh(self, batch: Batch) -> float:
+        weight = self._counter.call_with(batch, self._trainer().batch_weight, batch.raw)
         try:
             value = float(weight)
         except (TypeError, ValueError, RuntimeError):
@@ -61,81 +69,73 @@ class Weigher:
             raise ValueError(f"batch_weight must return the number of items in the batch, not {weight!r:.80}.")
         return value
 
-    def tokens_in(self, batch: Any) -> int:
-        if (count := self._count_tokens(batch)) is None:
+    def _tokens_in(self, raw: Any) -> int:
+        if (count := self._trainer().count_tokens(raw)) is None:
             return 0
         with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
             if int(count) == count >= 0:
                 return int(count)
         raise ValueError(f"count_tokens must return the number of tokens in the batch, not {count!r:.80}.")
 
-    def tokens_gained(self, batch: Any, before: int) -> int:
-        """Through hooks. They may have given the batch a form in which its tokens cannot be found."""
+    def edited(self, batch: Batch, raw: Any) -> Batch:
+        """The batch as hooks have left it. It may now have a form that the two methods were not written for."""
+        batch = dataclasses.replace(batch, raw=raw)
+        if batch.is_padding:
+            return batch
         try:
-            return (self.tokens_in(batch) or before) - before
-        except Exception:
-            return 0
-
-    def weigh_again(self, batch: Any, hint: int | None, before: float) -> float:
-        """After hooks have seen the batch. They may have given it a form that `batch_weight` was not written for."""
-        try:
-            return self.weigh(batch, hint)
+            batch.weight = self.weigh(batch)
         except Exception as error:
             self._notices.warn(
                 "batch_weight failed on the batch as a hook left it (%r), so the batch keeps its earlier weight.", error
             )
-            return before
+        if batch.tokens:
+            with contextlib.suppress(Exception):
+                batch.tokens = self._tokens_in(raw) or batch.tokens
+        return batch
 
-    def split(self, batch: Any, hint: int | None, largest: int) -> list[tuple[Any, int | None]]:
-        """Pieces of at most `largest` samples, each with its own hint."""
-        size = samples.count(batch, hint).samples
-        if (parts := -(-size // largest)) <= 1:
-            return [(batch, hint)]
-        pieces = list(self._counter.hinted(hint, self._split, batches.own_copy(batch), parts))
-        hints = samples.piece_sizes(size, parts) if len(pieces) == parts else [None] * len(pieces)
-        return list(zip(pieces, hints, strict=True))
-
-    def window_of(self, items: list[Item], loader: Any, weighted: bool = True) -> Window:
-        """For one process."""
-        window = Window([], [], [], 0, 0.0, 0)
-        for batch, size, hint in items:
-            if not self._counter.is_hole(batch, loader):
-                self._counter.look_at(batch, hint)
-                weight = self.weigh(batch, hint) if weighted else 1.0
-                window.batches.append(batch)
-                window.hints.append(hint)
-                window.weights.append(weight)
-                window.steps += 1
-                window.total_weight += weight
-                window.samples += size
-                window.tokens.append(tokens := self.tokens_in(batch) if weighted else 0)
-                window.total_tokens += tokens
+    def window_of(self, taken: Iterable[Batch], source: Feed, weighted: bool = True) -> Window:
+        """A window for this process alone."""
+        window = Window(source)
+        for batch in taken:
+            if self._counter.is_hole(batch.raw, source.loader):
+                continue
+            self._counter.look_at(batch.raw, batch.loader_samples)
+            if weighted:
+                batch.weight = self.weigh(batch)
+                batch.tokens = self._tokens_in(batch.raw)
+            window.batches.append(batch)
+            window.steps += 1
+            window.total_weight += batch.weight
+            window.samples += batch.samples
+            window.total_tokens += batch.tokens
         return window
 
     def next_window(
-        self, source: Feed, steps: int, processes: Processes, may_be_edited: bool = False, weighted: bool = True
+        self, source: Feed, steps: int, may_be_edited: bool = False, weighted: bool = True
     ) -> Window | None:
         """Take up to `steps` batches, or return None at the end of the data. The caller commits them."""
+        processes = self._processes
         try:
-            items = source.take(steps)
+            taken = source.take(steps)
         except Interrupted as signalled:
             if processes.is_distributed:  # the others wait for this message
-                _agree(self.window_of([], None), False, processes, signalled.number)
+                _agree(Window(source), False, processes, signalled.number)
             raise
-        window = self.window_of(items, source.loader, weighted)
+        window = self.window_of(taken, source, weighted)
         window.may_be_edited = may_be_edited
-        window.has_lost_samples = bool(items and source.unreadable())
-        has_data = _agree(window, bool(items), processes) if processes.is_distributed else bool(items)
+        window.has_lost_samples = bool(taken and source.unreadable())
+        has_data = _agree(window, bool(taken), processes) if processes.is_distributed else bool(taken)
         if window.has_lost_samples:
-            self.on_unreadable(source, window)
-        if weighted and window.steps:
-            self.on_window(source, window)
+            self._on_unreadable(window)
+        if self._on_weighed is not None and weighted and window.steps:
+            self._on_weighed(window)
         return window if has_data else None
 
 
 def _agree(window: Window, has_data: bool, processes: Processes, signal: int = 0) -> bool:
     """Give the window the totals of all processes, and a padding batch if need be. Returns whether any had data."""
-    size, weights = processes.world_size, window.weights
+    size = processes.world_size
+    weights = [each.weight for each in window.batches]
     places = [0] * (2 * size)
     places[processes.rank] = window.steps
     places[size + processes.rank] = sum(weight > 0 for weight in weights)
@@ -153,6 +153,6 @@ def _agree(window: Window, has_data: bool, processes: Processes, signal: int = 0
     window.steps = int(max(taken))
     if min(useful) < window.steps:
         lender = useful.index(max(useful)) if total_weight else taken.index(window.steps)
-        lent = batches.to_cpu(window.batches[weights.index(max(weights))]) if processes.rank == lender else None
-        window.padding_batch = processes.broadcast(lent, lender)
+        lent = batches.to_cpu(window.batches[weights.index(max(weights))].raw) if processes.rank == lender else None
+        window.lent = processes.broadcast(lent, lender)
     return with_data > 0

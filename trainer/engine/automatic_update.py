@@ -1,187 +1,273 @@
 """The usual update: the user's step gives a loss, and the trainer does the rest."""
 
-from typing import Any
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from trainer.core.state import RunState, StepContext
+from trainer.data.window import Window
 from trainer.engine import results
-from trainer.engine.attempt import Attempt, Piece, UpdateResult
+from trainer.engine.cutting import is_out_of_memory
 from trainer.engine.gradient_watch import GradientWatch
-from trainer.engine.optimizer_step import OptimizerStep
-from trainer.engine.protocols import ModelAdapter, Overrides, Result
-from trainer.engine.update_style import UpdateStyle
-from trainer.hooks.dispatcher import Dispatcher
-from trainer.optim.guard import Verdict
-from trainer.optim.optimization import Optimization, gradients_set_aside
-from trainer.parallel.reducers import Reducer
-from trainer.parallel.strategy import Feature, Strategy
+from trainer.engine.results import Result
+from trainer.engine.update import Update, UpdateResult
+from trainer.optim.guard import RankFlags, UpdateStatus
+from trainer.optim.optimization import gradients_set_aside
+from trainer.parallel.strategy import Feature
+
+if TYPE_CHECKING:
+    from trainer.engine.engine import Engine
+
+log = logging.getLogger("trainer")
 
 
-class AutomaticUpdate(UpdateStyle):
-    """Runs a step for each optimizer in turn. On the last piece, each optimizer steps before the next one's loss."""
+class AutomaticUpdate(Update):
+    """One pass serves all optimizers, unless the step tells them apart. Then each has a pass of its own.
 
-    def __init__(
-        self,
-        optimizer_step: OptimizerStep,
-        optimization: Optimization,
-        reducer: Reducer,
-        strategy: Strategy,
-        overrides: Overrides,
-        adapter: ModelAdapter,
-        hooks: Dispatcher,
-        state: RunState,
-        context: StepContext,
-        watch: GradientWatch | None,
-        has_one_loss: bool,
-    ) -> None:
-        super().__init__(optimizer_step, optimization, reducer, overrides, hooks, state, context)
-        self._strategy = strategy
-        self._adapter = adapter
-        self._watch = watch  # only for a step that the user wrote
-        self._backward_done = False
-        self._backward_is_last = False  # known only where the call is ours: user code may call it again
-        self._has_one_loss = has_one_loss  # for all optimizers, so that one forward and backward pass serves them
-        self.can_redo = has_one_loss and not adapter.edits_losses
+    On the last piece, each optimizer then steps before the next one's loss is computed.
+    """
 
-    def begin(self, attempt: Attempt) -> None:
-        super().begin(attempt)
-        if not self._has_one_loss:
+    def __init__(self, engine: "Engine", window: Window) -> None:
+        super().__init__(engine, window)
+        self._has_own_passes = engine.step.shares_loss is False
+        self._watch: GradientWatch | None = None  # only for a step that the user wrote
+        self._has_propagated = False  # in the current pass
+        self._is_only_backward = False  # of the pass, so that the exchange of gradients may overlap with it
+        self._is_stepping = False
+
+    def __enter__(self) -> Self:
+        if self._has_own_passes:
             self._optimization.shared_gradients.find()
-        if self._watch is not None:
-            self._watch.begin(attempt)
+        if not self._engine.step.is_default:
+            self._watch = GradientWatch(self._optimization)
+        return super().__enter__()
 
-    def end(self) -> None:
-        super().end()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._watch is not None:
-            self._watch.end()
+            self._watch.remove()
+        super().__exit__(kind, error, traceback)
 
-    def train(self, piece: Piece, batch: Any) -> None:
-        self._piece = piece
-        self._attempt.weights.append(piece.weight)
-        parts = []
-        passes = 1 if self._has_one_loss else self._optimization.count
-        for index in range(passes):
-            self._context.optimizer_idx = index
-            parts.append(self._step(batch, index))
-            # After a padding step the last one waits for `finish`, since all that the step does to buffers is undone.
-            if piece.is_last and not (piece.is_padding and index == passes - 1):
+    # From a batch to gradients
+
+    def _train(self, prepared: Any) -> None:
+        step, count = self._run.step, self._optimization.count
+        passes: list[Result] = []
+        for index in range(count):
+            step.optimizer_idx = index
+            passes.append(self._run_pass(prepared, index))
+            is_last_pass = index == count - 1 or not self._has_own_passes
+            # After a padding step the last one waits for `_finish`, since all that the step does to buffers is undone.
+            if self._is_last_piece and not (self._piece.is_padding and is_last_pass):
                 self._step_optimizer(index)
-        self._context.result = parts[0] if len(parts) == 1 else results.merged(parts, self._adapter.merge_outputs)
-        if passes < self._optimization.count:
-            self._context.result |= {f"loss_{index}": parts[0]["loss"] for index in range(self._optimization.count)}
+            if is_last_pass:
+                break
+        step.result = passes[0] if len(passes) == 1 else results.merged(passes, self._engine.adapter.merge_outputs)
+        if len(passes) < count:
+            step.result |= {f"loss_{index}": passes[0]["loss"] for index in range(count)}
 
-    def _step(self, batch: Any, index: int) -> Result:
-        context, watch = self._context, self._watch
-        self._backward_done = self._backward_is_last = False
-        context.result = {}
+    def _run_pass(self, prepared: Any, index: int) -> Result:
+        step, watch, trainer = self._run.step, self._watch, self._run.trainer()
+        self._has_propagated = step.has_read_optimizer_idx = False
+        self._is_only_backward = "training_step" not in self._run.overridden
+        step.result = {}
         if watch is not None:
             watch.note()
+        compiled = self._engine.step.compiled_training_step
         with self._optimization.autocast():
-            result = results.from_step(self._overrides.training_step(batch), "training_step")
+            returned = compiled(trainer, prepared) if compiled else trainer.training_step(prepared)
+        result = results.from_step(returned, "training_step")
         if watch is not None:
             watch.check(self._may_add_gradients())
         loss = result.get("loss")
-        if loss is None and self._backward_done:
-            result["loss"] = context.result.get("loss")
+        if loss is None and self._has_propagated:
+            result["loss"] = step.result.get("loss")
         elif loss is None:
             self._go_without_loss(result, index)
-        elif not self._backward_done:
-            context.result = result
-            self._backward_is_last = True
-            self._overrides.backward(loss)
+        elif not self._has_propagated:  # an override has left it out
+            step.result = result
+            self._is_only_backward = True
+            trainer.backward(loss)
         if isinstance(loss, torch.Tensor) and loss.ndim:
             result["loss"] = results.scalar_loss(loss)
-        context.result = result
+        step.result = result
         return result
 
     def _go_without_loss(self, result: Result, index: int) -> None:
-        if "loss" not in result and (result or self._state.steps_done == 0):
+        if "loss" not in result and (result or self._run.state.steps_done == 0):
             raise results.missing_loss(result)
-        self._strategy.require(Feature.STEP_WITHOUT_LOSS)
-        if self._piece.factor:
-            self._attempt.without_loss.setdefault(index, []).append(self._piece.weight)
+        self._engine.strategy.require(Feature.STEP_WITHOUT_LOSS)
+        self._has_own_passes = self._optimization.count > 1
+        self._weight_without_loss[index] = self._weight_without_loss.get(index, 0.0) + self._piece.weight
 
     def _may_add_gradients(self) -> bool:
-        is_plain = self._optimization.scaler is None and not self._strategy.processes.is_distributed
-        return self._backward_done and self._piece.factor == 1 and is_plain
-
-    def has_stepped(self, attempt: Attempt) -> bool:
-        return len(attempt.verdicts) >= (1 if self._has_one_loss else self._optimization.count)
-
-    def expect_last_backward(self) -> None:
-        self._backward_is_last = "training_step" not in self._overrides.replaced
+        is_plain = self._optimization.scaler is None and not self._run.processes.is_distributed
+        return self._has_propagated and is_plain and self._factor() == 1
 
     def backward(self, loss: torch.Tensor) -> None:
-        watch = self._watch if self.is_in_update else None
-        if watch is not None and self._context.training:
+        watch = self._watch
+        if watch is not None:
             watch.check(self._may_add_gradients())
+        if self._engine.step.shares_loss is None and not self._has_own_passes:
+            self._choose_passes()
         loss = self._announce_loss(loss)
-        if not self._context.training:
-            return
-        if self._adapter.edits_losses:
+        if self._engine.adapter.edits_losses:
             loss = self._edited_by_model()
-        self._backward_done = True
-        if self._piece.factor or self._piece.is_padding:
+        self._has_propagated = True
+        if self._piece.weight or self._piece.is_padding:
             self._propagate(loss)
-        self._hooks.fire("after_backward")
+        self._engine.hooks.fire("after_backward")
         if watch is not None:
             watch.note()
 
+    def _choose_passes(self) -> None:
+        """An override that has not asked which optimizer it serves has computed a loss for all of them."""
+        self._has_own_passes = self._run.step.has_read_optimizer_idx or not self.has_begun
+        if self._has_own_passes and self._has_propagated:
+            raise RuntimeError(
+                "The step read optimizer_idx between two calls of backward, so its first loss has served all "
+                "optimizers. Read optimizer_idx before the first call."
+            )
+
     def _edited_by_model(self) -> torch.Tensor:
-        losses = {name: value for name, value in self._context.result.items() if name != "outputs"}
+        losses = {name: value for name, value in self._run.step.result.items() if name != "outputs"}
         with gradients_set_aside(self._optimization.all_parameters()):  # the model may clear them
-            self._adapter.before_backward(losses, self._optimization.optimizers)
+            self._engine.adapter.before_backward(losses, self._optimization.optimizers)
         loss: torch.Tensor = losses["loss"]
         return loss
 
     def _propagate(self, loss: torch.Tensor) -> None:
-        optimization, piece, index = self._optimization, self._piece, self._context.optimizer_idx
+        optimization, reducer, index = self._optimization, self._engine.reducer, self._run.step.optimizer_idx
         if not loss.requires_grad:
             raise ValueError(
                 "The loss does not require a gradient. Return it attached, without .detach(), and do not call "
                 "backward on it yourself. Is every parameter frozen?"
             )
-        for served in range(optimization.count) if self._has_one_loss else [index]:
-            self._attempt.losses.setdefault(served, []).append(loss.detach())
+        is_shared = not self._has_own_passes
+        for served in range(optimization.count) if is_shared else [index]:
+            self._losses.setdefault(served, []).append(loss.detach())
         with optimization.without_autocast():
-            if piece.factor != 1:
-                loss = loss * piece.factor
+            if (factor := self._factor()) != 1:
+                loss = loss * factor
             if optimization.scaler is not None:
                 loss = optimization.scaler.scale(loss)
-            if self._has_one_loss:
-                is_final = piece.is_last and self._backward_is_last and self._reducer.carries_news
-                self._reducer.backward(loss, None, self._optimizer_step.news(self._attempt) if is_final else None)
+            if is_shared:
+                is_final = reducer.carries_flag and self._is_last_piece and self._is_only_backward
+                reducer.backward(loss, None, self._status_flag() if is_final else None)
             # Only this optimizer's parameters: a generator's loss must not reach the discriminator's update.
             elif inputs := [each for each in optimization.parameters(index) if each.requires_grad]:
                 optimization.reached.look_at(loss, index)
                 optimization.shared_gradients.swap(index)
-                self._reducer.backward(loss, inputs)
+                reducer.backward(loss, inputs)
                 optimization.shared_gradients.swap(index)
 
-    def _step_optimizer(self, index: int) -> None:
-        attempt = self._attempt
-        attempt.is_stepping = True
-        verdict = self._optimizer_step.run(index, attempt, self._overrides.optimization_step, self._user_steps)
-        if verdict is not Verdict.APPLIED or self._user_steps:
-            self._optimization.zero(index)
-        attempt.verdicts.append(verdict)
-        attempt.is_stepping = False
+    def _status_flag(self) -> torch.Tensor:
+        """What this process adds to the gradients' own message."""
+        engine = self._engine
+        may_be_edited = engine.adapter.edits_gradients or engine.hooks.listens("after_backward", "before_update")
+        peaks = engine.buffers.peaks() if engine.guard.is_on else []
+        return engine.guard.status_flag(self._losses[0] + peaks, self._flags(0), may_be_edited)
 
-    def finish(self) -> None:
-        for index in range(len(self._attempt.verdicts), self._optimization.count):  # those that no last piece reached
-            self._context.optimizer_idx = index
+    # From complete gradients to changed weights
+
+    def _finish(self) -> None:
+        statuses = self._statuses
+        for index in range(len(statuses), self._optimization.count):  # those that no last pass has reached
+            self._run.step.optimizer_idx = index
             self._step_optimizer(index)
-        if Verdict.NO_LOSS in (verdicts := self._attempt.verdicts) and Verdict.APPLIED in verdicts:
-            self._optimization.advance_idle([i for i, each in enumerate(verdicts) if each is not Verdict.NO_LOSS])
+        if UpdateStatus.NO_LOSS in statuses and UpdateStatus.APPLIED in statuses:
+            self._optimization.advance_idle([i for i, each in enumerate(statuses) if each is not UpdateStatus.NO_LOSS])
 
-    def result(self) -> UpdateResult:
-        attempt, verdicts = self._attempt, self._attempt.verdicts
-        self._optimization.update_scale(keep=Verdict.NON_FINITE in verdicts)
-        is_dropped = Verdict.OUT_OF_MEMORY in verdicts
-        is_spoilt = is_dropped or Verdict.NON_FINITE in verdicts or Verdict.SPIKE in verdicts
-        applied = Verdict.APPLIED in verdicts
-        skipped = is_spoilt or not applied or Verdict.OVERFLOW in verdicts
-        return UpdateResult(
-            applied, skipped, attempt.was_split, [] if is_spoilt else attempt.terms, is_spoilt, is_dropped
-        )
+    def _step_optimizer(self, index: int) -> None:
+        self._is_stepping = True
+        if self._watch is not None:
+            self._watch.allows_steps = True
+        self._statuses.append(self._apply(index, self._run.trainer().optimization_step))
+        if self._watch is not None:
+            self._watch.allows_steps = False
+        self._is_stepping = False
+
+    def _apply(self, index: int, step_optimizer: Callable[[], object]) -> UpdateStatus:
+        """Reduce, unscale and judge one optimizer's gradients, and step. All processes come to the same status."""
+        engine, optimization = self._engine, self._optimization
+        if optimization.count > 1:
+            optimization.shared_gradients.swap(index)
+        engine.reducer.finish(optimization.parameters(index))
+        if optimization.scaler is not None:
+            optimization.unscale(optimization.optimizers[index])
+        flags = self._flags(index)
+        if engine.adapter.edits_gradients or engine.hooks.listens("before_update"):
+            flags = self._made_a_mean(index, flags)
+            self._announce_gradients(index)
+            flags = flags._replace(may_have_requests=engine.may_have_requests())  # a listener may have made one
+        losses, step = self._losses.pop(index, []), self._run.state.steps_done
+        buffers = engine.buffers if self.has_begun else None
+        status = engine.guard.judge(index, losses, buffers, step, flags, engine.reducer.status_flag)
+        self._was_split = engine.guard.anyone_split
+        is_overridden = "optimization_step" in self._run.overridden  # it may step a schedule, and may not clear
+        if status is UpdateStatus.APPLIED:
+            engine.hooks.tell("before_stepping", index)
+            optimization.clip(index, norm_is_fresh=engine.guard.is_on)
+            positions = optimization.positions() if is_overridden else None
+            try:
+                with optimization.master_weights.in_steps_of(optimization.optimizers[index]):
+                    step_optimizer()
+            except Exception as error:
+                if not (self._run.state.updates_done or is_out_of_memory(error)):
+                    error.add_note(
+                        "If this optimizer needs a closure or the graph, run the cycle in TrainerModel.optimize."
+                    )
+                raise
+            optimization.advance(index, positions)
+        if status is not UpdateStatus.APPLIED or is_overridden:
+            optimization.zero(index)
+        return status
+
+    def _flags(self, index: int) -> RankFlags:
+        missing = self._weight_without_loss.get(index, 0.0)
+        may_have_requests = self._engine.may_have_requests()
+        return RankFlags(self._weight_run - missing, missing, self._is_dropped, self._was_split, may_have_requests)
+
+    def _made_a_mean(self, index: int, flags: RankFlags) -> RankFlags:
+        """Make the gradients a mean over the batches that had a loss, ahead of the guard, so that listeners see it."""
+        if self._engine.step.is_default or self._engine.strategy.splits_weights:  # every step has a loss
+            return flags
+        with_loss, without_loss = self._run.processes.sum(flags[:2])
+        if not (with_loss and without_loss):
+            return flags
+        self._optimization.scale_own_gradients(index, (with_loss + without_loss) / with_loss)
+        return flags._replace(without_loss=0.0)
+
+    def _has_stepped(self) -> bool:
+        return self._is_stepping or len(self._statuses) >= (self._optimization.count if self._has_own_passes else 1)
+
+    def _can_redo(self) -> bool:
+        asks = self._engine.step.shares_loss is None and self._run.step.has_read_optimizer_idx
+        return not (self._has_own_passes or asks or self._engine.adapter.edits_losses)
+
+    def _sum_up(self) -> UpdateResult:
+        statuses = self._statuses
+        self._optimization.update_scale(keep=UpdateStatus.NON_FINITE in statuses)
+        applied = UpdateStatus.APPLIED in statuses
+        is_dropped = UpdateStatus.OUT_OF_MEMORY in statuses
+        is_discarded = is_dropped or UpdateStatus.NON_FINITE in statuses or UpdateStatus.SPIKE in statuses
+        skipped = is_discarded or not applied or UpdateStatus.OVERFLOW in statuses
+        terms = [] if is_discarded else self.terms
+        return UpdateResult(self.start.steps_done, applied, skipped, self._was_split, terms, is_discarded, is_dropped)
+
+    def apply_on_demand(self, index: int) -> None:
+        engine, state = self._engine, self._run.state
+        self._weight_run = 1.0
+        engine.reducer.prepare()
+        status = self._apply(index, lambda: self._optimization.step(index))
+        self._optimization.zero(index)
+        while engine.guard.faults:  # such a loop's samples are unknown, and its steps cannot be replayed
+            if not (fault := engine.guard.faults.pop()).is_routine:
+                log.warning("%s", fault.describe(state.steps_done, state.steps_done))
+        if index == self._optimization.count - 1:
+            self._run.step.update = None
+            if status is UpdateStatus.APPLIED:
+                state.count_update(samples=0, tokens=0, applied=True)
+                engine.hooks.fire("after_update")
+            self._optimization.update_scale(keep=status is UpdateStatus.NON_FINITE)
+            state.count_step()

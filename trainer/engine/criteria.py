@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from trainer.core.one_or_many import OneOrMany
 from trainer.core.problem import IGNORED_LABEL, Problem, Stated, in_one_shape, next_labels
 from trainer.errors import SettingError
 from trainer.tasks import count_classes
@@ -23,6 +24,14 @@ _ON_VALUES = (
 )
 
 
+def checked_criteria(given: Any) -> OneOrMany:
+    criteria = OneOrMany.of(given)
+    for each in criteria:
+        if each is not None and (not callable(each) or isinstance(each, type)):
+            raise SettingError(f"A criterion must be a loss object or a function, not {each!r:.80}.")
+    return criteria
+
+
 class TorchCriterion:
     """Reads the settings of a loss module or function of torch, as they are now. For a subclass they are a hint."""
 
@@ -36,6 +45,8 @@ class TorchCriterion:
         ancestry = (function, *type(criterion).__mro__)
         families = (_OVER_CLASSES, _ON_PROBABILITIES, _ON_LOGITS, _ON_VALUES)
         self._family = next((each for each in families if any(one in each for one in ancestry)), None)
+        self.may_be_summed = self._setting("reduction", "mean") == "sum" or self._setting("size_average", None) is False
+        self.is_summed = self.is_torchs and self.may_be_summed
 
     def _setting(self, name: str, default: Any) -> Any:
         if isinstance(self._criterion, functools.partial):
@@ -74,14 +85,6 @@ class TorchCriterion:
                 "is always 0. Use nn.BCEWithLogitsLoss, or give the model an output for each class."
             )
         return pair.outputs, pair.labels
-
-    @property
-    def is_summed(self) -> bool:
-        return self.is_torchs and self.may_be_summed
-
-    @property
-    def may_be_summed(self) -> bool:
-        return bool(self._setting("reduction", "mean") == "sum") or self._setting("size_average", None) is False
 
     def count_items(self, labels: Any, problem: Problem) -> float | None:
         """None if that is the batch's samples, or is not known."""

@@ -9,26 +9,22 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
 
-from trainer.config import TrainerConfig
-from trainer.core import batches, pulse, rng, samples, transfer
-from trainer.core.buffers import BufferSnapshot
+from trainer.core import batches, pulse, rng, transfer
+from trainer.core.isolation import Undo, isolated
 from trainer.core.modes import modes_kept
-from trainer.core.state import StepContext
 from trainer.core.weights import swapped_in, values_kept
+from trainer.data.batch import Batch
 from trainer.data.content import length_of
 from trainer.data.counter import UncuttableError
 from trainer.data.source import FirstBatches, Source
-from trainer.data.window import Weigher, Window
+from trainer.data.window import Window
 from trainer.engine import results
-from trainer.engine.oom import OomPolicy, is_out_of_memory, release_memory
-from trainer.engine.protocols import Overrides
+from trainer.engine.cutting import is_out_of_memory, refusal_to_cut, release_memory
+from trainer.engine.engine import Engine
 from trainer.engine.unshared import UnsharedTensors
-from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
-from trainer.optim.optimization import Optimization
-from trainer.parallel.strategy import Feature, Strategy
+from trainer.parallel.strategy import Feature
 from trainer.scoring.averages import Averages, Term
 from trainer.scoring.metric_set import MetricSet
 
@@ -45,33 +41,19 @@ class _Tally(NamedTuple):
 class Evaluator:
     """Runs the model over data without training it. Training finds weights, modes and generators as it left them."""
 
-    def __init__(
-        self,
-        config: TrainerConfig,
-        modules: list[nn.Module],
-        optimization: Optimization,
-        strategy: Strategy,
-        unshared: UnsharedTensors,
-        metrics: MetricSet,
-        weigher: Weigher,
-        weights: EvaluationWeights,
-        overrides: Overrides,
-        hooks: Dispatcher,
-        context: StepContext,
-    ) -> None:
-        self._config = config
-        self._modules = modules
-        self._autocast = optimization.autocast
-        self._device = optimization.device
-        self._strategy = strategy
-        self._processes = strategy.processes
+    def __init__(self, engine: Engine, unshared: UnsharedTensors, weights: EvaluationWeights) -> None:
+        self._engine = engine
+        self._trainer = engine.run.trainer
+        self._config = engine.run.config
+        self._device = engine.run.device
+        self._processes = engine.run.processes
+        self._context = engine.run.step
+        self._modules = engine.modules
+        self._strategy = engine.strategy
+        self._metrics = engine.metrics
+        self._hooks = engine.hooks
         self._unshared = unshared
-        self._metrics = metrics
-        self._weigher = weigher
         self._weights = weights
-        self._overrides = overrides
-        self._hooks = hooks
-        self._context = context
         self._piece_size: int | None = None
         self._depth = 0
 
@@ -115,7 +97,7 @@ class Evaluator:
         """A batch per process at a time. A process without one must run the padding batch."""
         source.start(0)
         feed = source if most is None else FirstBatches(source, most, self._processes)
-        while window := self._weigher.next_window(feed, 1, self._processes, weighted=weighted):
+        while window := self._engine.windows.next_window(feed, 1, weighted=weighted):
             feed.commit()
             pulse.beat()
             if window.steps:
@@ -124,13 +106,11 @@ class Evaluator:
     @contextlib.contextmanager
     def padding(self) -> Iterator[None]:
         """Around a step on a borrowed batch, which must leave no trace."""
-        context, buffers = self._context, BufferSnapshot(self._modules)
+        context = self._context
         batch, result = context.batch, context.result
-        buffers.take()
         context.is_padding = True
-        with rng.isolated(device=self._device):
+        with isolated(Undo.RNG | Undo.BUFFERS, self._modules, self._device):
             yield
-        buffers.restore()
         context.is_padding = False
         context.batch, context.result = batch, result
 
@@ -163,6 +143,17 @@ class Evaluator:
                 of_sets |= {f"{name}/{key}": value for key, value in self._means(tallies[1]).items()}
         return self._means(whole) | of_sets
 
+    def training_loss(self, window: Window) -> float:
+        """The loss of the present weights on each process's first batch: in eval mode, and unseen by hooks."""
+        trainer, batch = self._trainer(), next(iter(window))
+        step = trainer.evaluation_step if self._engine.step.is_manual else trainer.training_step  # it skips backward
+        with self.measuring(averaged=False), self._hooks.muted(), self._engine.optimization.autocast():
+            result = results.from_step(step(trainer.prepare_input_batch(copy.deepcopy(batch.raw))), "training_step")
+        loss = result.get("loss")
+        own = float(torch.as_tensor(loss)) * batch.weight if batch.weight and loss is not None else 0.0
+        total, count = self._processes.sum([own, batch.weight])
+        return total / count if count else math.nan
+
     def expected_steps(self, sources: Iterable[Source], most: int | None) -> int | None:
         """For a bar. It sends no message, and takes it that the processes share the data."""
         counts = [min(length_of(each.loader) or math.inf, most or math.inf) for each in sources]
@@ -182,28 +173,27 @@ class Evaluator:
     def _evaluate_window(self, window: Window, tallies: list[_Tally]) -> None:
         processes = self._processes
         if window.batches:
-            inputs = self._evaluate_batch(window.batches[0], window.hints[0], window.weights[0], tallies)
+            inputs = self._evaluate_batch(window.batches[0], tallies)
         else:
             with self.padding():
-                inputs = self._evaluate_batch(window.padding_batch, None, 0.0, tallies)
+                inputs = self._evaluate_batch(window.padding(), tallies)
         if self._metrics.has_objects:
             gathered = processes.gather_on_main(batches.to_cpu(inputs) if processes.is_distributed else inputs)
             for each, tally in itertools.product(itertools.chain.from_iterable(gathered), tallies):
                 tally.metrics.update_objects(transfer.to_device(each, self._device))
 
-    def _evaluate_batch(self, raw: Any, hint: int | None, weight: float, tallies: list[_Tally]) -> list[dict[str, Any]]:
-        context = self._context
-        context.batch, context.result = raw, {}
+    def _evaluate_batch(self, whole: Batch, tallies: list[_Tally]) -> list[dict[str, Any]]:
+        context, windows, trainer = self._context, self._engine.windows, self._trainer()
+        context.batch, context.result = whole.raw, {}
         self._hooks.fire_in_evaluation("before_step")
-        raw = context.batch  # a hook may have replaced it
-        if self._hooks.may_edit_batches and not context.is_padding:
-            weight = self._weigher.weigh_again(raw, hint, weight)
+        if self._hooks.may_edit_batches:
+            whole = windows.edited(whole, context.batch)
 
-        def measure(piece: Any, own_hint: int | None) -> tuple[list[Term], dict[str, Any]]:
-            share = weight if piece is raw or context.is_padding else self._weigher.weigh(piece, own_hint)
-            context.batch = batch = self._overrides.prepare_input_batch(batches.own_copy(piece))
-            with self._autocast():
-                result = results.from_step(self._overrides.evaluation_step(batch), "evaluation_step")
+        def measure(piece: Batch) -> tuple[list[Term], dict[str, Any]]:
+            share = whole.weight if piece is whole or whole.is_padding else windows.weigh(piece)
+            context.batch = batch = trainer.prepare_input_batch(batches.own_copy(piece.raw))
+            with self._engine.optimization.autocast():
+                result = results.from_step(trainer.evaluation_step(batch), "evaluation_step")
             context.result = result
             if isinstance(result.get("loss"), torch.Tensor):
                 result["loss"] = results.scalar_loss(result["loss"])
@@ -212,22 +202,22 @@ class Evaluator:
                 return [], {}
             return self._metrics.terms(result, batch, share, True), self._metrics.object_inputs(result, batch)
 
-        measured = self.in_pieces(raw, hint, measure)
+        measured = self.in_pieces(whole, measure)
         for (terms, _), tally in itertools.product(measured, tallies):
             tally.averages.add(terms)
         self._hooks.fire_in_evaluation("after_step")
         return [inputs for _, inputs in measured]
 
-    def in_pieces(self, raw: Any, hint: int | None, work: Callable[[Any, int | None], T]) -> list[T]:
+    def in_pieces(self, batch: Batch, work: Callable[[Batch], T]) -> list[T]:
         """Do the work on the batch, or on as many pieces of it as memory demands."""
-        size = samples.count(raw, hint).samples
+        size = batch.size()
         while True:
             largest = min(self._piece_size or size, size) or 1
             try:
-                return [work(*piece) for piece in self._weigher.split(raw, hint, largest)]
+                return [work(piece) for piece in self._engine.cutter.cut(batch, largest)]
             except UncuttableError as error:
                 self._piece_size = None
-                raise OomPolicy.refusal_to_cut(error) from error
+                raise refusal_to_cut(error) from error
             except Exception as error:
                 may_split = self._config.on_oom != "raise" and not self._strategy.splits_weights and largest > 1
                 if not (may_split and is_out_of_memory(error)):

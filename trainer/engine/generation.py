@@ -1,7 +1,7 @@
 """Generating in evaluation, for the task `Seq2Seq`."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,7 @@ from trainer.core.methods import parameter_names
 from trainer.core.state import StepContext
 from trainer.core.text import printable
 from trainer.engine.model_kinds import base_of
-from trainer.engine.protocols import Result, StepFunction
+from trainer.engine.results import Result
 from trainer.errors import SettingError, nearest
 from trainer.parallel.strategy import Strategy
 from trainer.tasks import Seq2Seq, Task
@@ -56,7 +56,7 @@ class Generation:
         self._inputs = {name for name in accepted if not name.startswith(("label", "decoder_"))}
         self._examples: list[tuple[str, str]] = []
 
-    def after(self, step: StepFunction) -> StepFunction:
+    def after(self, step: Callable[[Any], Result]) -> Callable[[Any], Result]:
         def step_and_generate(batch: Any) -> Result:
             labels = self._task.labels(batch)
             labels = batches.labels_of(batch) if labels is None else labels

@@ -2,12 +2,9 @@
 
 import operator
 
-from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from trainer.core.torch_internals import version_of
-from trainer.engine.attempt import Attempt
 from trainer.optim.optimization import Optimization
 
 FOREIGN_GRADIENTS = (
@@ -21,26 +18,22 @@ class GradientWatch:
     """Between `note` and `check`, the gradients must stay as they are. Its hooks exist only during an update."""
 
     def __init__(self, optimization: Optimization) -> None:
-        self._optimization = optimization
-        self._parameters: list[Tensor] = []
+        self.allows_steps = False
+        self._parameters = optimization.all_parameters()
         self._noted: list[tuple[int, int] | None] = []
-        self._handles: list[RemovableHandle] = []
+        optimizers = [each for each in optimization.optimizers if isinstance(each, Optimizer)]
+        self._handles = [each.register_step_pre_hook(self._refuse_early_step) for each in optimizers]
 
-    def begin(self, attempt: Attempt) -> None:
-        def refuse_early_step(*_: object) -> None:
-            if not attempt.is_stepping:
-                raise RuntimeError(
-                    "The step called optimizer.step(), which the trainer does as well. Leave it out, override "
-                    "optimization_step, or run the whole cycle in TrainerModel.optimize."
-                )
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
-        self._parameters = self._optimization.all_parameters()
-        optimizers = [each for each in self._optimization.optimizers if isinstance(each, Optimizer)]
-        self._handles = [each.register_step_pre_hook(refuse_early_step) for each in optimizers]
-
-    def end(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+    def _refuse_early_step(self, *arguments: object) -> None:
+        if not self.allows_steps:
+            raise RuntimeError(
+                "The step called optimizer.step(), which the trainer does as well. Leave it out, override "
+                "optimization_step, or run the whole cycle in TrainerModel.optimize."
+            )
 
     def note(self) -> None:
         self._noted = self._stamps()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from trainer.core import batches
 from trainer.core.methods import parameter_names
 from trainer.core.problem import IGNORED_LABEL, Problem
-from trainer.data.source import Feed
 from trainer.data.window import Window
 from trainer.engine import model_kinds
 from trainer.engine.criteria import TorchCriterion
@@ -39,16 +38,16 @@ class Labels:
         self._has_old_maths = has_old_maths
         self._previewed: object = None  # the last loader
         self.problem = Problem()
-        self.state_problem(TorchCriterion(None), is_default_step=False)
+        self.state_problem(TorchCriterion(None), gets_outputs=False)
 
-    def state_problem(self, criterion: TorchCriterion, is_default_step: bool) -> None:
+    def state_problem(self, criterion: TorchCriterion, gets_outputs: bool) -> None:
         """By the task's arguments, else the criterion, and then by the model for what those leave open."""
         model, task = self._model, self._task
-        stated = task._stated() if isinstance(task, CountingTask) else criterion.stated(is_default_step)
+        stated = task._stated() if isinstance(task, CountingTask) else criterion.stated(gets_outputs)
         multilabel = model_kinds.stated_multilabel(model)
         if stated.is_binary is None or (stated.multilabel is None and stated.is_binary is multilabel):
             stated = stated._replace(multilabel=multilabel, is_binary=multilabel)
-        if is_default_step and stated.gives_probabilities is None and model_kinds.ends_in_sigmoid(model):
+        if gets_outputs and stated.gives_probabilities is None and model_kinds.ends_in_sigmoid(model):
             stated = stated._replace(gives_probabilities=True)
         if model_kinds.is_causal(model):
             stated = stated._replace(is_causal=True, is_shifted=None if task is None else stated.is_shifted)
@@ -70,7 +69,8 @@ class Labels:
 
     def of(self, batch: Any, is_prepared: bool = False) -> Any:
         """What the user's own task says, else those in the usual place, else those that the task derives."""
-        self._lend_problem()
+        if self._task is not None:
+            self._lend_problem()
         labels = batches.labels_of(batch, self._inputs)
         if self._task is not None and (labels is None or self._task_comes_first):
             own = self._task.labels(batch)
@@ -120,13 +120,14 @@ class Labels:
                 "forward's arguments and 'labels', or define labels(batch) on the task."
             )
 
-    def preview(self, source: Feed, window: Window, processes: Processes) -> None:
+    def preview(self, window: Window, processes: Processes) -> None:
         """Before any update, at each loader's first window. One-hot rows may be the luck of a few samples with tags."""
+        source = window.source
         problem = self.problem
         if source.loader is self._previewed or not problem.may_yet_have_tags:
             return
         self._previewed = source.loader
-        first = self.of((window.batches or [window.padding_batch])[0])
+        first = self.of(window.batches[0].raw if window.batches else window.lent)
         if not isinstance(first, Tensor) or first.ndim < 2 or 1 in (first.shape[1], first.shape[-1]):
             return
         has_tags = problem.shows_tags(first)

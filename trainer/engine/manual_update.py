@@ -4,100 +4,70 @@ import contextlib
 import math
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
 
-from trainer.core.state import RunState, StepContext
 from trainer.core.torch_internals import mark_as_stepped
+from trainer.data.window import Window
 from trainer.engine import results
-from trainer.engine.attempt import Attempt, Piece, UpdateResult
 from trainer.engine.gradient_watch import FOREIGN_GRADIENTS
-from trainer.engine.optimizer_step import OptimizerStep
-from trainer.engine.protocols import Overrides
-from trainer.engine.update_style import UpdateStyle
-from trainer.errors import SettingError
-from trainer.hooks.dispatcher import Dispatcher
-from trainer.optim.guard import Guard, Verdict
-from trainer.optim.optimization import Optimization, gradients_set_aside
-from trainer.parallel.processes import Processes
-from trainer.parallel.reducers import Reducer
+from trainer.engine.update import Update, UpdateResult
+from trainer.optim.guard import UpdateStatus
+from trainer.optim.optimization import gradients_set_aside
 from trainer.scoring.averages import read_numbers
 
+if TYPE_CHECKING:
+    from trainer.engine.engine import Engine
 
-class ManualUpdate(UpdateStyle):
+
+class ManualUpdate(Update):
     """Each batch is a window of its own. Clipping and the finite check are hooked onto `optimizer.step()`."""
 
-    is_manual = True
-
-    def __init__(
-        self,
-        optimizer_step: OptimizerStep,
-        optimization: Optimization,
-        reducer: Reducer,
-        guard: Guard,
-        processes: Processes,
-        overrides: Overrides,
-        hooks: Dispatcher,
-        state: RunState,
-        context: StepContext,
-    ) -> None:
-        super().__init__(optimizer_step, optimization, reducer, overrides, hooks, state, context)
-        self._guard = guard
-        self._processes = processes
+    def __init__(self, engine: "Engine", window: Window) -> None:
+        super().__init__(engine, window)
+        self._guard = engine.guard
+        self._processes = engine.run.processes
         self._in_backward = False
         self._bad_loss = False
         self._unscaled: list[SimpleNamespace] = []  # kept alive, because the scaler tells them apart by their address
         self._stepped: list[int] = []
-        for index, each in enumerate(optimization.optimizers):
-            if optimization.clip_limit(index) and not isinstance(each, Optimizer):
-                raise SettingError(
-                    f"grad_clip cannot reach the step of a {type(each).__name__}, which is no torch optimizer. Clip in "
-                    "optimize, and leave grad_clip out."
-                )
 
-    def begin(self, attempt: Attempt) -> None:
-        super().begin(attempt)
-        self._stepped = []
-        self._bad_loss = False
-
-    def train(self, piece: Piece, batch: Any) -> None:
-        context, optimization = self._context, self._optimization
-        self._piece = piece
-        context.result = {}
-        context.optimizer_idx = 0
+    def _train(self, prepared: Any) -> None:
+        step, optimization = self._run.step, self._optimization
+        step.result = {}
+        step.optimizer_idx = 0
         positions = optimization.positions()
         # Autocast's cache would give a forward pass after `step()` the weights from before it.
         with self._hooked(), optimization.autocast(cache=False):
-            context.result = results.from_step(self._overrides.training_step(batch), "training_step")
+            step.result = results.from_step(self._run.trainer().training_step(prepared), "training_step")
         for index in dict.fromkeys(self._stepped):
             optimization.advance(index, positions)
-        if all(verdict is Verdict.APPLIED for verdict in self._attempt.verdicts):
+        if all(status is UpdateStatus.APPLIED for status in self._statuses):
             optimization.advance_idle(self._stepped)
 
-    def finish(self) -> None:
-        if self._attempt.is_dropped:
-            self._attempt.verdicts = [Verdict.OUT_OF_MEMORY]
+    def _finish(self) -> None:
+        if self._is_dropped:
+            self._statuses = [UpdateStatus.OUT_OF_MEMORY]
 
-    def result(self) -> UpdateResult:
-        verdicts = self._attempt.verdicts
-        skipped = any(verdict is not Verdict.APPLIED for verdict in verdicts)
+    def _sum_up(self) -> UpdateResult:
+        statuses = self._statuses
+        skipped = any(status is not UpdateStatus.APPLIED for status in statuses)
         # A NaN in mid-accumulation waits in the gradients for its step, but must stay out of buffers and means.
-        is_dropped = Verdict.OUT_OF_MEMORY in verdicts
-        is_spoilt = self._saw_bad_loss() or is_dropped or Verdict.NON_FINITE in verdicts or Verdict.SPIKE in verdicts
-        self._optimization.update_scale(keep=is_spoilt)
-        self._unscaled.clear()
-        terms = [] if is_spoilt else self._attempt.terms
-        return UpdateResult(bool(self._stepped), skipped, False, terms, is_spoilt, is_dropped)
+        has_fault = UpdateStatus.NON_FINITE in statuses or UpdateStatus.SPIKE in statuses
+        is_discarded = self._saw_bad_loss() or self._is_dropped or has_fault
+        self._optimization.update_scale(keep=is_discarded)
+        terms = [] if is_discarded else self.terms
+        applied = bool(self._stepped)
+        return UpdateResult(self.start.steps_done, applied, skipped, False, terms, is_discarded, self._is_dropped)
 
     def _saw_bad_loss(self) -> bool:
-        losses = self._attempt.losses.pop(0, [])
+        losses, buffers = self._losses.pop(0, []), self._engine.buffers
         if losses and self._guard.is_on:  # no optimizer has stepped since
-            buffers = self._attempt.buffers
-            numbers = read_numbers(losses + (buffers.peaks() if buffers else []))
+            numbers = read_numbers(losses + buffers.peaks())
             is_bad = not math.isfinite(sum(numbers[: len(losses)]))
-            is_bad = is_bad or (not math.isfinite(sum(numbers)) and buffers is not None and buffers.has_gone_bad())
+            is_bad = is_bad or (not math.isfinite(sum(numbers)) and buffers.has_gone_bad())
             self._bad_loss |= self._processes.any(is_bad)
         return self._bad_loss
 
@@ -144,11 +114,11 @@ class ManualUpdate(UpdateStyle):
             raise RuntimeError(FOREIGN_GRADIENTS.format("self.scaled_backward(loss, trainer)"))
 
     def backward(self, loss: torch.Tensor) -> None:
-        optimization, factor = self._optimization, self._piece.factor
+        optimization, factor = self._optimization, self._factor()
         loss = self._announce_loss(loss)
-        if not self._context.training or not (factor or self._piece.is_padding):
+        if not (factor or self._piece.is_padding):
             return
-        self._attempt.losses.setdefault(0, []).append(loss.detach())
+        self._losses.setdefault(0, []).append(loss.detach())
         # The seed is the factor, or NaN for a non-finite loss. That marks just the gradients which the loss reached,
         # on every process, until the model clears them.
         seed = loss.detach() * 0 + factor if self._guard.is_on else torch.full_like(loss, factor)
@@ -157,12 +127,12 @@ class ManualUpdate(UpdateStyle):
         self._in_backward = True
         with optimization.without_autocast(), gradients_set_aside([] if is_plain else parameters):
             (loss if optimization.scaler is None else optimization.scaler.scale(loss)).backward(seed)
-            self._reducer.finish(parameters)
+            self._engine.reducer.finish(parameters)
             if optimization.scaler is not None:
                 self._unscaled.append(SimpleNamespace(param_groups=[{"params": parameters}]))
                 optimization.unscale(self._unscaled[-1])
         self._in_backward = False
-        self._hooks.fire("after_backward")
+        self._engine.hooks.fire("after_backward")
 
     def _before_step(self, index: int, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         optimization = self._optimization
@@ -170,20 +140,20 @@ class ManualUpdate(UpdateStyle):
             self._stepped.append(index)
             return
         if not optimization.gradients(index):
-            self._optimizer_step.before_stepping(index)
+            self._engine.hooks.tell("before_stepping", index)
             return
-        self._context.optimizer_idx = index
-        self._optimizer_step.announce(index)
+        self._run.step.optimizer_idx = index
+        self._announce_gradients(index)
         # A bad loss shows in the gradients. It is blamed only to tell it from the scaler's overflow.
-        losses = self._attempt.losses.pop(0, [])
+        losses = self._losses.pop(0, [])
         if self._bad_loss:
             losses = [torch.full((), math.nan, device=optimization.device)]
-        step, buffers = self._state.steps_done, self._attempt.buffers
-        verdict = self._guard.judge(index, losses, buffers, step, blames_loss=optimization.scaler is not None)
+        step, buffers = self._run.state.steps_done, self._engine.buffers
+        status = self._guard.judge(index, losses, buffers, step, blames_loss=optimization.scaler is not None)
         self._bad_loss |= self._guard.saw_bad_loss
-        self._attempt.verdicts.append(verdict)
-        if verdict is Verdict.APPLIED:
-            self._optimizer_step.before_stepping(index)
+        self._statuses.append(status)
+        if status is UpdateStatus.APPLIED:
+            self._engine.hooks.tell("before_stepping", index)
             optimization.clip(index, norm_is_fresh=self._guard.is_on)
             self._stepped.append(index)
         else:

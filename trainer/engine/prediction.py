@@ -8,17 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.core import batches, samples
+from trainer.core import batches
 from trainer.core.joining import Joiner
-from trainer.core.state import StepContext
+from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
 from trainer.data.source import Source
-from trainer.data.window import Weigher
+from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.packing import has_samples_in_one_row
-from trainer.engine.protocols import Overrides
-from trainer.optim.optimization import Optimization
-from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
 
@@ -28,37 +25,28 @@ Output = tuple[Any, int]  # of a batch, with the number of samples in that
 class Predictor:
     """Runs `forward` on each batch, and joins the outputs in the dataset's order. Every process gets all of them."""
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        weigher: Weigher,
-        overrides: Overrides,
-        optimization: Optimization,
-        processes: Processes,
-        context: StepContext,
-    ) -> None:
+    def __init__(self, engine: Engine, evaluator: Evaluator) -> None:
+        self._engine = engine
         self._evaluator = evaluator
-        self._weigher = weigher
-        self._overrides = overrides
-        self._autocast = optimization.autocast
-        self._processes = processes
-        self._context = context
+        self._processes = engine.run.processes
+        self._context = engine.run.step
 
     def predict(self, source: Source) -> Any:
         own: list[list[Output]] = []
-        first: tuple[Any, int | None] | None = None
+        first: Batch | None = None
         has_packed_rows = False
         with self._evaluator.measuring(seeded=False):
             self._context.is_predicting = True
             for window in self._evaluator.windows(source, weighted=False):
                 if window.batches:
-                    first = first or (window.batches[0], window.hints[0])
-                    has_packed_rows = has_packed_rows or has_samples_in_one_row(window.batches[0], window.hints[0])
-                    own.append(self._evaluator.in_pieces(window.batches[0], window.hints[0], self._forward))
+                    (batch,) = window.batches
+                    first = first or batch
+                    has_packed_rows = has_packed_rows or has_samples_in_one_row(batch.raw, batch.loader_samples)
+                    own.append(self._evaluator.in_pieces(batch, self._forward))
                 else:
                     own.append([])
                     with self._evaluator.padding():
-                        self._forward(window.padding_batch, None)
+                        self._forward(window.padding())
             everyones = self._processes.gather(own)
             outputs = [output for turn in zip(*everyones, strict=True) for part in turn for output in part]
             if not outputs:
@@ -79,25 +67,24 @@ class Predictor:
             )
         return joined
 
-    def _forward(self, raw: Any, hint: int | None) -> Output:
-        size = samples.count(raw, hint).samples
-        batch = self._overrides.prepare_input_batch(batches.own_copy(raw))
-        with self._autocast():
-            outputs = self._overrides.forward(batch)
+    def _forward(self, batch: Batch) -> Output:
+        trainer, size = self._engine.run.trainer(), batch.size()
+        prepared = trainer.prepare_input_batch(batches.own_copy(batch.raw))
+        with self._engine.optimization.autocast():
+            outputs = trainer.forward(prepared)
         return batches.to_cpu(_about_samples(outputs)), size
 
-    def _probe(self, first: tuple[Any, int | None] | None, lender: int) -> Output | None:
+    def _probe(self, first: Batch | None, lender: int) -> Output | None:
         """All batches had one size, and so have several axes. A smaller batch shows which of them is the samples'."""
         piece = None
         if first is not None and self._processes.rank == lender:
-            half = -(-samples.count(*first).samples // 2)
             with contextlib.suppress(UncuttableError):
-                pieces = self._weigher.split(*first, half)
-                piece = batches.to_cpu(pieces[0]) if len(pieces) > 1 else None
+                half, *rest = self._engine.cutter.cut(first, -(-first.size() // 2))
+                piece = Batch(batches.to_cpu(half.raw), loader_samples=half.loader_samples) if rest else None
         if (piece := self._processes.broadcast(piece, lender)) is None:
             return None
         try:
-            return self._forward(*piece)
+            return self._forward(piece)
         except Exception:  # a model that takes batches of one size only
             return None
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+Result = dict[str, Any]
+
 
 def from_step(returned: Any, source: str) -> dict[str, Any]:
     """What a function or an override returned, as a result."""

@@ -1,38 +1,68 @@
-"""The default step of a plain module or a task, and steps that the user has written as functions."""
+"""How a batch becomes a loss: by `forward` and `compute_loss`, by a function, or by the model's own methods."""
 
 import inspect
 import numbers
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from trainer.context import RunContext
 from trainer.core import batches
 from trainer.core.methods import parameter_names, takes_positional
 from trainer.core.state import StepContext
 from trainer.engine import results
-from trainer.engine.protocols import ModelAdapter, Result, StepFunction
+from trainer.engine.adapter import ModelAdapter
+from trainer.engine.labels import Labels
+from trainer.engine.losses import Losses
+from trainer.engine.results import Result
 from trainer.errors import SettingError
+from trainer.scoring.metric_set import MetricSet
 from trainer.tasks import logits_of
 
+if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
 
-def forward_step(
-    forward: Callable[[Any], Any],
-    compute_loss: Callable[..., Any],
-    labels_of: Callable[[Any], Any],
-    passes_batch: bool,
-) -> StepFunction:
-    """With `passes_batch`, `compute_loss` also gets those of a batch's other entries that it takes."""
-    other_entries = _other_entries_for(compute_loss) if passes_batch else None
+StepFunction = Callable[[Any], Result]
+
+
+@dataclass
+class Step:
+    """The way in which the user has written the step, as two functions of a prepared batch."""
+
+    train: StepFunction
+    evaluate: StepFunction | None
+    source: str  # for the start-up summary
+    calls_forward: bool = False  # and `compute_loss`
+    is_default: bool = False  # it calls those two, and no subclass computes the loss
+    is_manual: bool = False  # it calls backward and steps the optimizers itself
+    # Whether one loss serves all optimizers. With None it does unless the step reads `optimizer_idx`.
+    shares_loss: bool | None = True
+    has_own_evaluation: bool = False  # a function or an override
+    evaluates_forward: bool = False  # by `forward` and `compute_loss` alone
+    compiled_training_step: "Callable[[BaseTrainer, Any], object] | None" = None  # of a subclass
+
+
+def forward_step(run: RunContext, labels: Labels, losses: Losses, metrics: MetricSet) -> StepFunction:
+    """`compute_loss` also gets those of a batch's other entries that it takes, if anyone reads them."""
+    passes_batch = "compute_loss" in run.overridden or losses.model_keywords
+    other_entries = _other_entries_for(run.trainer().compute_loss) if passes_batch else None
+    trainer_of = run.trainer
 
     def step(batch: Any) -> Result:
-        labels = labels_of(batch)  # first, in case `forward` takes them out of the batch
+        trainer = trainer_of()
+        targets = labels.for_loss(batch)  # first, in case `forward` takes them out of the batch
         others = other_entries(batch) if other_entries else {}
-        outputs = forward(batch)
-        loss = compute_loss(outputs, labels, **others)
+        if losses.late_checks_left:
+            losses.check_late(targets)
+        outputs = trainer.forward(batch)
+        loss = trainer.compute_loss(outputs, targets, **others)
         if loss is None:
             raise ValueError("compute_loss returned None. It must return the batch's mean loss.")
-        result = {"loss": loss, "logits": logits_of(outputs), "labels": labels, "outputs": outputs}
+        if losses.may_be_summed:
+            metrics.loss_is_summed = losses.is_sum(loss)
+        result = {"loss": loss, "logits": logits_of(outputs), "labels": targets, "outputs": outputs}
         if not isinstance(outputs, torch.Tensor):
             result |= {name: value for name, value in _scalars_among(outputs).items() if name not in result}
         return result
@@ -62,10 +92,10 @@ def _scalars_among(outputs: Any) -> Result:
     }
 
 
-def function_step(function: object, name: str, trainer: object) -> StepFunction:
+def function_step(function: object, name: str, run: RunContext) -> StepFunction:
     if not callable(function) or not takes_positional(function, 2):
         raise SettingError(f"{name} must be a function of (batch, trainer).")
-    return lambda batch: results.from_step(function(batch, trainer), name)
+    return lambda batch: results.from_step(function(batch, run.trainer()), name)
 
 
 def for_each_optimizer(step: StepFunction, count: int, context: StepContext, adapter: ModelAdapter) -> StepFunction:

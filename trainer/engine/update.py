@@ -1,270 +1,313 @@
-"""One update: the steps on a window of batches with their events, tried again if memory runs out."""
+"""One update: the steps on a window of batches with their events, run again in pieces if memory runs out."""
 
-import copy
-from typing import Any
+import abc
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import nn
 
 from trainer.core import batches, rng
-from trainer.core.buffers import BufferSnapshot
-from trainer.core.state import Progress, RunState, StepContext
+from trainer.core.isolation import Undo, isolated
+from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
-from trainer.data.window import Weigher, Window
-from trainer.engine.attempt import Attempt, Piece, UpdateResult
-from trainer.engine.oom import MASTER_WEIGHTS_ADVICE, OomPolicy, is_out_of_memory, release_memory
-from trainer.engine.protocols import Overrides
-from trainer.engine.update_style import UpdateStyle
-from trainer.hooks.dispatcher import Dispatcher
-from trainer.optim.optimization import Optimization
-from trainer.parallel.processes import Processes
-from trainer.parallel.reducers import Reducer
+from trainer.data.window import Window
+from trainer.engine import results
+from trainer.engine.cutting import MASTER_WEIGHTS_ADVICE, is_out_of_memory, refusal_to_cut, release_memory
+from trainer.optim.guard import UpdateStatus
 from trainer.scoring.averages import Term
-from trainer.scoring.metric_set import MetricSet
 
-_NOT_OVER = UpdateResult(applied=False, skipped=False, split=False, terms=[])
+if TYPE_CHECKING:
+    from trainer.engine.engine import Engine
+
+_WHOLE_BATCH = Batch(None)  # what a loop that was written from scratch is taken to train on
 
 
-class Updater:
-    """Walks a window. An attempt that fails leaves the counters, gradients and buffers as it found them."""
+@dataclass(slots=True)
+class UpdateResult:
+    """What came of an update. With several optimizers it can be applied and skipped at once."""
 
-    def __init__(
-        self,
-        style: UpdateStyle,
-        oom: OomPolicy,
-        weigher: Weigher,
-        modules: list[nn.Module],
-        optimization: Optimization,
-        reducer: Reducer,
-        processes: Processes,
-        metrics: MetricSet,
-        overrides: Overrides,
-        hooks: Dispatcher,
-        state: RunState,
-        context: StepContext,
-    ) -> None:
-        self.style = style
-        self.buffers = BufferSnapshot(modules)
-        self._oom = oom
-        self._weigher = weigher
-        self._modules = modules
-        self._optimization = optimization
-        self._reducer = reducer
-        self._processes = processes
-        self._metrics = metrics
-        self._overrides = overrides
-        self._hooks = hooks
-        self._state = state
-        self._context = context
-        self._current: tuple[Attempt, rng.RngSnapshot | None] | None = None  # with where the generators stood
-        has_synced_norms = any(isinstance(each, nn.SyncBatchNorm) for each in modules[0].modules())
-        self._has_dropout_of_cudnn = rng.has_dropout_of_cudnn(modules, optimization.device)
-        self._steps_communicate = style.is_manual or has_synced_norms
+    first_step: int
+    applied: bool
+    skipped: bool
+    split: bool
+    terms: list[Term]  # its steps' scalars, for the means
+    is_discarded: bool  # for a NaN, a spike or lack of memory: it must leave no trace in buffers or means
+    is_dropped: bool  # for lack of memory
 
-    @property
-    def may_edit_batches(self) -> bool:
-        return self._hooks.may_edit_batches
 
-    @property
-    def pending_terms(self) -> list[Term]:
-        """Of the steps that have run in an update that is not over."""
-        return self._current[0].terms if self._current else []
+class Update(abc.ABC):
+    """An update in progress: `with update:`, `add` each of the window's batches. The optimizers step with the last.
 
-    def run(self, window: Window) -> UpdateResult:
-        """Train on the window. The caller counts its last step, and announces that step's end.
+    An error abandons it, and leaves the counters, gradients and buffers as it found them. A subclass says who calls
+    backward and steps the optimizers: the trainer, or the model.
+    """
 
-        For a window that `is_open`, the next call goes on with the same update.
-        """
-        start = self._state.progress
-        attempt, generators = self._current = self._current or self._begin()
-        self.style.begin(attempt)
-        try:
-            self._try_until_it_fits(window, attempt, start, generators)
-            if window.is_open:
-                return _NOT_OVER
-            result = self.style.result()
-        except BaseException:  # the caller may catch it and call `fit` again, which takes this window again
-            self._state.enter_step(start, 0)
+    result: UpdateResult  # once the block has ended
+
+    def __init__(self, engine: "Engine", window: Window) -> None:
+        self.window = window
+        self.start = engine.run.state.progress
+        self.awaits_batches = False  # the window will grow, so its last batch is not the update's last
+        self.has_begun = False
+        self._engine = engine
+        self._run = engine.run
+        self._optimization = engine.optimization
+        self._generators: rng.TorchGenerators | None = None  # as they stood before the first step
+        self._batches: list[Batch] = []  # as the hooks have left them
+        self._versions: list[list[int]] = []  # of their tensors
+        self._weight_gained = 0.0  # through hooks, and not yet in the window's total
+        self._tokens_gained = 0
+        self._piece_size = engine.cutter.piece_size
+        self._piece = _WHOLE_BATCH  # what the current step runs on
+        self._is_last_piece = False
+        self._statuses: list[UpdateStatus] = []  # of the optimizers so far
+        self._is_dropped = False  # for lack of memory
+        self._forget_steps()
+
+    def _forget_steps(self) -> None:
+        """These are gathered again when the update is redone."""
+        self.terms: list[Term] = []
+        self._steps_run = 0
+        self._was_split = False
+        self._losses: dict[int, list[torch.Tensor]] = {}  # by optimizer
+        self._weight_run = 0.0
+        self._weight_without_loss: dict[int, float] = {}  # by optimizer
+
+    def __enter__(self) -> Self:
+        engine, device = self._engine, self._run.device
+        self._run.step.update = self
+        if not self.has_begun:
+            self.has_begun = True
+            engine.reducer.prepare()
+            engine.buffers.take()
+            self._generators = rng.TorchGenerators(device)
+            if engine.has_dropout_of_cudnn:  # so that its masks follow from the generator, which a checkpoint holds
+                self._generators.restore()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._run.step.update = None
+        if error is not None:  # the caller may catch it and call `fit` again, which takes this window again
+            self._run.state.enter_step(self.start, 0)
             self.abandon()
-            raise
-        finally:
-            self.style.end()
-        self._current = None
-        if result.is_spoilt:
-            self.buffers.restore()
-        return result
+            self._engine.hooks.tell("update_failed", self.window, error)
+        elif not self.awaits_batches:
+            self.result = self._sum_up()
+            if self.result.is_discarded:
+                self._engine.buffers.restore()
 
-    def _begin(self) -> tuple[Attempt, rng.RngSnapshot | None]:
-        self._reducer.prepare()
-        self.buffers.take()
-        if self._has_dropout_of_cudnn:  # so that its masks follow from the generator, which a checkpoint holds
-            rng.RngSnapshot(self._optimization.device).restore()
-        may_redo = self.style.can_redo and self._oom.splits
-        return Attempt(self.buffers), rng.RngSnapshot(self._optimization.device) if may_redo else None
+    def add(self, batch: Batch) -> None:
+        """Train on the batch. The caller counts the update's last step, and fires `after_step` for that one."""
+        step, hooks, place = self._run.step, self._engine.hooks, len(self._batches)
+        self._run.state.enter_step(self.start, place)
+        step.batch = batch.raw
+        step.result = {}
+        step.is_padding = batch.is_padding
+        hooks.fire("before_step")
+        if self.window.may_be_edited:
+            batch = self._weigh_again(batch, place)
+        self._batches.append(batch)
+        self._versions.append(batches.versions(batch.raw))
 
-    def extend(self, window: Window, more: Window) -> None:
-        """Add batches to an open window."""
-        window.batches += more.batches
-        window.hints += more.hints
-        window.weights += more.weights
-        window.steps += more.steps
-        window.samples += more.samples
-        window.tokens += more.tokens
-        window.total_tokens += more.total_tokens
-        window.padding_batch = more.padding_batch if window.padding_batch is None else window.padding_batch
-        self._change_total(window, more.total_weight)
+        while not self._try_steps():
+            # Out here, because the error's traceback holds the failed step's tensors.
+            step.release()
+            self._forget_steps()
+            self.abandon()
+            release_memory()
+
+        if place < self.window.steps - 1 or self.awaits_batches:
+            self._run.state.count_step()
+            hooks.fire("after_step")
 
     def abandon(self) -> None:
-        """Undo the update that is not over."""
-        if self._current is not None:
-            generators, self._current = self._current[1], None
-            self._undo(generators)
-
-    def _try_until_it_fits(
-        self, window: Window, attempt: Attempt, start: Progress, generators: rng.RngSnapshot | None
-    ) -> None:
-        size = first_size = self._oom.piece_size.remembered
-        while True:
-            try:
-                self._try(window, attempt, start, size)
-                break
-            except UncuttableError as error:
-                raise self._oom.refusal_to_cut(error, self._state.steps_done) from error
-            except Exception as error:
-                if not self._oom.handles(error):
-                    if is_out_of_memory(error) and self._optimization.has_master_weights:
-                        error.add_note(MASTER_WEIGHTS_ADVICE)
-                    raise
-                size = self._after_oom(error, window, attempt, size)
-            # Out here, because the traceback holds the failed step's tensors.
-            self._context.release()
-            attempt.restart()
-            self._undo(generators)
-            release_memory()
-        if size is not None and size != first_size and not attempt.is_dropped:
-            self._oom.piece_size.fitted(size, start.steps_done)
-
-    def _after_oom(self, error: Exception, window: Window, attempt: Attempt, size: int | None) -> int | None:
-        has_stepped = self.style.has_stepped(attempt)
-        return self._oom.next_size(
-            error,
-            window,
-            attempt,
-            size,
-            step=self._state.steps_done,
-            has_stepped=has_stepped or attempt.is_stepping,
-            has_communicated=self._processes.is_distributed and (self._reducer.in_flight or self._steps_communicate),
-            can_redo=self.style.can_redo,
-            has_master_weights=self._optimization.has_master_weights,
-        )
-
-    def _undo(self, generators: rng.RngSnapshot | None) -> None:
+        """Undo the steps so far."""
         self._optimization.zero_all()
-        self.buffers.restore()
-        if generators is not None:
-            generators.restore()
+        self._engine.buffers.restore()
+        if self._generators is not None:
+            self._generators.restore()
 
-    def _try(self, window: Window, attempt: Attempt, start: Progress, size: int | None) -> None:
-        """A step's events fire once, however often it is tried."""
-        for step in range(attempt.steps_run, window.steps):
-            self._state.enter_step(start, step)
-            self._context.is_padding = step >= len(window.batches)
-            if step >= attempt.steps_announced:
-                attempt.steps_announced = step + 1
-                self._announce(window, step, attempt)
-            if not attempt.is_dropped:
-                self._train_step(window, step, attempt, size)
-            attempt.steps_run = step + 1
-            if attempt.steps_ended <= step and (step < window.steps - 1 or window.is_open):
-                attempt.steps_ended = step + 1
-                self._state.count_step()
-                self._hooks.fire("after_step")
-        if not window.is_open:
-            self.style.finish()
+    # Each batch's share
 
-    def _announce(self, window: Window, step: int, attempt: Attempt) -> None:
-        """Fire `before_step`, whose listeners may replace the batch or change it."""
-        context = self._context
-        context.batch = copy.deepcopy(window.padding_batch) if context.is_padding else window.batches[step]
-        context.result = {}
-        self._hooks.fire("before_step")
-        if context.is_padding:
-            attempt.padding_batch = context.batch
-        else:
-            window.batches[step] = context.batch
-            attempt.batch_versions.append(batches.versions(context.batch))
-            if window.may_be_edited:
-                weight = self._weigher.weigh_again(context.batch, window.hints[step], window.weights[step])
-                attempt.weight_gained += weight - window.weights[step]
-                window.weights[step] = weight
-                if window.tokens[step]:
-                    attempt.tokens_gained += self._weigher.tokens_gained(context.batch, window.tokens[step])
-        if window.may_be_edited and step == window.steps - 1:
-            self._settle_total(window, attempt)
+    def extend(self, more: Window) -> None:
+        """Add these batches to the window."""
+        window = self.window
+        window.source = more.source
+        window.batches += more.batches
+        window.steps += more.steps
+        window.samples += more.samples
+        window.total_tokens += more.total_tokens
+        window.lent = window.lent if more.lent is None else more.lent
+        self._change_total(more.total_weight)
 
-    def _settle_total(self, window: Window, attempt: Attempt) -> None:
-        """All batches are now as they will be trained on."""
-        gained, tokens = self._processes.sum([attempt.weight_gained, attempt.tokens_gained])
-        attempt.weight_gained = 0.0
-        attempt.tokens_gained = 0
-        window.total_tokens += int(tokens)
-        if gained:
-            self._change_total(window, gained)
+    def _weigh_again(self, before: Batch, place: int) -> Batch:
+        """Listeners of `before_step` may have replaced the batch, or changed it."""
+        window, batch = self.window, self._engine.windows.edited(before, self._run.step.batch)
+        self._weight_gained += batch.weight - before.weight
+        self._tokens_gained += batch.tokens - before.tokens
+        if place < len(window.batches):
+            window.batches[place] = batch
+        if place == window.steps - 1:
+            weight, tokens = self._run.processes.sum([self._weight_gained, self._tokens_gained])
+            self._weight_gained = self._tokens_gained = 0
+            window.total_tokens += int(tokens)
+            if weight:
+                self._change_total(weight)
+        return batch
 
-    def _change_total(self, window: Window, gained: float) -> None:
+    def _change_total(self, gained: float) -> None:
         """The steps so far had their shares of the earlier total."""
-        before = window.total_weight
+        window, before = self.window, self.window.total_weight
         window.total_weight += gained
-        if window.steps > 1 and window.total_weight and not self._metrics.loss_is_summed:
+        if window.steps > 1 and window.total_weight and not self._engine.metrics.loss_is_summed:
             self._optimization.scale_gradients((before or 1.0) / window.total_weight)
 
-    def _train_step(self, window: Window, step: int, attempt: Attempt, size: int | None) -> None:
-        is_last = step == window.steps - 1 and not window.is_open
-        weight = 0.0 if self._context.is_padding else window.weights[step]
-        if not weight and self._processes.is_distributed:
+    def _factor(self) -> float:
+        """What the current loss is multiplied by, for its share of the update."""
+        weight, processes = self._piece.weight, self._run.processes.world_size  # their gradients are averaged
+        if self._engine.metrics.loss_is_summed:
+            return float(processes if weight else 0)
+        return weight * processes / (self.window.total_weight or 1.0)
+
+    # The steps
+
+    def _try_steps(self) -> bool:
+        """Run those that are still to do, without their events. Returns False if the update is to be redone."""
+        step, last = self._run.step, None if self.awaits_batches else self.window.steps - 1
+        try:
+            for place in range(self._steps_run, len(self._batches)):
+                self._run.state.enter_step(self.start, place)
+                step.is_padding = self._batches[place].is_padding
+                if not self._is_dropped:
+                    self._train_batch(self._batches[place], is_last=place == last)
+                self._steps_run += 1
+            if self._steps_run - 1 == last:
+                self._finish()
+                if self._piece_size != self._engine.cutter.piece_size and self._piece_size and not self._is_dropped:
+                    self._engine.cutter.note_fit(self._piece_size, self.start.steps_done)
+        except UncuttableError as error:
+            raise refusal_to_cut(error, self._run.state.steps_done) from error
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._make_room(error)
+            return False
+        return True
+
+    def _train_batch(self, batch: Batch, is_last: bool) -> None:
+        window = self.window
+        if not batch.weight and self._run.processes.is_distributed:
             if not window.total_weight:
                 return  # as does every other process
-            if self._context.is_padding or window.padding_batch is not None:
-                self._pad(window, attempt, is_last)
+            if batch.is_padding or window.lent is not None:
+                self._run.step.is_padding = True
+                with isolated(Undo.RNG | Undo.BUFFERS, self._engine.modules, self._run.device):
+                    self._train_piece(batch if batch.is_padding else window.padding(), is_last)
                 return
-        processes = self._processes.world_size  # their gradients are averaged
-        if self._metrics.loss_is_summed:
-            factor = float(processes if weight else 0)
+        if self._piece_size is not None and len(pieces := self._engine.cutter.cut(batch, self._piece_size)) > 1:
+            self._train_pieces(batch, pieces, is_last)
         else:
-            factor = weight * processes / (window.total_weight or 1.0)
-        whole = Piece(window.batches[step], weight, factor, is_last)
-        if size is not None and len(pieces := self._weigher.split(whole.raw, window.hints[step], size)) > 1:
-            self._train_in_pieces(whole, pieces, attempt)
-        else:
-            self._train_piece(whole, attempt)
+            self._train_piece(batch, is_last)
 
-    def _pad(self, window: Window, attempt: Attempt, is_last: bool) -> None:
-        """Run a borrowed batch at weight 0, to take part in the step's collectives. It leaves no trace."""
-        context = self._context
-        was_announced = context.is_padding  # if not, it stands in for a batch of our own that has no weight
-        batch = attempt.padding_batch if was_announced else copy.deepcopy(window.padding_batch)
-        buffers = BufferSnapshot(self._modules)
-        buffers.take()
-        context.is_padding = True
-        with rng.isolated(device=self._optimization.device):
-            self._train_piece(Piece(batch, 0.0, 0.0, is_last, is_padding=True), attempt)
-        buffers.restore()
-
-    def _train_in_pieces(self, whole: Piece, pieces: list[tuple[Any, int | None]], attempt: Attempt) -> None:
-        attempt.was_split = True
-        weights = [self._weigher.weigh(raw, hint) for raw, hint in pieces]
+    def _train_pieces(self, whole: Batch, pieces: list[Batch], is_last: bool) -> None:
+        """The step's result is the last piece's, with the loss of the whole batch."""
+        self._was_split = True
+        weights = [self._engine.windows.weigh(piece) for piece in pieces]
         whole_loss: torch.Tensor | float = 0.0
-        for place, (raw, _) in enumerate(pieces):
-            share = weights[place] / (sum(weights) or 1)
-            of_loss = float(share > 0) if self._metrics.loss_is_summed else share
-            is_last = whole.is_last and place == len(pieces) - 1
-            self._train_piece(Piece(raw, whole.weight * share, whole.factor * of_loss, is_last), attempt)
-            if share and isinstance(loss := self._context.result.get("loss"), torch.Tensor):
-                whole_loss += loss.detach() * of_loss
-                self._context.result["loss"] = whole_loss
+        for piece, weight in zip(pieces, weights, strict=True):
+            share = weight / (sum(weights) or 1)
+            piece.weight = whole.weight * share
+            self._train_piece(piece, is_last and piece is pieces[-1])
+            if share and isinstance(loss := self._run.step.result.get("loss"), torch.Tensor):
+                whole_loss += loss.detach() * (1.0 if self._engine.metrics.loss_is_summed else share)
+                self._run.step.result["loss"] = whole_loss
 
-    def _train_piece(self, piece: Piece, attempt: Attempt) -> None:
-        self._context.batch = batch = self._overrides.prepare_input_batch(batches.own_copy(piece.raw))
-        self.style.train(piece, batch)
+    def _train_piece(self, piece: Batch, is_last: bool) -> None:
+        step = self._run.step
+        self._piece = piece
+        self._is_last_piece = is_last
+        self._weight_run += piece.weight
+        step.batch = prepared = self._run.trainer().prepare_input_batch(batches.own_copy(piece.raw))
+        self._train(prepared)
         if piece.weight:
-            attempt.terms += self._metrics.terms(self._context.result, batch, piece.weight, required=False)
+            self.terms += self._engine.metrics.terms(step.result, prepared, piece.weight, required=False)
+
+    def _announce_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss as the hooks leave it."""
+        step = self._run.step
+        loss = step.result["loss"] = results.scalar_loss(loss)
+        return results.scalar_loss(step.result["loss"]) if self._engine.hooks.fire("after_loss") else loss
+
+    def _announce_gradients(self, index: int) -> None:
+        """Let hooks and the model see an optimizer's complete, unscaled gradients."""
+        if self._optimization.gradients(index):
+            self._engine.hooks.fire("before_update")
+            self._engine.adapter.before_clipping()
+
+    # Running out of memory
+
+    def _make_room(self, error: Exception) -> None:
+        """Halve the pieces, or drop the update, as `on_oom` says. Raises if it cannot be redone."""
+        engine, on_oom = self._engine, self._run.config.on_oom
+        of_weights = [MASTER_WEIGHTS_ADVICE] if self._optimization.has_master_weights else []
+        if on_oom == "raise":
+            for note in of_weights:
+                error.add_note(note)
+            raise error
+        largest = max((each.size() for each in self.window.batches), default=1)
+        size = min(self._piece_size or largest, largest)
+        is_exchanging = engine.reducer.in_flight or engine.has_synced_norms or engine.step.is_manual
+        advice = 'Lower batch_size, or set on_oom="skip" to drop such batches.'
+        if self._has_stepped():
+            reason = "the optimizer was already at work"
+            advice = "The model and its optimizer state need less memory."
+        elif self._run.processes.is_distributed and is_exchanging:
+            reason = "the processes were already exchanging gradients"
+            advice = "Lower batch_size."
+        elif on_oom == "skip" and not self._is_dropped:
+            self._is_dropped = True
+            return
+        elif not self._can_redo():
+            reason = "the step has several optimizers, or runs an optimizer itself"
+        elif [batches.versions(each.raw) for each in self._batches] != self._versions:
+            reason = "the step has changed its batch in place"
+        elif size <= 1:
+            reason = "even a single sample, or a single row of packed ones, does not fit"
+        else:
+            self._piece_size = -(-size // 2)
+            return
+        cause = str(error).partition("\n")[0]
+        raise torch.OutOfMemoryError(
+            f"Out of memory at step {self._run.state.steps_done}, and the update cannot be redone in pieces: {reason}. "
+            f"{' '.join([advice, *of_weights])} ({cause:.300})"
+        ) from error
+
+    def _has_stepped(self) -> bool:
+        """Whether it is too late to drop the update."""
+        return False
+
+    def _can_redo(self) -> bool:
+        """Whether `abandon` undoes all that the steps have done."""
+        return False
+
+    def apply_on_demand(self, index: int) -> None:
+        """In an inner loop that the user has written from scratch, each `optimization_step` is an update."""
+        raise TypeError("The model's optimize steps the optimizers itself, so optimization_step must not be called.")
+
+    # What differs between the two kinds
+
+    @abc.abstractmethod
+    def _train(self, prepared: Any) -> None:
+        """Call `training_step` on the current piece, and leave its result in the step's context."""
+
+    @abc.abstractmethod
+    def backward(self, loss: torch.Tensor) -> None:
+        """Propagate the loss with its share of the update."""
+
+    @abc.abstractmethod
+    def _finish(self) -> None:
+        """End the last step."""
+
+    @abc.abstractmethod
+    def _sum_up(self) -> UpdateResult:
+        """Tell what came of the update, and adjust the loss scale."""

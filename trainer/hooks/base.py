@@ -1,11 +1,14 @@
 """The base classes of hooks, and the names of their events."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from trainer.errors import SettingError, unknown
+
+if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
 
 EVENTS = (
     "before_fit",
@@ -57,10 +60,10 @@ class BaseHook:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back the `state` that `state_dict` gave."""
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "BaseTrainer") -> None:
         """A built-in hook is given to a new trainer. What it had is replaced and not cleared: a copy may keep it."""
 
-    def ends_run(self, trainer: Any) -> bool:
+    def ends_run(self, trainer: "BaseTrainer") -> bool:
         """Asked before each epoch and between updates. Unlike `request_stop`, it holds after continuing."""
         return False
 
@@ -68,49 +71,49 @@ class BaseHook:
         """Parameters, by name, to use in place of the model's for evaluation, the best model and export."""
         return None
 
-    def before_fit(self, trainer: Any) -> None:
+    def before_fit(self, trainer: "BaseTrainer") -> None:
         """Training starts or continues."""
 
-    def before_epoch(self, trainer: Any) -> None:
+    def before_epoch(self, trainer: "BaseTrainer") -> None:
         """An epoch starts or continues."""
 
-    def before_step(self, trainer: Any) -> None:
+    def before_step(self, trainer: "BaseTrainer") -> None:
         """`trainer.batch` is the raw batch. In evaluation too."""
 
-    def after_loss(self, trainer: Any) -> None:
+    def after_loss(self, trainer: "BaseTrainer") -> None:
         """`trainer.result["loss"]` may be replaced. In evaluation too."""
 
-    def after_backward(self, trainer: Any) -> None:
+    def after_backward(self, trainer: "BaseTrainer") -> None:
         """The gradients may be partial and scaled."""
 
-    def before_update(self, trainer: Any) -> None:
+    def before_update(self, trainer: "BaseTrainer") -> None:
         """The gradients of `trainer.optimizer_idx` are complete, unscaled and not yet clipped."""
 
-    def after_update(self, trainer: Any) -> None:
+    def after_update(self, trainer: "BaseTrainer") -> None:
         """An update was applied."""
 
-    def after_step(self, trainer: Any) -> None:
+    def after_step(self, trainer: "BaseTrainer") -> None:
         """A batch is done, and so is any update that it completes. In evaluation too."""
 
-    def before_valid(self, trainer: Any) -> None:
+    def before_valid(self, trainer: "BaseTrainer") -> None:
         """An evaluation starts."""
 
-    def after_valid(self, trainer: Any) -> None:
+    def after_valid(self, trainer: "BaseTrainer") -> None:
         """`trainer.result` holds the evaluation's means."""
 
-    def after_epoch(self, trainer: Any) -> None:
+    def after_epoch(self, trainer: "BaseTrainer") -> None:
         """The epoch is in `trainer.history`."""
 
-    def after_save(self, trainer: Any) -> None:
+    def after_save(self, trainer: "BaseTrainer") -> None:
         """`trainer.last_checkpoint` is complete."""
 
-    def after_fit(self, trainer: Any) -> None:
+    def after_fit(self, trainer: "BaseTrainer") -> None:
         """The run has finished, or stopped on request."""
 
-    def after_cancel(self, trainer: Any) -> None:
+    def after_cancel(self, trainer: "BaseTrainer") -> None:
         """A signal has stopped the run."""
 
-    def after_error(self, trainer: Any) -> None:
+    def after_error(self, trainer: "BaseTrainer") -> None:
         """An error is on its way to the caller."""
 
 

@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from trainer.context import RunContext
 from trainer.core import placement
 from trainer.core.parts import Stateful
 from trainer.core.rng import CPU
 from trainer.errors import SettingError, unknown
 from trainer.hooks.base import CALLBACKS, EVENTS, BaseHook, MainProcessHook, check_callback
+from trainer.hooks.loop import LOOP_EVENTS, UPDATE_EVENTS, LoopHook
 from trainer.hooks.progress import ProgressBarHook
 
 log = logging.getLogger("trainer")
@@ -45,10 +47,13 @@ def _own(hook: BaseHook, name: str) -> Any:
 class Dispatcher(Stateful):
     """The listeners of each event, in the order of `ord`, and the state of the hooks among them."""
 
-    def __init__(self, trainer: object, is_main: bool = True, device: torch.device = CPU) -> None:
-        self._device = device
-        self._trainer = trainer
-        self._is_main = is_main
+    def __init__(self, run: RunContext) -> None:
+        self._device = run.device
+        self._trainer = run.trainer
+        self._is_main = run.processes.is_main
+        self._loop_hooks: dict[str, list[tuple[Callable[..., None], weakref.ref[LoopHook]]]] = {
+            event: [] for event in LOOP_EVENTS
+        }
         self.hooks: list[BaseHook] = []
         self._active: dict[str, BaseHook] = {}  # by the name under which their state is saved
         self._listeners: dict[str, list[Listener]] = {}
@@ -59,8 +64,24 @@ class Dispatcher(Stateful):
         self.is_consistent = True  # until an error keeps an event from a hook with state
         self.may_edit_batches = False  # user code listens to `before_step`
         self.may_end_on_one_process = False
-        self._enders: list[BaseHook] = []
-        self.per_rank = _PerRankHooks(self)
+        self.enders: list[BaseHook] = []
+
+    @property
+    def per_rank(self) -> Stateful:
+        return _PerRankHooks(self)
+
+    def attach(self, hook: LoopHook, first: bool = False) -> None:
+        """Its owner must keep it alive: most of them refer to this object."""
+        for event in LOOP_EVENTS:
+            if (method := getattr(type(hook), event)) is not getattr(LoopHook, event):
+                others = self._loop_hooks[event]
+                others.insert(0 if first else len(others), (method, weakref.ref(hook)))
+
+    def tell(self, event: str, *arguments: object) -> None:
+        """Send one of the events of `LoopHook`."""
+        for method, reference in self._loop_hooks[event]:
+            if (hook := reference()) is not None and not (hook.is_idle and event in UPDATE_EVENTS):
+                method(hook, *arguments)
 
     def listen(self, name: str, listener: Listener) -> None:
         listener.in_evaluation = listener.in_evaluation and name not in CALLBACKS
@@ -87,14 +108,14 @@ class Dispatcher(Stateful):
             if (holder := _HOLDERS.get(id(hook), self)) is not self:
                 holder._go_on_with_copy_of(hook)
             _HOLDERS[id(hook)] = self
-            hook._start_afresh(self._trainer)
+            hook._start_afresh(self._trainer())
         self.hooks.append(hook)
         self.may_end_on_one_process |= bool(_own(hook, "ends_run")) and not hook.same_on_all_processes
         if (main_only := isinstance(hook, MainProcessHook)) and not self._is_main:
             return
         alike = sum(type(each).__name__ == label for each in self.hooks)
         self._active[label if alike == 1 else f"{label}#{alike}"] = hook
-        self._enders += [hook] if _own(hook, "ends_run") else []
+        self.enders += [hook] if _own(hook, "ends_run") else []
         for name in (*EVENTS, *CALLBACKS):
             if method := _own(hook, name):
                 has_state, only_reads = bool(_own(hook, "state_dict")), type(hook) is ProgressBarHook
@@ -105,7 +126,7 @@ class Dispatcher(Stateful):
         twin = copy.copy(hook)
         _HOLDERS[id(twin)] = self
         self.hooks[:] = [twin if each is hook else each for each in self.hooks]
-        self._enders = [twin if each is hook else each for each in self._enders]
+        self.enders = [twin if each is hook else each for each in self.enders]
         self._active = {name: twin if each is hook else each for name, each in self._active.items()}
         for listener in (each for own in self._listeners.values() for each in own):
             if isinstance(listener.call, types.MethodType) and listener.call.__self__ is hook:
@@ -136,7 +157,7 @@ class Dispatcher(Stateful):
                 del self._listeners[event]
 
     def listens(self, *events: str) -> bool:
-        return any(event in self._listeners for event in events)
+        return not self._listeners.keys().isdisjoint(events)
 
     def may_act_on(self, *events: str) -> bool:
         """Whether anyone listens who may do more than read."""
@@ -168,7 +189,7 @@ class Dispatcher(Stateful):
         try:
             for listener in waiting:
                 self.is_on_main_only = alone or listener.main_only
-                listener.call(self._trainer)
+                listener.call(self._trainer())
         except BaseException:
             self.is_consistent &= not any(each.has_state for each in waiting)
             raise
@@ -186,8 +207,8 @@ class Dispatcher(Stateful):
             self.is_on_main_only = alone
 
     def ends_run(self) -> bool:
-        ready = (hook for hook in self._enders if not (self._awaits_fit and _own(hook, "before_fit")))
-        answers = [hook.ends_run(self._trainer) for hook in ready]  # ask them all
+        ready = (hook for hook in self.enders if not (self._awaits_fit and _own(hook, "before_fit")))
+        answers = [hook.ends_run(self._trainer()) for hook in ready]  # ask them all
         return any(answers)
 
     def averaged_weights(self) -> Mapping[str, torch.Tensor] | None:

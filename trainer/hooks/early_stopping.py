@@ -2,11 +2,14 @@
 
 import logging
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.core.duration import parse_duration
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
+
+if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
 
 log = logging.getLogger("trainer")
 
@@ -33,27 +36,29 @@ class EarlyStoppingHook(BaseHook):
         self.min_delta = min_delta
         self._start_afresh(None)
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "BaseTrainer | None") -> None:
         self._best: float | None = None
         self._without_gain = 0
         self._evaluations_seen = 0
         self._limits_at_stop: list[float] | None = None
 
-    def after_epoch(self, trainer: Any) -> None:
+    def after_epoch(self, trainer: "BaseTrainer") -> None:
         self.ends_run(trainer)
 
-    def ends_run(self, trainer: Any) -> bool:
+    def ends_run(self, trainer: "BaseTrainer") -> bool:
         state, limits = trainer.state, [trainer.config.epochs, trainer.config.max_updates or math.inf]
         limits += [float(parse_duration(trainer.config.train_for).amount)] if trainer.config.train_for else []
         if state.evaluations_done != self._evaluations_seen and state.target_value is not None:
             self._evaluations_seen = state.evaluations_done
-            gained = trainer._run_target.improves(state.target_value, self._best, self.min_delta)
+            gained = trainer._parts.target.improves(state.target_value, self._best, self.min_delta)
             self._best, self._without_gain = (state.target_value, 0) if gained else (self._best, self._without_gain + 1)
         if self._without_gain < self.patience:
             self._limits_at_stop = None
         elif self._limits_at_stop is None:
             self._limits_at_stop = limits
-            log.info("Stopping early: no gain in %s for %d evaluations.", trainer._run_target.name, self._without_gain)
+            log.info(
+                "Stopping early: no gain in %s for %d evaluations.", trainer._parts.target.name, self._without_gain
+            )
         elif any(now > before for now, before in zip(limits, self._limits_at_stop, strict=False)):
             self._without_gain, self._limits_at_stop = 0, None
         return self._limits_at_stop is not None

@@ -1,7 +1,7 @@
 """An exponential moving average of the weights."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -11,6 +11,9 @@ from trainer.core.buffers import saved_buffers
 from trainer.core.weights import laid_out_like, local_part, plain_parameters, plain_tensors
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
+
+if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
 
 
 class EMAHook(BaseHook):
@@ -38,7 +41,7 @@ class EMAHook(BaseHook):
             vars(self)["before_epoch"] = self._buffers_of
         self._take({})
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "BaseTrainer") -> None:
         averages = self._averages if self._model is None else {}  # those that the script has loaded into a new hook
         self._model = trainer.model
         self._take(averages)
@@ -60,7 +63,7 @@ class EMAHook(BaseHook):
             self._averages, self._tracked = (_renamed(each, renamed) for each in (self._averages, self._tracked))
             self._waiting = self._waiting and _renamed(self._waiting, renamed)
 
-    def before_update(self, trainer: Any) -> None:
+    def before_update(self, trainer: "BaseTrainer") -> None:
         # The model may have got other parameters by the next epoch, or along with a new group in an optimizer.
         moment = (trainer.state.epoch, *(len(each.param_groups) for each in trainer.optimizer))
         if self._waiting is None or moment != self._bound_at:
@@ -77,7 +80,7 @@ class EMAHook(BaseHook):
             # In half precision, steps this small would be rounded away.
             self._averages[name] = start.to(torch.promote_types(start.dtype, torch.float32), copy=True)
 
-    def _buffers_of(self, trainer: Any) -> dict[str, torch.Tensor]:
+    def _buffers_of(self, trainer: "BaseTrainer") -> dict[str, torch.Tensor]:
         """Looked up each time, since a module may replace one. A new one starts its average."""
         named = {name.partition(":")[2]: each for name, each in saved_buffers([trainer.model]).items()}
         floating = {name: each for name, each in named.items() if each.is_floating_point()}
@@ -88,7 +91,7 @@ class EMAHook(BaseHook):
                 self._averages[name] = start.to(each.device, torch.promote_types(each.dtype, torch.float32), copy=True)
         return floating
 
-    def after_update(self, trainer: Any) -> None:
+    def after_update(self, trainer: "BaseTrainer") -> None:
         count = trainer.state.updates_done
         share = 1 - (min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay)
         if self._tracked:

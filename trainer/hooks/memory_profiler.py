@@ -5,7 +5,7 @@ import itertools
 import logging
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,6 +13,9 @@ from trainer.core import storage, torch_internals
 from trainer.core.state import crossed
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
+
+if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
 
 log = logging.getLogger("trainer")
 
@@ -48,19 +51,19 @@ class MemoryProfilerHook(BaseHook):
         self.freq, self.window, self.min_growth_mb, self.snapshots = freq, window, min_growth_mb, snapshots
         self._start_afresh(None)
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "BaseTrainer | None") -> None:
         self.records: list[dict[str, float]] = []
         self._step_seen = 0
         self._warned: set[str] = set()
         self._is_tracing = False
 
-    def before_epoch(self, trainer: Any) -> None:
+    def before_epoch(self, trainer: "BaseTrainer") -> None:
         self._step_seen = trainer.total_steps_done
         if self.snapshots and trainer.device.type == "cuda" and not self._is_tracing:
             torch_internals.record_allocations(_ALLOCATOR_EVENTS_KEPT)
             self._is_tracing = True
 
-    def after_step(self, trainer: Any) -> None:
+    def after_step(self, trainer: "BaseTrainer") -> None:
         if not trainer.training:
             return
         before, self._step_seen = self._step_seen, trainer.total_steps_done
@@ -73,7 +76,7 @@ class MemoryProfilerHook(BaseHook):
         if len(self.records) >= self.window:
             self._look_for_growth(trainer)
 
-    def _look_for_growth(self, trainer: Any) -> None:
+    def _look_for_growth(self, trainer: "BaseTrainer") -> None:
         # A slow leak shows only over the whole run. An even sample of it keeps this check cheap.
         spans = (self.records[-self.window :], self.records[:: max(1, len(self.records) // (4 * self.window))])
         for name, span in itertools.product(_WATCHED, spans):
@@ -87,7 +90,7 @@ class MemoryProfilerHook(BaseHook):
                 )
                 self.dump_snapshot(trainer)
 
-    def dump_snapshot(self, trainer: Any) -> str | None:
+    def dump_snapshot(self, trainer: "BaseTrainer") -> str | None:
         """Write the CUDA allocator's snapshot to the `trainer`'s folder, and return its path if it is traced."""
         if not self._is_tracing:
             return None
@@ -101,7 +104,7 @@ class MemoryProfilerHook(BaseHook):
         log.info("Wrote the memory snapshot %s.", storage.without_credentials(path))
         return path
 
-    def _finish(self, trainer: Any) -> None:
+    def _finish(self, trainer: "BaseTrainer") -> None:
         if self._is_tracing:
             self.dump_snapshot(trainer)
             torch_internals.stop_recording_allocations()

@@ -1,10 +1,13 @@
 """The progress bar."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.core.bars import is_interactive, open_bar
 from trainer.errors import SettingError
 from trainer.hooks.base import MainProcessHook
+
+if TYPE_CHECKING:
+    from trainer.base import BaseTrainer
 
 
 class ProgressBarHook(MainProcessHook):
@@ -27,13 +30,13 @@ class ProgressBarHook(MainProcessHook):
         self._unit = ""  # of the limit that the bar follows
         self._shown: bool | None = None
 
-    def before_step(self, trainer: Any) -> None:
+    def before_step(self, trainer: "BaseTrainer") -> None:
         if self._shown is None and trainer.training:
             self._shown = is_interactive()
         if self._shown and trainer.training and (self._bar is None or trainer.state.batch_idx % self.freq == 0):
             self._show(trainer)
 
-    def _show(self, trainer: Any) -> None:
+    def _show(self, trainer: "BaseTrainer") -> None:
         state, limit = trainer.state, trainer.run_limit
         done, total, unit = limit or (state.batch_idx, trainer.steps_per_epoch, "steps")
         if self._bar is None or unit != self._unit:
@@ -49,7 +52,7 @@ class ProgressBarHook(MainProcessHook):
             self._bar.close()
         self._bar = None
 
-    def _close(self, trainer: Any) -> None:
+    def _close(self, trainer: "BaseTrainer") -> None:
         """Takes the `trainer`'s bar off the screen."""
         self._close_bar()
         self._shown = None

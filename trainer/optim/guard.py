@@ -19,7 +19,7 @@ MOST_IN_A_ROW = 20
 _STRETCH = 80  # updates, among which that many non-finite ones end the run too
 
 
-class Verdict(enum.Enum):
+class UpdateStatus(enum.Enum):
     """What becomes of one optimizer's gradients."""
 
     APPLIED = enum.auto()
@@ -44,8 +44,8 @@ class Fault(NamedTuple):
         return f"{'Skipped the update' if self.is_skipped else 'A spike'} {place}: {self.cause}."
 
 
-class Votes(NamedTuple):
-    """What one process adds to the message that settles the verdict."""
+class RankFlags(NamedTuple):
+    """What one process adds to the message that settles the status."""
 
     with_loss: float = 1.0  # the weight of the batches whose step gave this optimizer a loss
     without_loss: float = 0.0
@@ -60,10 +60,10 @@ class _Findings(NamedTuple):
     bad_loss: bool = False
     bad_buffer: bool = False
     bad_gradient: bool = False
-    news: float = math.nan
+    status_flag: float = math.nan
 
 
-_NO_VOTES = Votes()
+_USUAL_FLAGS = RankFlags()
 _ALL_FINITE = _Findings()
 
 
@@ -103,7 +103,7 @@ class Guard(Stateful):
         self.spikes = SpikeWatch(optimization.count)
         self.failures = RecentFailures(optimization.count)
         self.faults: list[Fault] = []  # the same on all processes. Whoever reports them clears the list.
-        # These ride on the same message as the verdict.
+        # These ride on the same message as the status.
         self.saw_bad_loss = False  # or a bad buffer
         self.anyone_split = False
         self.anyone_may_have_requests = True  # to stop or to save at the coming boundary
@@ -121,15 +121,15 @@ class Guard(Stateful):
         return max(self._in_a_row)
 
     @staticmethod
-    def news_of(scalars: list[torch.Tensor], votes: Votes, may_be_edited: bool) -> torch.Tensor:
-        """One number, whose mean over the processes spares a usual update the verdict's own message.
+    def status_flag(scalars: list[torch.Tensor], flags: RankFlags, may_be_edited: bool) -> torch.Tensor:
+        """One number, whose mean over the processes spares a usual update the status's own message.
 
         It is NaN if that message is needed, else positive if there may be requests, else 0. The `scalars`
         are those that must be finite.
         """
-        is_unusual = may_be_edited or votes.without_loss or votes.dropped or votes.split
+        is_unusual = may_be_edited or flags.without_loss or flags.dropped or flags.split
         total = scalars[0] if len(scalars) == 1 else torch.stack(scalars).sum()
-        return total * 0 + (math.nan if is_unusual else float(votes.may_have_requests))
+        return total * 0 + (math.nan if is_unusual else float(flags.may_have_requests))
 
     def judge(
         self,
@@ -137,44 +137,44 @@ class Guard(Stateful):
         losses: list[torch.Tensor],
         buffers: BufferSnapshot | None,
         step: int,
-        votes: Votes = _NO_VOTES,
-        news: torch.Tensor | None = None,
+        flags: RankFlags = _USUAL_FLAGS,
+        status_flag: torch.Tensor | None = None,
         blames_loss: bool = True,
-    ) -> Verdict:
-        """All processes come to the same verdict. Unless it `blames_loss`, the losses are only looked at."""
+    ) -> UpdateStatus:
+        """All processes come to the same status. Unless it `blames_loss`, the losses are only looked at."""
         optimization, is_on, on_spike = self._optimization, self.is_on, self._config.on_spike
         optimization.spike_limit = 0.0
         found, usual = _ALL_FINITE, None
         is_watched = on_spike == "skip" or (is_on and on_spike != "off")  # the others are not worth a wait of their own
         if is_on or is_watched or optimization.scaler is not None:
-            found = self._read(index, losses, buffers, news)
+            found = self._read(index, losses, buffers, status_flag)
             if is_watched and not found.bad_gradient:
                 usual = self.spikes.usual_limit(index, optimization.checked_norm, optimization.gradient_count)
         elif optimization.wants_norms and not optimization.clip_limit(index):
             optimization.measure(index)
         bad_gradient = found.bad_gradient and (is_on or optimization.scaler is not None)
         own = (found.bad_loss, found.bad_buffer, bad_gradient)
-        if not any(own) and found.news >= 0:  # reduced gradients are the same everywhere
-            sums: Sequence[float] = (*own, usual is not None, *Votes(may_have_requests=found.news > 0))
+        if not any(own) and found.status_flag >= 0:  # reduced gradients are the same everywhere
+            sums: Sequence[float] = (*own, usual is not None, *RankFlags(may_have_requests=found.status_flag > 0))
         else:
-            sums = self.processes.sum((*own, usual is not None, *votes))
+            sums = self.processes.sum((*own, usual is not None, *flags))
         bad_loss, bad_buffer, bad_gradient, spike = map(bool, sums[:4])
         with_loss, without_loss, dropped, split, may_have_requests = sums[4:]
         self.anyone_split = bool(split)
         self.anyone_may_have_requests = bool(may_have_requests)
         self.saw_bad_loss = bad_loss or bad_buffer
         if dropped:
-            return Verdict.OUT_OF_MEMORY
+            return UpdateStatus.OUT_OF_MEMORY
         if bad_loss and blames_loss:
             return self._judge_non_finite(index, step, "loss")
         if bad_gradient or bad_buffer:
             return self._judge_non_finite(index, step, "value of a buffer" if bad_buffer else "gradient")
         if not with_loss:
-            return Verdict.NO_LOSS
+            return UpdateStatus.NO_LOSS
         if without_loss:
             optimization.scale_own_gradients(index, (with_loss + without_loss) / with_loss)
         if spike and self._skips_spike(index, usual):
-            return Verdict.SPIKE
+            return UpdateStatus.SPIKE
         if usual and on_spike == "clip":
             optimization.spike_limit = usual
             self.spikes.add_clipped(index, usual)
@@ -182,27 +182,29 @@ class Guard(Stateful):
             self.spikes.add(index, norm)
         self._in_a_row[index] = 0
         self.failures.add(index, has_failed=False)
-        return Verdict.APPLIED
+        return UpdateStatus.APPLIED
 
     def _read(
-        self, index: int, losses: list[torch.Tensor], buffers: BufferSnapshot | None, news: torch.Tensor | None
+        self, index: int, losses: list[torch.Tensor], buffers: BufferSnapshot | None, status_flag: torch.Tensor | None
     ) -> _Findings:
         """One read from the device, unless a buffer holds a NaN or plus infinity."""
         losses = losses if self.is_on else []
         peaks = buffers.peaks() if buffers is not None and self.is_on else []
-        is_finite, numbers = self._optimization.check(index, [*losses, *peaks, *([] if news is None else [news])])
-        heard = math.nan if news is None else numbers.pop()
+        is_finite, numbers = self._optimization.check(
+            index, [*losses, *peaks, *([] if status_flag is None else [status_flag])]
+        )
+        heard = math.nan if status_flag is None else numbers.pop()
         bad_buffer = buffers is not None and not math.isfinite(sum(numbers[len(losses) :])) and buffers.has_gone_bad()
         return _Findings(not math.isfinite(sum(numbers[: len(losses)])), bad_buffer, not is_finite, heard)
 
     def _named(self, what: str, index: int) -> str:
         return what + (f" of optimizer {index}" if self._optimization.count > 1 else "")
 
-    def _judge_non_finite(self, index: int, step: int, culprit: str) -> Verdict:
+    def _judge_non_finite(self, index: int, step: int, culprit: str) -> UpdateStatus:
         norm = self._optimization.checked_norm
         if culprit == "gradient" and (self._optimization.can_back_off() or not self.is_on):
             self.faults.append(Fault("nonfinite", "the loss scale was too high", norm, is_routine=True))
-            return Verdict.OVERFLOW
+            return UpdateStatus.OVERFLOW
         self._in_a_row[index] += 1
         self.failures.add(index, has_failed=True)
         self._last_kind = "nonfinite"
@@ -212,7 +214,7 @@ class Guard(Stateful):
             raise NonFiniteError(
                 f"The {what} is non-finite (NaN or infinite) at step {step}, and on_nonfinite='raise'."
             )
-        return Verdict.NON_FINITE
+        return UpdateStatus.NON_FINITE
 
     def _skips_spike(self, index: int, usual: float | None) -> bool:
         norm, skips = self._optimization.checked_norm, self._config.on_spike == "skip"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.core.attributes import AttributeSnapshot
+from trainer.core.isolation import AttributeSnapshot
 from trainer.core.weights import plain_parameters, values_kept
 
 

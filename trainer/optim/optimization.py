@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from trainer.config import TrainerConfig, autocast_precision
 from trainer.core import torch_internals
+from trainer.core.methods import weakly
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
@@ -50,7 +51,7 @@ class Optimization:
         self.checked_norm = 0.0  # as the last check read it
         self.gradient_count = 0  # at that check
         self.wants_norms = False  # measure them even if no check or clipping does
-        self.shared_gradients = SharedGradients(self.parameters, self.count)
+        self.shared_gradients = SharedGradients(weakly(self.parameters), self.count)
         self.stepped_in_epoch = [False] * self.count
         self.holds_schedules = False  # in trial updates, which are no part of the run that the schedules count
         self.reached = Reach()

@@ -19,14 +19,16 @@ class Reducer:
     """For one process, where there is nothing to share."""
 
     in_flight = False  # a collective has begun, so this process can no longer redo the update alone
-    carries_news = False  # one more number can travel with the gradients
-    news: torch.Tensor | None = None  # its mean over the processes, after `finish`
+    carries_flag = False  # one more number can travel with the gradients
+    status_flag: torch.Tensor | None = None  # its mean over the processes, after `finish`
 
     def prepare(self) -> None:
         """Before each update."""
 
-    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, news: torch.Tensor | None = None) -> None:
-        """`news` comes with this process's last pass before `finish`."""
+    def backward(
+        self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, status_flag: torch.Tensor | None = None
+    ) -> None:
+        """`status_flag` comes with this process's last pass before `finish`."""
         loss.backward(inputs=inputs)
 
     def finish(self, parameters: list[torch.Tensor]) -> None:
@@ -87,13 +89,13 @@ class _Holder(nn.Module):
         super().__init__()
         self.held = nn.ParameterList(parameters)
         # DDP starts only when some parameter gets a gradient, and a process without a batch has none.
-        # This one's gradient is the news.
+        # This one's gradient is the status flag.
         self.anchor = nn.Parameter(parameters[0].new_zeros(()))
         # With no parameter outside the loss, DDP would advise the user to turn off a flag that is not theirs.
         self.spare = nn.Parameter(parameters[0].new_zeros(()))
 
-    def forward(self, loss: torch.Tensor | None, news: torch.Tensor | float) -> torch.Tensor:
-        return self.anchor * news if loss is None else loss + self.anchor * news
+    def forward(self, loss: torch.Tensor | None, status_flag: torch.Tensor | float) -> torch.Tensor:
+        return self.anchor * status_flag if loss is None else loss + self.anchor * status_flag
 
 
 def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
@@ -104,7 +106,7 @@ def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
 class DuringBackward(Reducer):
     """DDP, overlapping with the last backward pass. A step need not call `forward`, so DDP wraps only its loss."""
 
-    carries_news = True
+    carries_flag = True
 
     def __init__(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
         self._parameters = parameters
@@ -113,18 +115,20 @@ class DuringBackward(Reducer):
         self._overlaps: bool | None = None
 
     def prepare(self) -> None:
-        self.in_flight, self.news = False, None
+        self.in_flight, self.status_flag = False, None
         trainable = [each for each in self._parameters() if each.requires_grad]
         if (held := [id(each) for each in trainable]) != self._held:  # frozen or thawed since the last update
             self._held, self._ddp, self._overlaps = held, None, None
             if trainable:
                 self._ddp = nn.parallel.DistributedDataParallel(_Holder(trainable), find_unused_parameters=True)
 
-    def backward(self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, news: torch.Tensor | None = None) -> None:
+    def backward(
+        self, loss: torch.Tensor, inputs: list[torch.Tensor] | None, status_flag: torch.Tensor | None = None
+    ) -> None:
         if self._overlaps is None:
             self._overlaps = not _has_reentrant_checkpoint(loss)
-        if news is not None and self._overlaps and self._ddp is not None:
-            self._reduce_during_backward(loss, news)
+        if status_flag is not None and self._overlaps and self._ddp is not None:
+            self._reduce_during_backward(loss, status_flag)
         else:
             loss.backward()
 
@@ -132,11 +136,11 @@ class DuringBackward(Reducer):
         if not self.in_flight and self._ddp is not None:
             self._reduce_during_backward(None, math.nan)
 
-    def _reduce_during_backward(self, loss: torch.Tensor | None, news: torch.Tensor | float) -> None:
+    def _reduce_during_backward(self, loss: torch.Tensor | None, status_flag: torch.Tensor | float) -> None:
         holder = self._ddp.module
         holder.anchor.grad = holder.spare.grad = None
         # It counts as used, as after accumulation. For an unused parameter, DDP makes the host wait for the device.
         holder.spare.backward()
         self.in_flight = True
-        self._ddp(loss, news).backward()
-        self.news = holder.anchor.grad
+        self._ddp(loss, status_flag).backward()
+        self.status_flag = holder.anchor.grad

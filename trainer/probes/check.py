@@ -7,24 +7,22 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from trainer.core import batches, samples, serialization
+from trainer.core import batches, serialization
 from trainer.core.modes import taking_trained_state, trained_state
-from trainer.core.state import RunState
 from trainer.core.weights import load_plain_state
+from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
-from trainer.data.source import Feed
 from trainer.data.window import Window
-from trainer.engine.attempt import UpdateResult
-from trainer.hooks.dispatcher import Dispatcher, Listener
-from trainer.optim.optimization import Optimization
+from trainer.engine.update import UpdateResult
+from trainer.hooks.dispatcher import Listener
+from trainer.hooks.loop import LoopHook
+from trainer.parts import Parts
 from trainer.probes.digests import Digests
 from trainer.probes.ending import Ending
-from trainer.probes.gradients import Batch, GradientMeter
+from trainer.probes.gradients import GradientMeter
 from trainer.probes.learning import LearningWatch
-from trainer.run.checkpointer import Checkpointer
+from trainer.run.control import Decision
 from trainer.run.model_state import OutsideParameters
-from trainer.run.observer import Observer
-from trainer.run.validation import Validation
 from trainer.scoring.averages import read_numbers
 
 _WINDOWS_PER_UPDATE = 20  # at most: a loss scaler skips the first few, and a model may accumulate by itself
@@ -32,38 +30,28 @@ _BATCHES_TO_SPLIT = 6
 _TOLERANCES = (1e-3, 5e-2)  # of a split gradient, in full and in half precision
 
 
-class CheckProbe(Observer):
+class CheckProbe(LoopHook):
     """The first launch also tries what the others need not: learning, splitting, evaluating, saving and loading."""
 
-    def __init__(
-        self,
-        ending: Ending,
-        meter: GradientMeter | None,
-        digests: Digests,
-        modules: list[nn.Module],
-        optimization: Optimization,
-        hooks: Dispatcher,
-        state: RunState,
-        validation: Validation,
-        checkpointer: Checkpointer,
-    ) -> None:
+    def __init__(self, ending: Ending, parts: Parts) -> None:
         self._ending = ending
         self._order = ending.order
-        self._meter = meter  # if the job accumulates
-        self._digests = digests
-        self._modules = modules
-        self._optimization = optimization
-        self._hooks = hooks
-        self._state = state
-        self._validation = validation
-        self._checkpointer = checkpointer
-        self._learning = LearningWatch(modules, optimization, ending.processes)
+        self._meter = GradientMeter(parts) if parts.engine.steps_per_update > 1 else None
+        self._digests = Digests(parts.modules, parts.optimization, parts.hooks, parts.datasets.train)
+        self._trainer = parts.run.trainer
+        self._state = parts.run.state
+        self._modules = parts.modules
+        self._optimization = parts.optimization
+        self._hooks = parts.hooks
+        self._evaluations = parts.evaluations
+        self._checkpointer = parts.checkpointer
+        self._learning = LearningWatch(parts.modules, parts.optimization, ending.processes)
         self._records: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None  # the record of the update that is under way
         self._batches: list[Batch] = []
-        hooks.listen("after_update", Listener(self._after_own_update, "check", math.inf))
+        parts.hooks.listen("after_update", Listener(self._after_own_update, "check", math.inf))
 
-    def fit_opened(self) -> None:
+    def run_opened(self) -> None:
         self._ending.note(has_begun=True)
         path = self._order.file("initial", self._ending.processes.rank)
         outside = OutsideParameters(self._modules, self._optimization)
@@ -80,17 +68,17 @@ class CheckProbe(Observer):
             outside.load_state_dict(others)
             self._hooks.load_state_dict(hooks)
 
-    def before_update(self, source: Feed, window: Window) -> None:
+    def window_taken(self, window: Window) -> None:
         state = self._state
         self._open = {"step": state.steps_done, "update": state.updates_done + 1}
-        self._open["batch"] = batches.fingerprint(window.batches)
+        self._open["batch"] = batches.fingerprint([each.raw for each in window.batches])
         if self._order.role == "first":
             self._learning.before_update()
             if self._meter is not None:
                 wanted = _BATCHES_TO_SPLIT - len(self._batches)
-                self._batches += copy.deepcopy(list(zip(window.batches, window.hints, strict=True))[:wanted])
+                self._batches += copy.deepcopy(window.batches[:wanted])
 
-    def after_update(self, window: Window, result: UpdateResult) -> None:
+    def window_done(self, window: Window, result: UpdateResult) -> None:
         if self._open is not None:
             self._open["loss"] = repr(read_numbers([term[1] for term in result.terms if term[0].startswith("loss")]))
 
@@ -103,9 +91,9 @@ class CheckProbe(Observer):
                 self._ending.note(has_own_inner_loop=True)
                 self.run_ended()
 
-    def at_safe_point(self) -> bool:
+    def at_safe_point(self, decision: Decision) -> None:
         if self._open is None:
-            return False
+            return
         self._records.append(self._open | self._digests.state())
         self._open = None
         if len(self._records) == self._order.half:
@@ -113,7 +101,6 @@ class CheckProbe(Observer):
         most = self._order.updates
         if self._state.updates_done >= most or self._state.steps_done >= most * _WINDOWS_PER_UPDATE * self._longest():
             self.run_ended()
-        return False
 
     def _longest(self) -> int:
         """The steps in a window."""
@@ -121,7 +108,7 @@ class CheckProbe(Observer):
 
     def _at_half_way(self) -> None:
         if self._order.role == "repeat":
-            self._checkpointer.save(wait=True, direct=True)
+            self._checkpointer.save_now()
             self._checkpointer.store.pinned = self._checkpointer.last_checkpoint
             self._ending.note(checkpoint=self._checkpointer.last_checkpoint)
         elif self._order.role == "evaluation":
@@ -130,17 +117,17 @@ class CheckProbe(Observer):
             self._ending.note(after_evaluation=after)
 
     def _evaluate(self) -> None:
-        if self._validation.is_on:
-            self._validation.run_extra(record=False)
-        self._validation.test()
+        if self._evaluations.is_on:
+            self._evaluations.run_extra(record=False)
+        self._trainer()._run_due_test()
 
     def run_ended(self) -> NoReturn:
-        self._ending.note(records=self._records, updates=self._state.updates_done, evaluates=self._validation.is_on)
+        self._ending.note(records=self._records, updates=self._state.updates_done, evaluates=self._evaluations.is_on)
         if self._order.role == "first":
             self._ending.note(learns=self._learning.finding(), stage="evaluating")
             self._evaluate()
             self._ending.note(split=self._split(), stage="saving")
-            self._checkpointer.save(wait=True, direct=True)
+            self._checkpointer.save_now()
             self._ending.note(stage="loading")
             path = self._checkpointer.last_checkpoint or ""
             self._checkpointer.reload(self._checkpointer.read_own(path), path)
@@ -155,7 +142,7 @@ class CheckProbe(Observer):
         try:
             with meter.opened():
                 for batch in meter.in_common(self._batches)[:_BATCHES_TO_SPLIT]:
-                    if (size := samples.count(*batch).samples) < 2:
+                    if (size := batch.size()) < 2:
                         continue
                     whole, halves = meter.measure([batch]), meter.measure(meter.cut(batch, -(-size // 2)))
                     if whole.has_drawn:

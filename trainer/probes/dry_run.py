@@ -8,54 +8,41 @@ import time
 import torch
 
 from trainer.core import storage
-from trainer.core.state import RunState
+from trainer.core.activity import Activity
 from trainer.core.text import file_size, time_span
-from trainer.data.source import Feed
 from trainer.data.window import Window
-from trainer.engine.attempt import UpdateResult
-from trainer.run.activity import Activity, ActivityClock
-from trainer.run.checkpointer import Checkpointer
-from trainer.run.launch import Launch
-from trainer.run.length import RunLength
-from trainer.run.observer import Observer
-from trainer.run.validation import Validation
+from trainer.engine.update import UpdateResult
+from trainer.hooks.loop import LoopHook
+from trainer.parts import Parts
 
 log = logging.getLogger("trainer")
 
 
-class DryRun(Observer):
+class DryRun(LoopHook):
     """The run ends as it would at a limit, so the loop itself evaluates and saves."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        state: RunState,
-        length: RunLength,
-        validation: Validation,
-        checkpointer: Checkpointer,
-        clock: ActivityClock,
-    ) -> None:
-        self._launch = launch
-        self._state = state
-        self._length = length
-        self._validation = validation
-        self._checkpointer = checkpointer
-        self._clock = clock
+    def __init__(self, parts: Parts) -> None:
+        self._launch = parts.launch
+        self._state = parts.run.state
+        self._clock = parts.run.clock
+        self._length = parts.length
+        self._evaluations = parts.evaluations
+        self._checkpointer = parts.checkpointer
         self._seconds: list[float] = []  # of each update, with its loading
         self._spent = 0.0
         self._share_before: float | None = None
         self._share_after: float | None = None
         self._has_reported = False
 
-    def fit_opened(self) -> None:
+    def run_opened(self) -> None:
         if not self._seconds:
             self._length.cut_off_at = self._state.updates_done + (self._launch.dry_run or 0)
 
-    def before_update(self, source: Feed, window: Window) -> None:
+    def window_taken(self, window: Window) -> None:
         if not self._seconds:
             self._share_before = self._length.share_done()
 
-    def after_update(self, window: Window, result: UpdateResult) -> None:
+    def window_done(self, window: Window, result: UpdateResult) -> None:
         self._seconds.append(self._clock.training_seconds - self._spent)
         self._spent = self._clock.training_seconds
         self._share_after = self._length.share_done()
@@ -65,12 +52,11 @@ class DryRun(Observer):
             return
         self._has_reported = True
         checkpointer, began = self._checkpointer, time.perf_counter()
-        checkpointer.save(wait=True, direct=True)
-        path = checkpointer.last_checkpoint or ""
+        path = checkpointer.save_now()
         saving = time.perf_counter() - began
         checkpointer.reload(checkpointer.read_own(path), path)
         lines = {"Time": self._time(), "Memory": self._memory(), "Checkpoint": self._disk(path, saving)}
-        steps = "training, evaluating" if self._validation.is_on else "training"
+        steps = "training, evaluating" if self._evaluations.is_on else "training"
         table = "\n".join(f"{name + ':':<12}{text}" for name, text in lines.items())
         log.info("Dry run: %s, saving and loading all work. Estimates for the whole run:\n%s", steps, table)
         log.info("Its folder is thrown away. The model keeps these %d updates: build it anew.", len(self._seconds))
@@ -87,7 +73,7 @@ class DryRun(Observer):
         return f"about {time_span(updates * each)} of training, at {text}{self._evaluation_time()}"
 
     def _evaluation_time(self) -> str:
-        whole, steps = self._validation.expected_steps(), self._validation.steps_run
+        whole, steps = self._evaluations.expected_steps(), self._evaluations.steps_run
         if not (whole and steps):
             return ""
         return f", and {time_span(self._clock.seconds[Activity.EVALUATING] / steps * whole)} for each evaluation"

@@ -7,26 +7,22 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
-from trainer.checkpoints.store import CheckpointStore
 from trainer.core.order import Order
-from trainer.hooks.dispatcher import Dispatcher, Listener
-from trainer.parallel.processes import Processes
-from trainer.run.datasets import Datasets
+from trainer.hooks.dispatcher import Listener
+from trainer.parts import Parts
 
 
 class Ending:
     """Training never returns to the script, even through an error: its `finally` might publish the model."""
 
-    def __init__(
-        self, order: Order, processes: Processes, hooks: Dispatcher, datasets: Datasets, store: CheckpointStore
-    ) -> None:
+    def __init__(self, order: Order, parts: Parts) -> None:
         self.order = order
-        self.processes = processes
+        self.processes = parts.run.processes
         self.report: dict[str, Any] = {}
-        self._datasets = datasets
-        self._store = store
+        self._datasets = parts.datasets
+        self._store = parts.checkpointer.store
         for event in ("after_error", "after_cancel"):
-            hooks.listen(event, Listener(self._fail, order.role, -math.inf))
+            parts.hooks.listen(event, Listener(self._fail, order.role, -math.inf))
 
     def note(self, **facts: Any) -> None:
         self.report |= facts

@@ -3,21 +3,19 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from trainer.core import rng
-from trainer.core.modes import modes_kept
-from trainer.core.state import StepContext
+from trainer.core.isolation import Undo, isolated
 from trainer.core.weights import local_part
+from trainer.data.batch import Batch
+from trainer.data.source import NO_DATA
 from trainer.hooks.dispatcher import Listener
-from trainer.parallel.strategy import Strategy
-from trainer.tuning.trial import Trial
-
-Batch = tuple[Any, int | None]  # with the number of samples that the loader put in
+from trainer.parts import Parts
+from trainer.tuning.trial import open_trial
 
 
 class Measured(NamedTuple):
@@ -35,19 +33,13 @@ class _GradientIsComplete(BaseException):
 class GradientMeter:
     """It works in eval mode, where a sample's gradient does not depend on its batch or on dropout."""
 
-    def __init__(
-        self,
-        open_trial: Callable[[], contextlib.AbstractContextManager[Trial]],
-        modules: list[nn.Module],
-        strategy: Strategy,
-        context: StepContext,
-    ) -> None:
-        self._open_trial = open_trial
-        self._modules = modules
-        self._context = context
-        self.is_joint = strategy.splits_weights
-        self._replicas = strategy.replicas
-        self._processes = strategy.processes
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._modules = parts.modules
+        self._context = parts.run.step
+        self._processes = parts.run.processes
+        self._replicas = parts.strategy.replicas
+        self.is_joint = parts.strategy.splits_weights
 
     def in_common(self, own: list[Any]) -> list[Any]:
         """What this process is to measure. The processes of a sharded model must all run the same batches."""
@@ -55,18 +47,18 @@ class GradientMeter:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        with self._open_trial() as self._trial, modes_kept(*self._modules):
+        with open_trial(self._parts, may_join=True) as self._trial, isolated(Undo.MODES, self._modules):
             for module in self._modules:
                 module.eval()
             yield
 
     def cut(self, batch: Batch, largest: int) -> list[Batch]:
-        return self._trial.weigher.split(*batch, largest)
+        return self._trial.engine.cutter.cut(batch, largest)
 
     def measure(self, batches: list[Batch]) -> Measured:
         """As one update over these batches."""
-        trial, optimization = self._trial, self._trial.optimization
-        window = trial.weigher.window_of([(copy.deepcopy(batch), 1, hint) for batch, hint in batches], None)
+        engine, optimization = self._trial.engine, self._trial.engine.optimization
+        window = engine.windows.window_of(copy.deepcopy(batches), NO_DATA)
         window.total_weight *= self._processes.world_size if self.is_joint else 1
         losses: list[float] = []
         gradients: dict[int, list[torch.Tensor]] = {}
@@ -88,10 +80,10 @@ class GradientMeter:
             "before_update": Listener(take_in_place_of_stepping, "meter"),
         }
         optimization.zero_all()
-        with trial.hooks.listening(listeners), contextlib.suppress(_GradientIsComplete):
-            start = trial.state.progress
-            trial.updater.run(window)
-            trial.state.enter_step(start, 0)
+        with engine.hooks.listening(listeners), contextlib.suppress(_GradientIsComplete):
+            start = engine.run.state.progress
+            self._trial.update(window)
+            engine.run.state.enter_step(start, 0)
             for index in range(optimization.count):  # any that has not stepped, as in a model's own accumulation
                 take(index)
         optimization.update_scale(keep=True)

@@ -14,49 +14,35 @@ from trainer.core import batches, storage
 from trainer.core.checksums import checksum_of_model
 from trainer.core.events import Event, read_events
 from trainer.core.starts import read_starts
-from trainer.core.state import RunState
 from trainer.core.weights import local_part, plain_name
 from trainer.data.counter import UncuttableError
-from trainer.data.source import Feed
 from trainer.data.window import Window
-from trainer.engine.attempt import UpdateResult
+from trainer.engine.update import UpdateResult
+from trainer.hooks.loop import LoopHook
+from trainer.parts import Parts
 from trainer.probes.digests import digest
 from trainer.probes.ending import Ending
 from trainer.probes.gradients import GradientMeter
 from trainer.probes.records import compared_rows, first_departure
-from trainer.run.checkpointer import Checkpointer
-from trainer.run.commands import Commands
-from trainer.run.launch import Launch
-from trainer.run.model_state import Weights
-from trainer.run.observer import Observer
+from trainer.run.control import Decision
 
 _OF_AN_UPDATE = ("nonfinite", "spike")
 
 
-class ReplayProbe(Observer):
+class ReplayProbe(LoopHook):
     """The run's own loop does the training, in a throwaway folder. The original folder is only read."""
 
-    def __init__(
-        self,
-        ending: Ending,
-        meter: GradientMeter,
-        model: nn.Module,
-        weights: Weights,
-        state: RunState,
-        checkpointer: Checkpointer,
-        commands: Commands,
-        launch: Launch,
-    ) -> None:
+    def __init__(self, ending: Ending, parts: Parts) -> None:
         self._ending = ending
         self._order = ending.order
         self._processes = ending.processes
-        self._meter = meter
-        self._model = model
-        self._weights = weights
-        self._state = state
-        self._checkpointer = checkpointer
-        self._commands = commands
-        self._folder = launch.open_folder().local
+        self._meter = GradientMeter(parts)
+        self._model = parts.model
+        self._weights = parts.model_weights
+        self._state = parts.run.state
+        self._checkpointer = parts.checkpointer
+        self._commands = parts.commands
+        self._folder = parts.launch.open_folder().local
         self._first_step = 0
         self._start: int | None = None  # of the update that has the step
         self._has_saved = False
@@ -64,7 +50,7 @@ class ReplayProbe(Observer):
         self._first_bad: list[str] = []
         self._watching = contextlib.ExitStack()
 
-    def fit_opened(self) -> None:
+    def run_opened(self) -> None:
         self._ending.note(has_begun=True)
         self._first_step = self._state.steps_done
         self._commands.follow_record(read_events(self._order.run))
@@ -75,24 +61,24 @@ class ReplayProbe(Observer):
                 "the run had. A script that seeds torch before it builds the model can be replayed from step 0."
             )
 
-    def before_update(self, source: Feed, window: Window) -> None:
+    def window_taken(self, window: Window) -> None:
         step = self._state.steps_done
         if not step <= self._order.step < step + window.steps:
             return
         if self._order.save and not self._has_saved:
             self._ending.finish(refusal=f"It lies inside the update that begins at step {step}. Save that step.")
         self._start = step
-        self._ending.note(step=step, samples=self._ranked_samples(source, window))
+        self._ending.note(step=step, samples=self._ranked_samples(window))
         self._watching.enter_context(self._watching_outputs())
 
-    def _ranked_samples(self, source: Feed, window: Window) -> list[dict[str, Any]]:
-        indices = source.taken_indices() or [[] for _ in window.batches]
-        own = list(zip(window.batches, window.hints, indices, strict=False))
+    def _ranked_samples(self, window: Window) -> list[dict[str, Any]]:
+        indices = window.source.taken_indices() or [[] for _ in window.batches]
+        own = list(zip(window.batches, indices, strict=False))
         found = []
         try:
             with self._meter.opened():
-                for batch, hint, places in self._meter.in_common(own):
-                    singles = self._meter.cut((batch, hint), 1)
+                for batch, places in self._meter.in_common(own):
+                    singles = self._meter.cut(batch, 1)
                     for number, single in enumerate(singles):
                         measured = self._meter.measure([single])
                         index = places[number] if len(places) == len(singles) else None
@@ -119,20 +105,19 @@ class ReplayProbe(Observer):
                     stack.enter_context(module.register_forward_hook(torch.compiler.disable(look)))
             yield
 
-    def after_update(self, window: Window, result: UpdateResult) -> None:
+    def window_done(self, window: Window, result: UpdateResult) -> None:
         if self._start is not None:
             self._watching.close()
             self._has_updated = True
             losses = [float(term[1]) for term in result.terms if term[0].startswith("loss")]
-            is_bad = result.skipped or result.is_spoilt or not math.isfinite(sum(losses))
+            is_bad = result.skipped or result.is_discarded or not math.isfinite(sum(losses))
             self._ending.note(module=self._first_bad[0] if is_bad and self._first_bad else None)  # a mask is no fault
 
-    def at_safe_point(self) -> bool:
+    def at_safe_point(self, decision: Decision) -> None:
         if self._has_updated:
             self._finish(self._matches())
         if self._order.save and self._state.steps_done == self._order.step and not self._has_saved:
             self._save()
-        return False
 
     def run_ended(self) -> NoReturn:
         step = self._state.steps_done
@@ -151,7 +136,7 @@ class ReplayProbe(Observer):
 
     def _save(self) -> None:
         self._has_saved = True
-        self._checkpointer.save(wait=True, direct=True)
+        self._checkpointer.save_now()
         if self._processes.is_main:
             path, target = self._checkpointer.last_checkpoint or "", storage.split(self._order.save)[0]
             shards = self._checkpointer.store.state_dict()["files"][storage.split(path)[1]]

@@ -1,6 +1,5 @@
 """Turning the table of state into checkpoints and best models, and a checkpoint back into a run."""
 
-import contextlib
 import logging
 from typing import Any
 
@@ -12,29 +11,22 @@ from trainer.checkpoints.format import BEST_FILE
 from trainer.checkpoints.store import CheckpointStore
 from trainer.config import TrainerConfig
 from trainer.core import serialization, storage
-from trainer.core.notices import Notices
+from trainer.core.activity import Activity
+from trainer.core.model_record import TrainingState
 from trainer.core.parts import Stateful, StateTable
-from trainer.core.state import Phase, RunState, crossed
+from trainer.core.state import Phase
 from trainer.core.weights import with_averages
+from trainer.engine.engine import Engine
 from trainer.errors import CheckpointError
 from trainer.export import pretrained
-from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
-from trainer.optim.guard import Guard
-from trainer.optim.optimization import Optimization
-from trainer.parallel.strategy import Feature, Strategy
-from trainer.run.activity import Activity, ActivityClock
-from trainer.run.detours import Detours
-from trainer.run.durations import Durations
+from trainer.parallel.strategy import Feature
 from trainer.run.launch import Launch
-from trainer.run.model_state import Weights
+from trainer.run.model_state import Weights, completed
 from trainer.scoring.target import Target
 from trainer.settings.values import as_data
 
 log = logging.getLogger("trainer")
-
-
-_DIRECT = Detours()
 
 
 def will_save(config: TrainerConfig) -> bool:
@@ -47,43 +39,35 @@ class Checkpointer:
 
     def __init__(
         self,
+        engine: Engine,
+        launch: Launch,
         table: StateTable,
         store: CheckpointStore,
-        launch: Launch,
-        strategy: Strategy,
-        model: nn.Module,
-        state: RunState,
         target: Target,
-        hooks: Dispatcher,
         weights: EvaluationWeights,
-        optimization: Optimization,
-        guard: Guard,
-        clock: ActivityClock,
-        detours: Detours,
-        durations: Durations,
         model_weights: Weights,
     ) -> None:
-        self._durations = durations
-        self._model_weights = model_weights
+        run = engine.run
+        self._trainer = run.trainer
+        self._config = run.config
+        self._processes = run.processes
+        self._state = run.state
+        self._clock = run.clock
+        self._notices = run.notices
+        self._model = engine.modules[0]
+        self._strategy = engine.strategy
+        self._optimization = engine.optimization
+        self._guard = engine.guard
+        self._hooks = engine.hooks
+        self._launch = launch
+        self._folder = launch.open_folder()
         self._table = table
         self.store = store
-        self._launch = launch
-        self._config = launch.config
-        self._folder = launch.open_folder()
-        self._strategy = strategy
-        self._processes = strategy.processes
-        self._model = model
-        self._state = state
         self._target = target
-        self._hooks = hooks
         self._weights = weights
-        self._optimization = optimization
-        self._guard = guard
-        self._clock = clock
-        self._detours = detours
-        self._writes = strategy.processes.is_main or strategy.splits_weights
-        self.is_distributed = strategy.processes.is_distributed
-        self._notices = Notices()
+        self._model_weights = model_weights
+        self.is_distributed = run.processes.is_distributed  # also while one of them acts alone
+        self.writes = run.processes.is_main or engine.strategy.splits_weights  # this process does
         self.last_checkpoint: str | None = None
         self.to_load: str | None = None  # agreed by all processes
         self._gathered: tuple[int, list[dict[str, Any]]] | None = None  # a step, and the other processes' states at it
@@ -101,25 +85,10 @@ class Checkpointer:
         return None if has_moved else self.last_checkpoint
 
     @property
-    def has_news(self) -> bool:
-        return self.store.has_news
-
-    @property
-    def saves_at_the_end(self) -> bool:
-        return self._config.save_checkpoints
-
-    @property
     def can_save_stalled(self) -> bool:
         """Shards are written by all processes together, which a stalled job cannot do."""
         is_new = self._state.steps_done != self._saved_at[0]
         return is_new and self._config.save_checkpoints and not self._strategy.splits_weights
-
-    def is_due_by_the_clock(self) -> bool:
-        return self._config.save_checkpoints and self.store.clock_says_save()
-
-    def is_due(self, steps_before: int) -> bool:
-        by_steps = crossed(self._config.save_step, steps_before, self._state.steps_done)
-        return (self._durations.is_due("checkpoint_every") or by_steps) and self._config.save_checkpoints
 
     def watch_weights(self) -> None:
         """From now on, what turns non-finite is noticed."""
@@ -148,7 +117,7 @@ class Checkpointer:
             others = self._processes.gather_on_main(serialization.copied(self._table.rank_state()))[1:]
             self._gathered = (self._state.steps_done, [self._table.condensed(each) for each in others])
 
-    def _gather_to_save(self) -> None:
+    def gather_to_save(self) -> None:
         self._strategy.check_replicas(self._model, self._optimization.optimizers, self._state.steps_done)
         self.gather()
 
@@ -175,13 +144,23 @@ class Checkpointer:
 
     # Saving
 
-    def save(self, wait: bool = False, direct: bool = False) -> None:
-        """A `direct` save comes from the script itself, and takes no detour."""
+    def save(self, wait: bool = False) -> None:
+        """A save that is due. It goes through the trainer, so a script's own `save_checkpoint` has its say."""
         with self._clock.doing(Activity.SAVING):
-            self._gather_to_save()
-            self._write_checkpoint(direct)
+            self.gather_to_save()
+            self._trainer()._write_due_checkpoint()
+            self._saved_at = self._place()
             if wait:
                 self.announce(wait=True, insist=True)
+
+    def save_now(self) -> str:
+        """For a caller that needs the file. Returns its path."""
+        with self._clock.doing(Activity.SAVING):
+            self.gather_to_save()
+            self.write_checkpoint()
+            self._saved_at = self._place()
+            self.announce(wait=True, insist=True)
+        return self.last_checkpoint or ""
 
     def finish(self, save: bool) -> None:
         """Wait for the files that are being written. With `save`, the last one is of the run as it stands."""
@@ -192,14 +171,15 @@ class Checkpointer:
             self._deliver()
             if save and self._loaded_at and self._processes.is_main and not self._guard.has_failing_streak:
                 self.store.finish_pruning(self._state.steps_done, (self._state.before_closing or {}).get("best"))
-            if not save and self._writes:
+            if not save and self.writes:
                 self.store.check_health({**self._table.shared_state_to_inspect(), "step": self._state.steps_done})
 
     def save_alone(self) -> None:
         """After an error, when the other processes may be gone."""
         has_everything = self._processes.is_main and self._others() is not None and not self._strategy.splits_weights
         if has_everything and self._state.steps_done != self._saved_at[0]:
-            self._write_checkpoint()
+            self._trainer()._write_due_checkpoint()
+            self._saved_at = self._place()
             for path in self.store.collect(wait=True, insist=True):
                 self.last_checkpoint = path
                 log.info("Saved %s before stopping.", storage.without_credentials(path))
@@ -210,35 +190,28 @@ class Checkpointer:
         self._write(name, self._contents() | {"processes": [own, *map(self._table.condensed, others)]}, prune=True)
         return self.store.path_when_written(name)
 
-    def save_if_best(self, value: float | None, for_good: bool = True, direct: bool = False) -> None:
+    def save_if_best(self, value: float | None, for_good: bool = True) -> None:
         """Unless `for_good`, the earlier best file stays, for a run that trains on and drops this result."""
-        state, store, detours = self._state, self.store, _DIRECT if direct else self._detours
-        written: list[float | None] = []
-
-        def improves(value: float | None) -> bool:
-            store.writer.wait()  # a best model that could not be written does not count
-            return ranking.admits(store.best, value, self._target.improves, self._config.save_n_best)
-
-        def write_if_better(revised: dict[str, float]) -> None:
-            score = revised.get(self._target.name, value)
-            if may_write and not written and (is_better if score is value else improves(score)):
-                written.append(score)
-                self._write_best(score, for_good)
-
         with self._clock.doing(Activity.SAVING):
-            if BEST_FILE in ranking.files(store.best):
-                store.best = ranking.without_repeat(store.best, state.steps_done, value)
-            is_in_time = state.steps_done >= self._config.save_best_after
-            is_better = is_in_time and self._processes.on_main(lambda: improves(value))
-            if may_write := is_better or (is_in_time and detours.may_revise_best):
-                self._gather_to_save()
-            if self._writes:
-                with self._around_detour():
-                    detours.save_best(write_if_better, store.writer.wait)
-            if may_write and (scores := self._processes.broadcast(written)) and not written:
-                self._write_best(scores[0], for_good)  # the other processes only take note
+            if self.agree_if_best(value):
+                self.gather_to_save()
+                self.write_best(value, for_good)
 
-    def _write_best(self, value: float | None, for_good: bool) -> None:
+    def agree_if_best(self, value: float | None) -> bool:
+        if BEST_FILE in ranking.files(self.store.best):
+            self.store.best = ranking.without_repeat(self.store.best, self._state.steps_done, value)
+        return self.may_save_best and self._processes.on_main(lambda: self.is_among_best(value))
+
+    @property
+    def may_save_best(self) -> bool:
+        return self._state.steps_done >= self._config.save_best_after
+
+    def is_among_best(self, value: float | None) -> bool:
+        self.store.writer.wait()  # a best model that could not be written does not count
+        return ranking.admits(self.store.best, value, self._target.improves, self._config.save_n_best)
+
+    def write_best(self, value: float | None, for_good: bool) -> None:
+        """A process that does not write only takes note of it."""
         state, contents = self._state, self._contents()
         if overrides := contents["evaluation_weights"]:
             trained = contents["model"]
@@ -250,24 +223,11 @@ class Checkpointer:
         best = ranking.joined(self.store.best, entry, self._target.improves, self._config.save_n_best)
         self._write(name, contents, prune=for_good, best=best)
 
-    def _write_checkpoint(self, direct: bool = False) -> None:
+    def write_checkpoint(self) -> str:
+        """Start writing, once the states are gathered. Returns the file's name."""
         name = f"checkpoint_{self._state.steps_done}.pth"
-
-        def write() -> None:
-            self._write(name, self._contents(), prune=True)
-
-        def path_when_written() -> str | None:
-            path = self.store.path_when_written(name)
-            self.last_checkpoint = path or self.last_checkpoint
-            return path
-
-        with self._around_detour():
-            (self._detours if self._writes and not direct else _DIRECT).save(write, path_when_written)
-        self._saved_at = self._place()
-
-    def _around_detour(self) -> contextlib.AbstractContextManager[None]:
-        is_alone = self.is_distributed and not self._strategy.splits_weights
-        return self._hooks.on_main_only() if is_alone else contextlib.nullcontext()
+        self._write(name, self._contents(), prune=True)
+        return name
 
     def _write(self, name: str, contents: dict[str, Any], prune: bool, best: dict[str, Any] | None = None) -> None:
         try:
@@ -290,24 +250,24 @@ class Checkpointer:
                 sent = self._folder.file(storage.split(self.last_checkpoint)[1])
                 self.last_checkpoint = self.last_checkpoint if storage.is_file(self.last_checkpoint) else sent
 
-    def single_file(self, in_step: bool) -> dict[str, Any] | None:
-        """What `TrainerModel.save` writes beside the model's own part. None on all processes but the main one."""
+    def single_file(self, in_step: bool) -> TrainingState:
+        """What `TrainerModel.save` writes beside the model's own part. It refers to tensors, and not to the model."""
         self._strategy.require(Feature.SINGLE_FILE)
         if not self._processes.is_main:
-            return None
+            return lambda model: None
         self.store.writer.wait()
-        best_path = self.store.best_path
-        inexact = in_step or self._others() is None
-        if inexact:
-            log.warning("model.save was called in mid-step or mid-evaluation: that file will not continue exactly.")
-        contents, completed = self._contents(), self._model_weights.completed  # it is opened without a base model
-        return {
-            **{key: value for key, value in contents.items() if key != "frozen"},
-            "model": completed(contents),
-            "keeper": self.store.state_dict() | {"best": self.store.best if best_path else None, "files": {}},
-            "best_weights": completed(checkpoint_format.read(best_path)) if best_path else None,
-            "inexact": inexact,
-        }
+        best_path, thawed = self.store.best_path, self._model_weights.thawed
+        contents = {key: value for key, value in self._contents().items() if key not in ("model", "frozen")}
+        contents["keeper"] = self.store.state_dict() | {"best": self.store.best if best_path else None, "files": {}}
+        contents["inexact"] = in_step or self._others() is None
+
+        def with_best_weights(model: nn.Module) -> dict[str, Any]:
+            if contents["inexact"]:
+                log.warning("model.save was called in mid-step or mid-evaluation: that file will not continue exactly.")
+            best = checkpoint_format.read(best_path) if best_path and storage.is_file(best_path) else None
+            return contents | {"best_weights": best and completed(best, model, thawed)}  # opened without a base model
+
+        return with_best_weights
 
     # Loading
 

@@ -6,20 +6,21 @@ import time
 from collections.abc import Callable, Iterable
 
 from trainer.checkpoints.run_folder import RunFolder
+from trainer.context import RunContext
 from trainer.core import mailbox
 from trainer.core.events import Event, EventLog
 from trainer.core.mailbox import Command
-from trainer.core.state import RunState
 from trainer.core.text import printable
+from trainer.data.window import Window
 from trainer.errors import SettingError
-from trainer.parallel.processes import Processes
+from trainer.hooks.loop import LoopHook
 
 log = logging.getLogger("trainer")
 
 _SECONDS_BETWEEN_LOOKS = 0.002
 
 
-class Commands:
+class Commands(LoopHook):
     """The main process reads them. A rate is recorded first, and applied from the record before that step's update.
 
     So a stretch that is run again, after a kill or in a replay, gets it at the same step. A rollback drops the later
@@ -27,18 +28,12 @@ class Commands:
     """
 
     def __init__(
-        self,
-        folder: RunFolder,
-        events: EventLog,
-        processes: Processes,
-        state: RunState,
-        set_rate: Callable[[float], None],
-        optimizers: int,
+        self, run: RunContext, folder: RunFolder, events: EventLog, set_rate: Callable[[float], None], optimizers: int
     ) -> None:
+        self._processes = processes = run.processes
+        self._state = run.state
         self._folder = folder
         self._events = events
-        self._processes = processes
-        self._state = state
         self._set_rate = set_rate
         self._optimizers = optimizers
         self._is_local = processes.is_main and not folder.is_remote
@@ -53,7 +48,7 @@ class Commands:
         """This launch gives a new rate. It is recorded as the run goes on, if any that was sent stands against it."""
         self._overruling = (rate, has_sent_rate) if self._optimizers == 1 else None
 
-    def follow_own_record(self) -> None:
+    def run_opened(self) -> None:
         is_main, step = self._processes.is_main, self._state.steps_done
         self.follow_record(self._events.read() if is_main else ())
         if self._overruling is None:
@@ -77,6 +72,7 @@ class Commands:
                 self._done.add(event.get("id", ""))
             if event.get("command") == "lr":
                 self._rates.append((event["step"], event["value"]))
+        self.is_idle = not self._rates
 
     def drop_rates_from(self, step: int) -> None:
         self._rates = [each for each in self._rates if each[0] < step]
@@ -97,6 +93,7 @@ class Commands:
         """Every process must call it. Returns the names of the commands."""
         taken = self._processes.broadcast(self._read_all() if self._processes.is_main else [])
         self._rates += [(self._state.steps_done, each.value) for each in taken if each.value is not None]
+        self.is_idle = not self._rates
         return {each.name for each in taken}
 
     def _read_all(self) -> list[Command]:
@@ -126,7 +123,7 @@ class Commands:
         self._events.add(step, "command", id=name, command=command.name, value=command.value, detail=str(command))
         return command
 
-    def before_update(self, steps: int) -> None:
+    def window_taken(self, window: Window) -> None:
         for step, rate in self._rates:
-            if 0 <= step - self._state.steps_done < steps:
+            if 0 <= step - self._state.steps_done < window.steps:
                 self._set_rate(rate)

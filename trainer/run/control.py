@@ -1,58 +1,136 @@
-"""Requests to stop, save, evaluate or load, which all processes must agree on, and whether a save is safe now."""
+"""What the loop does next: requests that all processes must agree on, saves that are due, and the run's limits."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from trainer.context import RunContext
 from trainer.core.signals import NO_SIGNALS, Interrupted, Signals
-from trainer.core.state import RunState, StepContext
+from trainer.core.state import crossed
+from trainer.data.window import Window
+from trainer.engine.update import UpdateResult
 from trainer.hooks.dispatcher import Dispatcher
-from trainer.parallel.processes import Processes
+from trainer.hooks.loop import LoopHook
+from trainer.optim.guard import Guard
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.commands import Commands
+from trainer.run.durations import Durations
+from trainer.run.length import RunLength
 
 log = logging.getLogger("trainer")
 
 
-class Control:
-    """Anyone may make a request at any time. It takes effect only through `agree`, on all processes at once."""
+@dataclass(slots=True)
+class Decision:
+    """What all processes do at a safe point, in this order."""
+
+    evaluate: bool
+    save: bool
+    leave: bool  # the epoch's training: to stop, to end the run or to load a checkpoint
+
+    def __or__(self, later: "Decision") -> "Decision":
+        return Decision(self.evaluate or later.evaluate, self.save or later.save, later.leave)
+
+
+class Control(LoopHook):
+    """Anyone may make a request at any time. It takes effect at the next decision, on all processes at once."""
 
     def __init__(
         self,
-        processes: Processes,
+        run: RunContext,
         hooks: Dispatcher,
-        context: StepContext,
         checkpointer: Checkpointer,
-        state: RunState,
         commands: Commands,
+        length: RunLength,
+        durations: Durations,
+        guard: Guard,
+        can_evaluate: Callable[[], bool],
     ) -> None:
-        self._commands = commands
-        self._state = state
-        self._processes = processes
+        self._config = run.config
+        self._state = run.state
+        self._processes = run.processes
+        self._context = run.step
         self._hooks = hooks
-        self._context = context
         self._checkpointer = checkpointer
+        self._commands = commands
+        self._length = length
+        self._durations = durations
+        self._guard = guard
+        self._can_evaluate = can_evaluate
         self.signals = Signals()
         # User code may hold a collective, which one process must not leave alone.
-        self.signals_in_user_code = NO_SIGNALS if processes.is_distributed else self.signals
+        self.signals_in_user_code = NO_SIGNALS if run.processes.is_distributed else self.signals
         self.is_running = False
         self.is_stopping = False  # agreed by all processes
+        self.was_cut_short = False  # the epoch's training has been left with batches to go
         self.was_ended_by_hook = False
         self.has_open_update = False  # between two calls of a script that feeds the batches itself
-        self._is_consistent = True
+        self.is_whole = True  # while it is not, saves wait. An error leaves it so, and nothing is saved after it.
         self._may_save = True
         self._unchanged_in: str | None = None  # meanwhile, the checkpoint that holds the run as it stands
+        self._is_save_due = False
+        self._has_agreed = False  # by the last update's own message: no process has a request
         self._stop_requested = False
         self._save_requested = False
         self._evaluation_requested = False
         self._load_requested: str | None = None
+
+    # Decisions
+
+    def window_done(self, window: Window, result: UpdateResult) -> None:
+        config, state, by_duration = self._config, self._state, self._durations.crossed
+        by_steps = crossed(config.save_step, result.first_step, state.steps_done)
+        self._is_save_due = (by_steps or "checkpoint_every" in by_duration) and config.save_checkpoints
+        by_steps = crossed(config.run_eval_steps, result.first_step, state.steps_done)
+        if (by_steps or "evaluate_every" in by_duration) and self._can_evaluate():
+            state.evaluation_due = True
+        self._has_agreed = not self._guard.anyone_may_have_requests
+
+    def epoch_opened(self) -> None:
+        self.was_cut_short = self._is_save_due = self._has_agreed = False
+
+    def decide(self) -> Decision:
+        """Within an epoch."""
+        save = (not self._has_agreed and self._agree()) or self._is_save_due
+        self._is_save_due = self._has_agreed = False
+        leave = self.has_reached_limit() or self.is_stopping or self._checkpointer.to_load is not None
+        return Decision(self._state.evaluation_due, save, leave)
+
+    def wants_save_after_epoch(self) -> bool:
+        is_due = self._config.save_checkpoints and self._durations.is_due_after("checkpoint_every", self._state.epoch)
+        return self._agree() or is_due
+
+    def has_reached_limit(self) -> bool:
+        """Whether a hook on any process ends the run, or a limit other than its epochs."""
+        hooks = self._hooks
+        if hooks.may_end_on_one_process:
+            self.was_ended_by_hook = self._processes.any(hooks.ends_run())
+        elif hooks.enders:
+            self.was_ended_by_hook = hooks.ends_run()
+        return self.was_ended_by_hook or self._length.is_reached_by_updates
+
+    def is_stopped(self) -> bool:
+        """Whether the run is to close here, for another reason than its epochs. It settles no new request."""
+        state = self._state
+        if not state.has_training_left or self.has_open_update:  # the epoch's or the update's end is still to come
+            return False
+        return self.was_cut_short or self.is_stopping or (state.is_recorded and self.has_reached_limit())
+
+    def settle_requests(self) -> None:
+        """Those that were made between two epochs, or before the first."""
+        if self._state.has_training_left and not self.was_cut_short and self._agree():
+            self._checkpointer.save()
+
+    def is_over(self) -> bool:
+        return self.is_stopped() or (self._state.has_training_left and self._state.epoch >= self._length.epochs)
 
     # Consistency
 
     @property
     def is_consistent(self) -> bool:
         """Whether the parts' states fit together, so that a checkpoint of them would continue exactly."""
-        return self._is_consistent and self._hooks.is_consistent and not self.has_open_update
+        return self.is_whole and self._hooks.is_consistent and not self.has_open_update
 
     @property
     def is_in_step(self) -> bool:
@@ -71,15 +149,11 @@ class Control:
         finally:
             self._may_save, self._unchanged_in = before
 
-    def mark(self, consistent: bool) -> None:
-        """While the state is not consistent, saves wait. An error leaves it so, and nothing is saved after it."""
-        self._is_consistent = consistent
-
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if not self._is_consistent:
+        if not self.is_whole:
             log.warning("The last call broke off inside an update. To go on exactly, use continue_path instead.")
-        self._is_consistent = True
+        self.is_whole = True
         self._hooks.is_consistent = True
         self.is_running = True
         try:
@@ -93,16 +167,11 @@ class Control:
         """For trial updates: a request is put off as inside an update, and then forgotten."""
         before = dict(vars(self))
         self.is_running = True
-        self._is_consistent = False
+        self.is_whole = False
         try:
             yield
         finally:
             vars(self).update(before)
-
-    def meet_unless_running(self, call: str) -> None:
-        """For a method that the loop calls too, on all processes."""
-        if not self.is_running:
-            self._processes.meet(call)
 
     # Requests
 
@@ -112,22 +181,28 @@ class Control:
     def request_evaluation(self) -> None:
         self._evaluation_requested = True
 
-    def request_save(self, save_now: Callable[[], None]) -> str | None:
-        """The checkpoint's path, or None if it has to wait for the next safe point.
+    def request_save(self) -> bool:
+        """Returns whether the caller is to save now. If not, the save waits for the next safe point, or is needless.
 
         A hook may run on some processes only, so on several its requests always wait.
         """
-        in_hook = self._hooks.is_firing or self._hooks.is_on_main_only
-        is_lone_request = self._processes.is_distributed and in_hook
-        if self._unchanged_in is not None and not is_lone_request:
-            return self._unchanged_in
-        if self.is_in_step or is_lone_request or not self._may_save:
+        if self.repeated_checkpoint is not None:
+            return False
+        if self.is_in_step or self._is_lone_request or not self._may_save:
             self._save_requested = True
-            return None
+            return False
         self._processes.meet("save_checkpoint")
         self._hooks.finish_events()
-        save_now()
-        return self._checkpointer.last_checkpoint
+        return True
+
+    @property
+    def _is_lone_request(self) -> bool:
+        return self._processes.is_distributed and (self._hooks.is_firing or self._hooks.is_on_main_only)
+
+    @property
+    def repeated_checkpoint(self) -> str | None:
+        """In an event that fires again and will be undone: the file that holds the run as it stands."""
+        return None if self._is_lone_request else self._unchanged_in
 
     def save_if_requested(self) -> None:
         """Where no safe point is to come. Every process must call it."""
@@ -146,25 +221,26 @@ class Control:
 
     def forget_stop(self) -> None:
         """The stop has been carried out, and the next call trains on."""
-        self._stop_requested = self.is_stopping = False
+        self._stop_requested = self.is_stopping = self.was_cut_short = False
 
     def has_requests(self) -> bool:
         return any(self._local_requests())
 
     def _local_requests(self) -> tuple[int, ...]:
-        save = self._save_requested or self._checkpointer.is_due_by_the_clock()
+        store = self._checkpointer.store
+        save = self._save_requested or (store.clock_says_save() and self._config.save_checkpoints)
         load = self._load_requested is not None
-        news = (self._checkpointer.has_news, self._commands.are_waiting)
+        news = (store.has_news, self._commands.are_waiting)
         return self.signals.received, self._stop_requested, save, self._evaluation_requested, load, *news
 
-    def agree(self) -> bool:
+    def _agree(self) -> bool:
         """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
         signalled, stop, save, evaluate, load, news, commands = self._processes.sum(self._local_requests())
         if commands and not signalled:
             sent = self._commands.take()
             self._stop_requested |= "stop" in sent
             stop += "stop" in sent
-            save += "save" in sent or ("stop" in sent and not self._checkpointer.saves_at_the_end)
+            save += "save" in sent or ("stop" in sent and not self._config.save_checkpoints)
             evaluate += "evaluate" in sent
         if evaluate:
             self._state.evaluation_due = True
@@ -181,16 +257,10 @@ class Control:
             self._checkpointer.announce()
         return save > 0
 
-    def has_ended(self) -> bool:
-        """Whether a hook ends the run, on any process."""
-        ends = self._hooks.ends_run()
-        self.was_ended_by_hook = self._processes.any(ends) if self._hooks.may_end_on_one_process else ends
-        return self.was_ended_by_hook
-
     def check_saves_and_signals(self) -> None:
         """In a loop of the user's own, which may have no further boundary. With nothing to tell, it is one message."""
         self._checkpointer.store.writer.wait()
-        if self._processes.any(self._checkpointer.has_news or self.signals.received != 0):
+        if self._processes.any(self._checkpointer.store.has_news or self.signals.received != 0):
             self._checkpointer.announce()
             self.check_signals()
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from trainer.context import RunContext
 from trainer.core import rng
-from trainer.core.notices import Notices
+from trainer.core.methods import weakly
 from trainer.data.indexed import is_indexed
 from trainer.data.loaders import PREPARED_LOADER, AsStream, LoaderSlot, check_data, has_named_sets
 from trainer.data.source import Source
@@ -43,14 +44,14 @@ class Datasets:
     """Owns the two loader slots. It reads datasets from the trainer and builds through it, so that changes apply."""
 
     def __init__(
-        self, trainer: Any, launch: Launch, train: GivenData, evaluation: GivenData, model_has_loaders: bool
+        self, run: RunContext, launch: Launch, train: GivenData, evaluation: GivenData, model_has_loaders: bool
     ) -> None:
-        self._trainer = trainer
+        self._trainer: Callable[[], Any] = run.trainer
         self._launch = launch
         self._args = launch.args
         self._config = launch.config
         self._model_has_loaders = model_has_loaders
-        self._notices = Notices()
+        self._notices = run.notices
         self.unread_settings: dict[str, str] = {}  # each with the reason
         for name, given in (train.by_argument("train") | evaluation.by_argument("eval")).items():
             self._check(name, given)
@@ -73,7 +74,7 @@ class Datasets:
         if isinstance(dataset, DataLoader):
             dataset, loader = None, dataset
         build: Callable[[], Any] | None = None
-        settings = self._all_settings
+        settings = weakly(self._all_settings)
         if loader is not None:
             self.unread_settings |= dict.fromkeys(_DATASET_SETTINGS[kind], f"the script has built the {kind}_loader")
         elif dataset is not None:
@@ -81,11 +82,11 @@ class Datasets:
                 kind == "train" or self._config.run_eval
             ):
                 raise SettingError(f"{size} must be at least 1 for a {kind}_dataset.")
-            build = functools.partial(self._from_dataset, kind)
-            settings = functools.partial(self._dataset_settings, kind)
+            build = functools.partial(weakly(self._from_dataset), kind)
+            settings = functools.partial(weakly(self._dataset_settings), kind)
         elif self._model_has_loaders and (samples is not None or model_has_data):
-            build = functools.partial(self._from_samples, kind)
-        source = functools.partial(self._source, purpose=kind)
+            build = functools.partial(weakly(self._from_samples), kind)
+        source = functools.partial(weakly(self._source), purpose=kind)
         seed = rng.derive_seed(self._config.training_seed, kind)
         return LoaderSlot(
             f"{kind}_loader", loader, build, settings, source, seed, samples if dataset is None else dataset
@@ -109,19 +110,22 @@ class Datasets:
                 raise SettingError(f"{name} is for a model with get_data_loader. Pass a dataset or a loader.")
 
     def _from_dataset(self, kind: str) -> Any:
-        create, given = getattr(self._trainer, f"create_{kind}_dataloader"), getattr(self._trainer, f"{kind}_dataset")
+        create, given = (
+            getattr(self._trainer(), f"create_{kind}_dataloader"),
+            getattr(self._trainer(), f"{kind}_dataset"),
+        )
         if has_named_sets(given):
             return {name: each if isinstance(each, DataLoader) else create(each) for name, each in given.items()}
         return create(given)
 
     def _from_samples(self, kind: str) -> Any:
-        samples, limit = getattr(self._trainer, f"{kind}_samples"), self._args.small_run
+        samples, limit = getattr(self._trainer(), f"{kind}_samples"), self._args.small_run
         samples = samples[:limit] if limit and isinstance(samples, list | tuple) else samples
-        return getattr(self._trainer, f"get_{kind}_dataloader")(samples, verbose=self._launch.processes.is_main)
+        return getattr(self._trainer(), f"get_{kind}_dataloader")(samples, verbose=self._launch.processes.is_main)
 
     def _dataset_settings(self, kind: str) -> object:
         values = [getattr(self._config, name) for name in _DATASET_SETTINGS[kind]]
-        return values, self._args.small_run, id(self._trainer.data_collator)
+        return values, self._args.small_run, id(self._trainer().data_collator)
 
     def _all_settings(self) -> object:
         """A model that builds its own loader may have read any of them."""
@@ -138,7 +142,7 @@ class Datasets:
             loader, limit = Repeated(loader, seed, limit), None
         source = make_source(loader, seed, self._launch.processes, limit, purpose, self._launch.device)
         if purpose == "train":
-            source.on_other_pass = self.record.refuse_other_pass
+            source.on_other_pass = weakly(self.record.refuse_other_pass)
         if isinstance(source, StreamSource) and purpose == "train" and self._launch.has_old_maths:
             source.compares_workers = isinstance(getattr(loader, "dataset", None), AsStream)
         if self._config.on_bad_sample == "skip" and purpose != "predict" and not isinstance(loader, list | Repeated):
@@ -156,10 +160,10 @@ class Datasets:
         """For data that is passed to `evaluate` or `predict`."""
         check_data("The dataset", data)
         with rng.isolated(self._config.training_seed):
-            if isinstance(data, list) and self._model_has_loaders and self._trainer.train_dataset is None:
-                data = self._trainer.get_eval_dataloader(data, verbose=False)
+            if isinstance(data, list) and self._model_has_loaders and self._trainer().train_dataset is None:
+                data = self._trainer().get_eval_dataloader(data, verbose=False)
             elif not isinstance(data, DataLoader):
-                data = self._trainer.create_eval_dataloader(data)
+                data = self._trainer().create_eval_dataloader(data)
         return self._source(data, purpose, whole=True)
 
     def limit_samples(self, size: int | None) -> None:

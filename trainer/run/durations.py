@@ -4,35 +4,36 @@ import logging
 import time
 from fractions import Fraction
 
-from trainer.config import TrainerConfig
+from trainer.context import RunContext
+from trainer.core.activity import Activity
 from trainer.core.duration import Amount, Duration, Unit, parse_duration
 from trainer.core.parts import Stateful
-from trainer.core.state import Phase, RunState
+from trainer.core.state import Phase
 from trainer.data.window import Window
+from trainer.engine.update import UpdateResult
 from trainer.errors import SettingError
-from trainer.parallel.processes import Processes
-from trainer.run.activity import Activity, ActivityClock
+from trainer.hooks.loop import LoopHook
 
 log = logging.getLogger("trainer")
 
 _SETTINGS = ("train_for", "evaluate_every", "checkpoint_every")
 
 
-class Durations(Stateful):
+class Durations(LoopHook, Stateful):
     """Measures the run in any unit, with the same result on every process. Its state is the training time.
 
     That is the main process's time over all launches, without evaluations and saves.
     """
 
-    def __init__(self, config: TrainerConfig, state: RunState, processes: Processes, clock: ActivityClock) -> None:
-        self._config = config
-        self._state = state
-        self._processes = processes
-        self._clock = clock
+    def __init__(self, run: RunContext) -> None:
+        self._config = run.config
+        self._state = run.state
+        self._processes = run.processes
+        self._clock = run.clock
         self._seconds = 0.0
         self._mark = self._now()
         self._before: dict[str, Amount] = {}  # by setting: where the run stood before the current update
-        self._crossed: set[str] = set()
+        self.crossed: set[str] = set()  # the settings of which the last update has crossed a multiple
         self.steps_per_epoch: int | None = None
 
     def of(self, setting: str) -> Duration | None:
@@ -66,14 +67,17 @@ class Durations(Stateful):
         if config.checkpoint_every and not config.save_checkpoints:
             log.warning("checkpoint_every has no effect with save_checkpoints=False.")
 
-    def start_timing(self) -> None:
+    def run_opened(self) -> None:
+        self._mark = self._now()
+
+    def epoch_opened(self) -> None:
         self._mark = self._now()
 
     def _now(self) -> float:
         spent = self._clock.seconds
         return time.perf_counter() - spent[Activity.EVALUATING] - spent[Activity.SAVING]
 
-    def before_update(self, window: Window) -> None:
+    def window_taken(self, window: Window) -> None:
         config = self._config
         if config.train_for or config.evaluate_every or config.checkpoint_every:
             for setting in _SETTINGS:
@@ -90,24 +94,19 @@ class Durations(Stateful):
         if unit is Unit.EPOCHS and self.steps_per_epoch is None:
             raise SettingError(f"{setting} is part of an epoch, but the data has no length. Choose another unit.")
 
-    def after_update(self) -> None:
+    def window_done(self, window: Window, result: UpdateResult) -> None:
         now = self._now()
         self._seconds += now - self._mark
         self._mark = now
+        self.crossed = set()
         if self._before:
             before, self._before = self._before, {}
             durations = {setting: each for setting in before if (each := self.of(setting))}
             if any(each.unit is Unit.SECONDS for each in durations.values()):
                 (self._seconds,) = self._processes.sum([self._seconds * self._processes.is_main])
-            self._crossed = {
+            self.crossed = {
                 setting for setting, each in durations.items() if each.crossed(before[setting], self.done(each.unit))
             }
-
-    def is_due(self, setting: str) -> bool:
-        """Whether the last update has crossed a multiple. It says so once."""
-        is_crossed = setting in self._crossed
-        self._crossed.discard(setting)
-        return is_crossed
 
     def is_due_after(self, setting: str, epochs: int) -> bool:
         duration = self.of(setting)

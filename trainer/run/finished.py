@@ -62,7 +62,6 @@ class FinishedRun(Stateful):
         launch: Launch,
         state: RunState,
         length: RunLength,
-        control: Control,
         datasets: Datasets,
         optimizer_state: OptimizerState,
         job: dict[str, int],
@@ -72,7 +71,6 @@ class FinishedRun(Stateful):
         self._launch = launch
         self._state = state
         self._length = length
-        self._control = control
         self._datasets = datasets
         self._optimizer_state = optimizer_state
         self._changed: list[str] | None = None  # None unless a run of an earlier launch is still as it was opened
@@ -89,12 +87,13 @@ class FinishedRun(Stateful):
         done = self._state.epoch if limit == "epochs" else self._state.updates_done
         return done > (getattr(self._launch.config, limit) or done)
 
-    def refuse_another_job(self) -> None:
+    def refuse_another_job(self, control: Control) -> None:
         """Before `fit` writes anything."""
         changed = self._changed
         if changed is None or not self._state.is_recorded:
             return
-        if self._length.reached_setting() is None and not self._control.has_ended():
+        self._launch.processes.meet("fit")
+        if self._length.reached_setting() is None and not control.has_reached_limit():
             self._changed = None
             return
         if kind := self._datasets.changed_data():

@@ -7,12 +7,12 @@ from trainer.config import TrainerConfig
 from trainer.core import rng
 from trainer.core.one_or_many import OneOrMany
 from trainer.data.window import Window
-from trainer.engine.attempt import UpdateResult
+from trainer.engine.update import UpdateResult
+from trainer.hooks.loop import LoopHook
 from trainer.optim.optimization import Optimization
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.optim.rates import base_rate, base_rates, change_rate
 from trainer.run.launch import Launch
-from trainer.run.observer import Observer
 
 log = logging.getLogger("trainer")
 
@@ -57,25 +57,28 @@ class RateFlag:
             change_rate(optimization, self._config.lr)
 
 
-class SentRate(Observer):
+class SentRate(LoopHook):
     """Sets a rate in mid-run, and warns if the user's own code has set it back by the next update."""
 
     def __init__(self, optimization: Optimization, optimizer_state: OptimizerState) -> None:
         self._optimization = optimization
         self._optimizer_state = optimizer_state
         self._change: tuple[float, float] | None = None  # the rate before and after
+        self.is_idle = True
 
     def set(self, rate: float) -> None:
         before = self._optimization.rates()[0]
         self._optimizer_state.set_rate(rate)
         if not self._optimization.schedules:  # which would move it on
             self._change = (before, self._optimization.rates()[0])
+            self.is_idle = False
 
-    def after_update(self, window: Window, result: UpdateResult) -> None:
+    def window_done(self, window: Window, result: UpdateResult) -> None:
         if self._change is None or not result.applied:
             return
         (before, wanted), now = self._change, self._optimization.rates()[0]
         self._change = None
+        self.is_idle = True
         if abs(now - before) < abs(now - wanted):
             log.warning(
                 "The learning rate was changed to %.3g, and your own code has set it back to %.3g. Let that code scale "

@@ -25,7 +25,7 @@ from trainer.errors import SettingError
 from trainer.logging.messages import Messages
 from trainer.parallel import environment
 from trainer.parallel.processes import Processes
-from trainer.run import earlier_defaults, strays
+from trainer.run import earlier_defaults, unused_flags
 from trainer.run.start import BRANCH_KEYS, OF_THIS_LAUNCH, Start, StartSearch, trial_settings
 from trainer.scoring.target import Target
 from trainer.settings import flags
@@ -327,13 +327,13 @@ class Launch:
         settings: Mapping[str, Any] = self._from_script["config"]
         return settings
 
-    def check_strays(self, job: strays.Job) -> None:
+    def check_flags(self, job: unused_flags.Job) -> None:
         changed = differences(self.scripts_config, as_data(self.config))
         typed = {name: value for name, value in self._config_flags.items() if self.has_flag(name)}
-        strays.check_config_flags(typed, changed, self.config, job)
+        unused_flags.check_config_flags(typed, changed, self.config, job)
         own = {"output_path": [os.fspath(self._given_output_path)], "device": [str(self.device), self.device.type]}
         in_force = {**own, **job.values_in_force()}
-        strays.check_strays(self._argv, self.args, self.config, in_force, refuses=not self.has_old_maths)
+        unused_flags.check_unused(self._argv, self.args, self.config, in_force, refuses=not self.has_old_maths)
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"script": self._from_script, "grad_accum_steps": self.args.grad_accum_steps}

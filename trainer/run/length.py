@@ -9,6 +9,7 @@ from trainer.core.duration import Duration, Unit
 from trainer.core.state import RunState
 from trainer.data.loaders import LoaderSlot
 from trainer.data.window import Window
+from trainer.hooks.loop import LoopHook
 from trainer.optim.schedules import NOT_YET_KNOWN, Schedule
 from trainer.optim.units import check_fit, nearer_unit
 from trainer.run.durations import Durations
@@ -25,7 +26,7 @@ class Limit(NamedTuple):
     unit: str
 
 
-class RunLength:
+class RunLength(LoopHook):
     """Counts in "epoch" or "update", from the settings and the data as they are now. None means unknown.
 
     Where only the batches tell how many updates `train_for` takes, the length is estimated anew before each update.
@@ -38,6 +39,7 @@ class RunLength:
         self._state = state
         self._data = data
         self._durations = durations
+        self.schedules: list[Schedule] = []  # once they are made
         self._estimated: list[Schedule] = []
         self.cut_off_at = math.inf  # the update at which a dry run ends. Schedules keep the real run's length.
 
@@ -117,10 +119,11 @@ class RunLength:
                 is_cut_short = each.own_length != run[1] and each.own_length in self._launch.stated_epochs
                 each.unit = "epoch" if is_cut_short else nearer_unit(each.scheduler, each.own_length, *run)
 
-    def stretch(self, schedules: list[Schedule]) -> None:
+    def epoch_opened(self) -> None:
         """Make each schedule whose length the run filled in end with the run."""
-        timed = [each for each in schedules if each.unit != "evaluation"]
+        timed = [each for each in self.schedules if each.unit != "evaluation"]
         self._estimated = timed if timed and self._is_estimated() else []
+        self.is_idle = not self._estimated
         if self._estimated:
             return
         if not self._state.has_begun:
@@ -136,8 +139,8 @@ class RunLength:
             length, epochs = (self._from(RunState(), unit, updates) for unit in (each.unit, "epoch"))
             check_fit(each.scheduler, each.unit, each.is_unit_stated, length, epochs)
 
-    def estimate(self, window: Window) -> None:
-        """Before an update, from the mean size of all updates so far and this one."""
+    def window_taken(self, window: Window) -> None:
+        """Estimate the length, from the mean size of all updates so far and this one."""
         if not self._estimated or (limit := self._durations.of("train_for")) is None:
             return
         state, done = self._state, self._durations.done(limit.unit)

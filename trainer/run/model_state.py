@@ -17,10 +17,11 @@ from trainer.core.parts import Stateful
 from trainer.core.weights import load_plain_state, plain_name, plain_parameters, plain_state
 from trainer.errors import CheckpointError
 from trainer.export import adapters, pretrained
+from trainer.hooks.loop import LoopHook
 from trainer.optim.optimization import Optimization
 
 
-class Weights(Stateful):
+class Weights(LoopHook, Stateful):
     """The model's `state_dict`, without the names of wrappers. A state must fit it exactly.
 
     Without `save_frozen`, a frozen parameter that still has its base value is stored as a checksum. The base is what
@@ -35,8 +36,9 @@ class Weights(Stateful):
         self._config = config
         self._base: dict[str, int] = {}
         self._base_path = ""
+        self.is_idle = True  # until a parameter is left out
         self._left_out: dict[str, nn.Parameter] = {}  # of a file, and not thawed since
-        self._thawed: dict[str, Tensor] = {}
+        self.thawed: dict[str, Tensor] = {}
 
     def note_base(self, path: str) -> None:
         self._base_path = path and storage.without_credentials(_lasting(path))
@@ -61,38 +63,30 @@ class Weights(Stateful):
         kept = {name: value for name, value in state.items() if name not in sums}
         self._note_left_out(sums)
         own: dict[str, Any] = {"frozen": {"checksums": sums, "restored_from": self._base_path}} if sums else {}
-        thawed = sorted((self._thawed.keys() | self._left_out.keys()) - sums.keys())
+        thawed = sorted((self.thawed.keys() | self._left_out.keys()) - sums.keys())
         return {"model": kept} | own | ({"thawed": thawed} if thawed else {})
 
     def _note_left_out(self, names: Iterable[str]) -> None:
         parameters = _plain_parameters(self._model) if names else {}
-        self._left_out |= {name: parameters[name] for name in names if name in parameters and name not in self._thawed}
+        self._left_out |= {name: parameters[name] for name in names if name in parameters and name not in self.thawed}
+        self.is_idle = not self._left_out
 
-    def keep_thawed(self) -> None:
-        """Before an optimizer steps."""
-        if self._left_out:
-            self._keep([name for name, each in self._left_out.items() if each.requires_grad])
+    def before_stepping(self, index: int) -> None:
+        self._keep([name for name, each in self._left_out.items() if each.requires_grad])
 
     def _keep(self, names: Sequence[str]) -> None:
         state = trained_state(self._model) if names else {}
         for name in names:
             self._left_out.pop(name, None)
-            if name in state and name not in self._thawed:
-                self._thawed[name] = state[name].detach().to("cpu", copy=True)
+            if name in state and name not in self.thawed:
+                self.thawed[name] = state[name].detach().to("cpu", copy=True)
 
     def state_to_inspect(self) -> dict[str, Any]:
         return {"model": trained_state(self._model)}
 
     def completed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A file's weights, with the model's own for those that it has left out."""
-        sums = saved.get("frozen", {}).get("checksums", {})
-        own = trained_state(self._model) | self._thawed if sums else {}
-        if name := _first_difference(own, sums):
-            raise CheckpointError(
-                f"The checkpoint leaves out the frozen parameters (save_frozen=False), and this model's {name} is not "
-                "the one that it was trained with. Build the model from the same base weights, in the same dtype."
-            )
-        return {name: own[name] for name in sums} | dict(saved["model"])
+        return completed(saved, self._model, self.thawed)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         weights = self.completed(state)
@@ -115,6 +109,17 @@ class Weights(Stateful):
             yield
         finally:
             self.load_state_dict({"model": whole})
+
+
+def completed(saved: Mapping[str, Any], model: nn.Module, thawed: Mapping[str, Tensor]) -> dict[str, Any]:
+    sums = saved.get("frozen", {}).get("checksums", {})
+    own = trained_state(model) | dict(thawed) if sums else {}
+    if name := _first_difference(own, sums):
+        raise CheckpointError(
+            f"The checkpoint leaves out the frozen parameters (save_frozen=False), and this model's {name} is not "
+            "the one that it was trained with. Build the model from the same base weights, in the same dtype."
+        )
+    return {name: own[name] for name in sums} | dict(saved["model"])
 
 
 def _lasting(path: str) -> str:

@@ -5,33 +5,28 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
-
 from trainer.checkpoints.store import CheckpointStore
-from trainer.config import autocast_precision
+from trainer.core.activity import Activity
 from trainer.core.bars import is_interactive, open_bar
-from trainer.core.state import RunState, crossed
+from trainer.core.state import crossed
 from trainer.core.storage import without_credentials
-from trainer.core.text import printable
-from trainer.core.weights import count_parameters
-from trainer.errors import listed
-from trainer.hooks.dispatcher import Dispatcher
+from trainer.data.window import Window
+from trainer.engine.engine import Engine
+from trainer.engine.update import UpdateResult
+from trainer.hooks.loop import LoopHook
 from trainer.logging.async_dashboards import AsyncDashboards
 from trainer.logging.console_logger import ConsoleLogger, step_line
 from trainer.logging.files import MetricFiles
 from trainer.logging.messages import log
-from trainer.optim.optimization import Optimization
 from trainer.parallel.processes import Processes
-from trainer.run.activity import Activity, ActivityClock
 from trainer.run.launch import Launch
 from trainer.run.length import RunLength
 from trainer.scoring.averages import Averages, Term, read_numbers
-from trainer.scoring.metric_set import MetricSet
 
 _DATA_SHARE_WORTH_ADVICE = 0.4
 
 
-class Reporter:
+class Reporter(LoopHook):
     """Owns the running means, and writes to the console, the metric files and the dashboards from the main process.
 
     Every process must call it all the same, since means are gathered.
@@ -39,36 +34,31 @@ class Reporter:
 
     def __init__(
         self,
+        engine: Engine,
         launch: Launch,
-        model: nn.Module,
-        state: RunState,
-        optimization: Optimization,
-        metrics: MetricSet,
-        hooks: Dispatcher,
+        length: RunLength,
         console: ConsoleLogger,
         metric_files: MetricFiles,
         dashboards: AsyncDashboards,
-        log_record: Callable[[dict[str, Any], int], None],
-        clock: ActivityClock,
-        length: RunLength,
     ) -> None:
-        self._length = length
+        run = engine.run
+        self._trainer = run.trainer
+        self._config = run.config
+        self._processes = run.processes
+        self._is_main = run.processes.is_main
+        self._state = run.state
+        self._clock = run.clock
+        self._model = engine.modules[0]
+        self._optimization = engine.optimization
+        self._metrics = engine.metrics
+        self._hooks = engine.hooks
         self._launch = launch
-        self._config = launch.config
-        self._processes = launch.processes
-        self._is_main = launch.processes.is_main
         self._folder = launch.open_folder()
-        self._model = model
-        self._state = state
-        self._optimization = optimization
-        self._metrics = metrics
-        self._hooks = hooks
-        self._log_record = log_record  # the trainer's `log`, which a subclass may replace
+        self._length = length
         self.console = console
         self.metric_files = metric_files
         self.dashboards = dashboards
         self.averages = Averages()
-        self.clock = clock
         self.is_due = False  # the current update ends with a record or a line
         self._plot_due = False
         self._print_due = False
@@ -77,21 +67,24 @@ class Reporter:
         self._epoch_began = time.perf_counter()
         self._evaluation_bar: Any = None
         self.latest_record: dict[str, float] = {}  # replaced, and never changed, as another thread reads it
-        self.has_opened_logs = False
+        self._has_opened_logs = False
 
     # The logs
 
     def open_logs(self, store: CheckpointStore) -> None:
         """Once it is certain that this launch adds to the run: drop what was written after its checkpoint."""
-        if self.has_opened_logs:
+        if self._has_opened_logs:
             return
-        self.has_opened_logs = True
+        self._has_opened_logs = True
         step = self._state.steps_done
         self._launch.write_settings()
         if self._launch.continues_in_place:
             self._processes.on_main(lambda: store.set_aside_later(step, self._launch.log_files))
         self.dashboards.rewind(step)
         self.dashboards.add_config(self._launch.config)
+
+    def checkpoint_loaded(self) -> None:
+        self._has_opened_logs = False
 
     def flush_logs(self) -> None:
         self.dashboards.flush()
@@ -115,7 +108,7 @@ class Reporter:
             numbers = {f"{scope}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
             self.latest_record = self.latest_record | numbers
             with self._hooks.on_main_only():
-                self._log_record(numbers, self._state.steps_done)
+                self._trainer().log(numbers, self._state.steps_done)
 
     def let_model_draw(self, draw: Callable[[object, int], None]) -> None:
         if self._is_main:
@@ -127,18 +120,18 @@ class Reporter:
 
     # Training
 
-    def epoch_started(self, output_path: object) -> None:
+    def epoch_opened(self) -> None:
         self._epoch_began = time.perf_counter()
         self._speed_since = dict.fromkeys(self._speed_since, self._work_done())
         if self._is_main:
             if type(self.console) is ConsoleLogger and self._length.is_ended_by_another_limit:
                 self.console.log_with_flush(f"Epoch {self._state.epoch + 1}")
             else:
-                self.console.print_epoch_start(self._state.epoch, self._length.planned_epochs, output_path)
+                self.console.print_epoch_start(self._state.epoch, self._length.planned_epochs, self._folder.public_path)
             self.console.print_train_start()
 
-    def before_update(self, steps: int) -> None:
-        before = self._state.steps_done
+    def window_taken(self, window: Window) -> None:
+        before, steps = self._state.steps_done, window.steps
         self._plot_due = crossed(self._config.plot_step, before, before + steps)
         self._print_due = crossed(self._config.print_step, before, before + steps)
         self.is_due = self._optimization.wants_norms = self._plot_due or self._print_due
@@ -146,8 +139,8 @@ class Reporter:
             self._rates = self._optimization.rates()  # those that this update uses, before its schedule moves on
             self._optimization.norms.clear()
 
-    def after_update(self, terms: list[Term]) -> None:
-        self.averages.add(terms)
+    def window_done(self, window: Window, result: UpdateResult) -> None:
+        self.averages.add(result.terms)
         if not self.is_due:
             return
         if self._print_due:
@@ -158,7 +151,7 @@ class Reporter:
             self._record("train", self._take_values("recent"))
 
     def _work_done(self) -> tuple[float, int, int]:
-        return self.clock.training_seconds, self._state.samples_seen, self._state.tokens_seen
+        return self._clock.training_seconds, self._state.samples_seen, self._state.tokens_seen
 
     def _take_values(self, span: str) -> dict[str, float]:
         """The means and speeds of this stretch, which then starts over."""
@@ -168,7 +161,7 @@ class Reporter:
         suffixes = [""] if len(self._rates) == 1 else [f"_{index}" for index in range(len(self._rates))]
         own = {f"lr{suffix}": rate for suffix, rate in zip(suffixes, self._rates, strict=True)}
         own |= {f"grad_norm{suffixes[i]}": n for i, n in zip(norms, read_numbers([*norms.values()]), strict=True)}
-        seconds = self.clock.training_seconds - since[0]
+        seconds = self._clock.training_seconds - since[0]
         own["samples_per_second"] = (self._state.samples_seen - since[1]) / max(seconds, 1e-9)
         if tokens := self._state.tokens_seen:
             own |= {"tokens_seen": tokens, "tokens_per_second": (tokens - since[2]) / max(seconds, 1e-9)}
@@ -243,41 +236,7 @@ class Reporter:
         if self._is_main:
             self.console.print_epoch_end(self._state.epoch, dict(means))
 
-    # The first and the last words
-
-    def introduce(self, summary: Mapping[str, str]) -> None:
-        log.info("%s", "\n".join(f"{name + ':':<11}{text}" for name, text in summary.items()))
-
-    def summary(self, facts: Mapping[str, str], accumulation: int) -> dict[str, str]:
-        """The job in a few lines. `facts` holds those that the reporter cannot tell."""
-        config, model, optimization = self._config, self._model, self._optimization
-        total, trainable = count_parameters(model), count_parameters(model, trainable_only=True)
-        rates = zip(optimization.optimizers, optimization.rates(unscheduled=True), strict=True)
-        schedules = (f"{type(each.scheduler).__name__}, advancing per {each.unit}" for each in optimization.schedules)
-        precision = autocast_precision(config) or "no mixed precision"
-        precision += ", float32 master weights" if optimization.has_master_weights else ""
-        optimized = {id(each) for each in optimization.all_parameters()}
-        untrained = [
-            name for name, each in model.named_parameters() if each.requires_grad and id(each) not in optimized
-        ]
-        processes = self._processes.world_size
-        limits = [config.max_updates and f"{config.max_updates} updates", printable(config.train_for or "")]
-        if self._launch.has_epochs or not any(limits):
-            limits.insert(0, f"{config.epochs} epoch(s)")
-        is_mostly_frozen = config.save_frozen and trainable < total / 2
-        lines = {
-            "Run": self._folder.path,
-            "About": "\n".join(map(printable, config.run_description.split("\n"))),
-            "Model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
-            "Frozen": "Most of the model. save_frozen=False leaves that out of checkpoints." * is_mostly_frozen,
-            "Untrained": f"No optimizer has {listed(untrained)}." if untrained else "",
-            **facts,
-            "Optimizer": ", ".join(f"{type(each).__name__} at lr {rate:.3g}" for each, rate in rates),
-            "Schedule": ", ".join(schedules),
-            "Update": f"{accumulation} batch(es) x {processes} process(es); {self._launch.device}, {precision}",
-            "Length": ", at most ".join(each for each in limits if each),
-        }
-        return {name: without_credentials(text) for name, text in lines.items() if text}
+    # The last words
 
     def progress(self) -> str:
         state = self._state
@@ -285,7 +244,7 @@ class Reporter:
         return length + (f", {state.tokens_seen:,} tokens" if state.tokens_seen else "")
 
     def summarise(self, store: CheckpointStore, last_checkpoint: str | None, was_over: bool) -> None:
-        length, seconds = self.progress(), self.clock.seconds
+        length, seconds = self.progress(), self._clock.seconds
         lines = [f"Done: {length}."]
         if was_over:
             limit = self._length.reached_setting() or "the patience"
@@ -299,10 +258,10 @@ class Reporter:
             lines.append(f"Best {best['name']}: {best['value']:.5g} at step {best['step']}, saved in {best_path}")
         if last_checkpoint:
             lines.append(f"Last checkpoint: {last_checkpoint}")
-        if self.clock.training_seconds:
+        if self._clock.training_seconds:
             total = sum(seconds.values())
             shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
             lines.append(f"Time: {total:.1f} s ({shares}).")
-            if seconds[Activity.LOADING] > _DATA_SHARE_WORTH_ADVICE * self.clock.training_seconds:
+            if seconds[Activity.LOADING] > _DATA_SHARE_WORTH_ADVICE * self._clock.training_seconds:
                 lines.append("Data is the bottleneck: raise num_loader_workers, or make the samples cheaper to load.")
         log.info("%s", without_credentials("\n".join(lines)))

@@ -13,9 +13,7 @@ from trainer.hooks.dispatcher import Dispatcher
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.control import Control
 from trainer.run.launch import Launch
-from trainer.run.opening import OpeningEvents
 from trainer.run.reporter import Reporter
-from trainer.run.session import EpochOutcome, Session
 
 log = logging.getLogger("trainer")
 
@@ -26,21 +24,17 @@ class Rewinder:
     def __init__(
         self,
         launch: Launch,
-        session: Session,
         control: Control,
         checkpointer: Checkpointer,
         reporter: Reporter,
-        opening: OpeningEvents,
         generators: GlobalGenerators,
         train_data: LoaderSlot,
         hooks: Dispatcher,
     ) -> None:
         self._launch = launch
-        self._session = session
         self._control = control
         self._checkpointer = checkpointer
         self._reporter = reporter
-        self._opening = opening
         self._generators = generators
         self._train_data = train_data
         self._hooks = hooks
@@ -102,13 +96,11 @@ class Rewinder:
 
     def _load(self, path: str) -> None:
         saved = self._checkpointer.read_own(path)
-        self._control.mark(consistent=False)
+        self._control.is_whole = False
         self._checkpointer.reload(saved, path)
-        self._control.mark(consistent=True)
+        self._control.is_whole = True
         log.info("Continuing from %s.", storage.without_credentials(path))
         self._launch.continues_in_place = True
-        self._reporter.has_opened_logs = False
-        self._opening.has_opened_epoch = False
-        self._session.outcome = EpochOutcome.NONE
+        self._hooks.tell("checkpoint_loaded")
         self._checkpointer.store.pinned = None
         self._has_loaded = True

@@ -1,151 +1,203 @@
-"""What surrounds a call that trains: the lock, signals, and ending well after an error."""
+"""What surrounds a call that trains: the lock, signals, opening and closing the run, and ending well after an error."""
 
 import contextlib
-import enum
 import logging
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
+from trainer.checkpoints.lock import RunLock
 from trainer.core import storage
 from trainer.core.rng import GlobalGenerators
 from trainer.core.signals import STALL_STATUS, Interrupted, Stalled
-from trainer.core.state import Phase, RunState
-from trainer.hooks.dispatcher import Dispatcher
+from trainer.core.state import Phase
+from trainer.engine.engine import Engine
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.control import Control
+from trainer.run.evaluations import EvaluationRunner
 from trainer.run.launch import Launch
+from trainer.run.length import RunLength
+from trainer.run.reporter import Reporter
+from trainer.run.scores import Scores
+from trainer.run.start_events import StartEvents
 
 log = logging.getLogger("trainer")
 
 
-class EpochOutcome(enum.Enum):
-    """What the last `train_epoch` came to. Unlike the phase, it concerns the caller, and is not saved."""
+class Watcher(Protocol):
+    """What watches the run from other threads."""
 
-    NONE = enum.auto()
-    CUT_SHORT = enum.auto()  # it stopped with batches left
-    AWAITS_END = enum.auto()  # `end_epoch` is due
+    def watching(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def end(self) -> None: ...
 
 
+@dataclass
 class Session:
     """Wraps `fit`, `train_epoch` and `end_epoch`. After an error it saves what it can, and hides nothing."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        control: Control,
-        checkpointer: Checkpointer,
-        hooks: Dispatcher,
-        state: RunState,
-        generators: GlobalGenerators,
-        flush_logs: Callable[[], None],
-        closers: Sequence[Callable[[], None]],
-    ) -> None:
-        # What watches the run from other threads. It is told whether the call is a whole run.
-        self.monitoring: Callable[[bool], contextlib.AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
-        self._launch = launch
-        self._config = launch.config
-        self._lock = launch.open_folder().lock
-        self._control = control
-        self._checkpointer = checkpointer
-        self._hooks = hooks
-        self._state = state
-        self._generators = generators
-        self._flush_logs = flush_logs
-        self._closers = closers  # what a whole run ends with, in order
-        self.outcome = EpochOutcome.NONE
-        self.is_whole_run = False  # the outermost call is `fit`, and not one of the user's own loop
+    engine: Engine
+    launch: Launch
+    control: Control
+    length: RunLength
+    checkpointer: Checkpointer
+    reporter: Reporter
+    evaluations: EvaluationRunner
+    scores: Scores
+    start_events: StartEvents
+    generators: GlobalGenerators
+    watcher: Watcher
+    closers: Sequence[Callable[[], None]]  # they let go of workers, threads and memory, in this order
+    _opened_at: object = None  # where the run stood
 
     @contextlib.contextmanager
-    def running(self, whole_run: bool = False) -> Iterator[None]:
-        """Only the outermost call counts."""
-        if self._control.is_running:
+    def call(self, name: str | None, closes_run: bool = False) -> Iterator[None]:
+        """Only the outermost call acts. It closes the run if that has ended or been stopped, or with `closes_run`.
+
+        The processes first make sure that they are all in the method of this `name`.
+        """
+        if self.control.is_running:
             yield
             return
-        self.is_whole_run = whole_run
-        self._launch.open_log()
-        with self._launch.messages.attached(), self._locked(release=whole_run), self.monitoring(whole_run):
-            try:
-                with self._generators.in_use(not whole_run), self._control.running(), self._ending_well():
+        state, epoch = self.engine.run.state, self.engine.run.state.epoch
+        if name is not None:
+            self.launch.processes.meet(name)
+        with (
+            self._holding_run(closes_run),
+            self.generators.in_use(not closes_run),
+            self.control.running(),
+            self._ending_well(),
+        ):
+            yield
+            has_done_last_epoch = epoch < self.length.epochs == state.epoch
+            if self.start_events.is_run_open and (closes_run or has_done_last_epoch or self.control.is_stopped()):
+                self._close_run()
+            if self.start_events.is_run_open:
+                self.control.check_saves_and_signals()
+            else:
+                self.control.check_signals()
+
+    # Opening and closing
+
+    def open_run(self) -> None:
+        """Once for each `fit`, or for a loop of the user's own."""
+        run = self.engine.run
+        self._opened_at = self._place()
+        if run.processes.is_main:
+            run.trainer().print_info()
+        self.start_events.open_run()
+        self.engine.hooks.tell("run_opened")
+
+    def _place(self) -> object:
+        state = self.engine.run.state
+        return state.steps_done, state.epoch, state.phase
+
+    def record_partial_epoch(self) -> None:
+        state = self.engine.run.state
+        if state.phase == Phase.TRAINING and not state.is_recorded:
+            self.scores.score_partial_epoch(at_limit=self.control.has_reached_limit())
+
+    def _close_run(self) -> None:
+        self.record_partial_epoch()
+        self.checkpointer.finish(save=self.launch.config.save_checkpoints)
+        is_at_end = not self.control.is_stopping
+        if is_at_end and not self.launch.is_throwaway:
+            self.evaluations.warn_if_never_run()
+        self.announce_end(was_over=is_at_end and self.engine.run.state.has_begun and self._place() == self._opened_at)
+
+    def announce_end(self, was_over: bool) -> None:
+        """`was_over` says that there was nothing left to train."""
+        self.engine.hooks.tell("run_ended")
+        if not self.launch.is_throwaway:
+            self.reporter.summarise(self.checkpointer.store, self.checkpointer.last_checkpoint, was_over)
+        self.start_events.close_run()
+        self.control.save_if_requested()
+
+    @contextlib.contextmanager
+    def _holding_run(self, closes_run: bool) -> Iterator[None]:
+        """The run's lock, log, threads and workers. A run that stays open keeps them for the next call."""
+        lock = self.launch.open_folder().lock
+        self.launch.open_log()
+        with self.launch.messages.attached(), contextlib.ExitStack() as stack:
+            if lock is not None:
+                lock.acquire()
+                lock.busy = True
+                stack.callback(self._leave_lock, lock)
+            with self.watcher.watching():
+                try:
                     yield
-            finally:
-                self._clean_up(whole_run)
+                finally:
+                    self.start_events.is_run_open &= not closes_run
+                    self._clean_up()
+            if not self.start_events.is_run_open:
+                self.watcher.end()
 
-    def stop_now(self) -> None:
-        """In a loop of the user's own, which has no end for a stop to lead to."""
-        self._checkpointer.finish(save=self._config.save_checkpoints)
-        self._control.forget_stop()
+    def _leave_lock(self, lock: RunLock) -> None:
+        lock.busy = False
+        if not self.start_events.is_run_open:
+            self.launch.release_folder()
 
-    @contextlib.contextmanager
-    def _locked(self, release: bool) -> Iterator[None]:
-        if self._lock is None:
-            yield
+    def _clean_up(self) -> None:
+        store, is_closed = self.checkpointer.store, not self.start_events.is_run_open
+        self.engine.run.step.update = None  # one that an inner loop from scratch has begun
+        if is_closed:
+            self.control.drop_late_load()
+        if self.control.signals.impatient:
+            store.writer.abandon()
             return
-        self._lock.acquire()
-        self._lock.busy = True
-        try:
-            yield
-        finally:
-            self._lock.busy = False
-            if release:
-                self._lock.release()
+        _forgiving("Finishing the last checkpoint", lambda: store.collect(wait=True))
+        if is_closed:
+            self.control.forget_stop()
+        for close in self.closers if is_closed else [self.reporter.flush_logs]:
+            _forgiving("Closing the logs", close)
+
+    def abandon(self) -> None:
+        """The trainer has been dropped. A run that is still open is left as it stands, and its threads end."""
+        self.watcher.end()
+        for close in self.closers if self.start_events.is_run_open else [self.reporter.dashboards.finish]:
+            _forgiving("Closing the logs", close)
+
+    # Errors and signals
 
     @contextlib.contextmanager
     def _ending_well(self) -> Iterator[None]:
         try:
             yield
-            if self.is_whole_run:
-                self._control.check_signals()
-            else:
-                self._control.check_saves_and_signals()
         except Interrupted as signalled:
             self._stop_for(signalled)
             raise signalled.conventional() from None
         except Stalled:
-            self._after_failure("after_error", self._config.save_checkpoints)
+            self._after_failure("after_error", self.launch.config.save_checkpoints)
             raise SystemExit(STALL_STATUS) from None
         except KeyboardInterrupt:
-            self._after_failure("after_cancel", self._config.save_on_interrupt)
+            self._after_failure("after_cancel", self.launch.config.save_on_interrupt)
             raise
         except Exception as error:
-            log.error("The run failed at step %d: %r", self._state.steps_done, error, exc_info=error)
-            self._after_failure("after_error", self._config.save_checkpoints)
+            log.error("The run failed at step %d: %r", self.engine.run.state.steps_done, error, exc_info=error)
+            self._after_failure("after_error", self.launch.config.save_checkpoints)
             raise
 
     def _stop_for(self, signalled: Interrupted) -> None:
-        checkpointer, step = self._checkpointer, self._state.steps_done
-        if signalled.number != signal.SIGINT or self._config.save_on_interrupt:
+        checkpointer, step = self.checkpointer, self.engine.run.state.steps_done
+        if signalled.number != signal.SIGINT or self.launch.config.save_on_interrupt:
             log.info("Received %s at step %d. Saving; a second Ctrl-C stops at once.", signalled, step)
             checkpointer.finish(save=True)
             if checkpointer.last_checkpoint:
                 folder = storage.without_credentials(storage.split(checkpointer.last_checkpoint)[0])
-                way = "the same command" if self._launch.args.auto_resume else f"--continue_path '{folder}'"
+                way = "the same command" if self.launch.args.auto_resume else f"--continue_path '{folder}'"
                 log.info("Saved. Go on with %s", way)
-        self._hooks.fire("after_cancel")
-        self._control.save_if_requested()
+        self.engine.hooks.fire("after_cancel")
+        self.control.save_if_requested()
 
     def _after_failure(self, event: str, save: bool) -> None:
         """Nothing here may hide the error, or wait for another process."""
-        if save and not self._control.signals.impatient:
-            if self._control.is_consistent:
-                _forgiving("Saving before stopping", self._checkpointer.save_alone)
+        if save and not self.control.signals.impatient:
+            if self.control.is_consistent:
+                _forgiving("Saving before stopping", self.checkpointer.save_alone)
             else:
                 log.info("No checkpoint was saved: the state is half changed. The earlier ones are intact.")
-        _forgiving(f"The event {event}", lambda: self._hooks.fire(event))
-
-    def _clean_up(self, whole_run: bool) -> None:
-        store = self._checkpointer.store
-        if whole_run:
-            self._control.drop_late_load()
-        if self._control.signals.impatient:
-            store.writer.abandon()
-            return
-        _forgiving("Finishing the last checkpoint", lambda: store.collect(wait=True))
-        if self._state.phase == Phase.DONE:  # `after_epoch` raised
-            self._state.next_epoch()
-        if whole_run or self.outcome is EpochOutcome.CUT_SHORT:
-            self._control.forget_stop()
-        for close in self._closers if whole_run else [self._flush_logs]:
-            _forgiving("Closing the logs", close)
+        _forgiving(f"The event {event}", lambda: self.engine.hooks.fire(event))
 
 
 def _forgiving(what: str, work: Callable[[], object]) -> None:

@@ -7,12 +7,11 @@ from typing import Any
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.run_folder import RunFolder
+from trainer.context import RunContext
 from trainer.core import serialization, storage
 from trainer.core.parts import StateTable
 from trainer.core.rng import RngSnapshot
-from trainer.core.state import RunState
 from trainer.data.source import Source
-from trainer.parallel.processes import Processes
 from trainer.run.checkpointer import Checkpointer
 
 log = logging.getLogger("trainer")
@@ -27,13 +26,11 @@ class StallSave:
     to the main one through the run folder, since their own messages are what hangs.
     """
 
-    def __init__(
-        self, checkpointer: Checkpointer, table: StateTable, state: RunState, processes: Processes, folder: RunFolder
-    ) -> None:
+    def __init__(self, run: RunContext, checkpointer: Checkpointer, table: StateTable, folder: RunFolder) -> None:
+        self._state = run.state
+        self._processes = run.processes
         self._checkpointer = checkpointer
         self._table = table
-        self._state = state
-        self._processes = processes
         self._folder = folder
         self._lock = threading.Lock()  # whoever holds it keeps the thread that trains from leaving the wait
         self._is_whole = False

@@ -20,12 +20,9 @@ class Averages(Stateful):
         self._pending: list[Term] = []
         self._sums: dict[str, dict[str, list[float]]] = {"whole": {}, "recent": {}, "line": {}}
         self.latest: dict[str, float] = {}
-        self.since_mark: Averages | None = None  # of the rest of this pass, for a script that has reset its means
 
     def add(self, terms: list[Term]) -> None:
         self._pending += terms
-        if self.since_mark is not None:
-            self.since_mark.add(terms)
         if len(self._pending) > _MOST_PENDING:
             self.fold()
 
@@ -55,8 +52,6 @@ class Averages(Stateful):
     def start_over(self, span: str) -> None:
         self.fold()
         self._sums[span] = {}
-        if span == "whole":
-            self.since_mark = None
 
     def state_dict(self) -> dict[str, Any]:
         self.fold()

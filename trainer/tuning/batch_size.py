@@ -2,31 +2,36 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 
 import torch
 
 from trainer.config import TrainerConfig
 from trainer.data.content import length_of
 from trainer.data.loaders import LoaderSlot
-from trainer.engine.oom import is_out_of_memory, release_memory
+from trainer.engine.cutting import is_out_of_memory, release_memory
 from trainer.errors import SettingError
-from trainer.parallel.processes import Processes
-from trainer.tuning.trial import Trial
+from trainer.parts import Parts
+from trainer.tuning.trial import open_trial
 
 log = logging.getLogger("trainer")
 
 _UPDATES_THAT_MUST_FIT = 2  # the second runs beside the optimizer state that the first has made
 _MOST_TRIES = 30  # a model may give no loss at first
 
-OpenTrial = Callable[[], AbstractContextManager[Trial]]
+
+def find_batch_size(parts: Parts, start: int) -> None:
+    """Leave the size in `config.batch_size`. A run that has begun keeps its size."""
+    if parts.run.state.has_begun:
+        return
+    with parts.launch.messages.attached():
+        _halve_until_it_fits(parts, start)
+    parts.optimizer_state.remake_schedules()
+    parts.launch.write_settings()
 
 
-def largest_batch_size(
-    open_trial: OpenTrial, data: LoaderSlot, config: TrainerConfig, processes: Processes, start: int
-) -> None:
-    """Leave the size in `config.batch_size`."""
+def _halve_until_it_fits(parts: Parts, start: int) -> None:
+    data, config = parts.datasets.train, parts.run.config
     if not isinstance(start, int) or start < 1:
         raise SettingError(f"starting_batch_size must be a whole number of at least 1, not {start!r}.")
     if data.build is None or isinstance(data.samples, Iterator):
@@ -36,7 +41,7 @@ def largest_batch_size(
         )
     before, size = config.batch_size, min(start, length_of(data.samples) or start)
     try:
-        while processes.any(not _fits(open_trial, data, config, size)):
+        while parts.run.processes.any(not _fits(parts, size)):
             if size == 1:
                 raise torch.OutOfMemoryError("Out of memory even at batch size 1.")
             log.info("Batch size %d does not fit in memory.", size)
@@ -55,11 +60,12 @@ def _rebuild(data: LoaderSlot, config: TrainerConfig, size: int) -> None:
     release_memory()
 
 
-def _fits(open_trial: OpenTrial, data: LoaderSlot, config: TrainerConfig, size: int) -> bool:
-    _rebuild(data, config, size)
+def _fits(parts: Parts, size: int) -> bool:
+    data = parts.datasets.train
+    _rebuild(data, parts.run.config, size)
     if getattr(data.loader, "batch_size", None) not in (None, size):
         raise SettingError("The loader ignores config.batch_size, so the trainer cannot rebuild it at another size.")
-    with open_trial() as trial:
+    with open_trial(parts) as trial:
         try:
             applied = 0
             for was_applied, _ in itertools.islice(trial.updates(_UPDATES_THAT_MUST_FIT), _MOST_TRIES):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.errors import SettingError
-from trainer.tuning.trial import Trial
+from trainer.parts import Parts
+from trainer.tuning.trial import Trial, open_trial
 
 _SMOOTHING = 0.8
 
@@ -42,12 +43,18 @@ class RangeTest:
         return figure
 
 
-def range_test(trial: Trial, start_lr: float, end_lr: float, num_updates: int) -> RangeTest:
+def find_lr(parts: Parts, start_lr: float, end_lr: float, num_updates: int) -> RangeTest:
+    with parts.launch.messages.attached(), open_trial(parts) as trial:
+        result = _range_test(trial, start_lr, end_lr, num_updates)
+    return parts.run.processes.broadcast(result)
+
+
+def _range_test(trial: Trial, start_lr: float, end_lr: float, num_updates: int) -> RangeTest:
     """Suggests a tenth of the highest rate at which the loss was, within its noise, at its lowest."""
     if not 0 < start_lr < end_lr or num_updates < 5:
         raise SettingError("find_lr needs 0 < start_lr < end_lr, and at least 5 updates.")
     # Groups keep the ratios between their rates.
-    groups = [group for optimizer in trial.optimization.optimizers for group in optimizer.param_groups]
+    groups = [group for optimizer in trial.engine.optimization.optimizers for group in optimizer.param_groups]
     rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
     ratios = [rate / max(rates) if max(rates) else 1.0 for rate in rates]
     lrs: list[float] = []

@@ -1,88 +1,106 @@
 """Real updates that leave no trace."""
 
 import contextlib
+import copy
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-import torch
 from torch import nn
 
-from trainer.core.attributes import AttributeSnapshot
-from trainer.core.modes import TrainingModes
-from trainer.core.state import RunState
-from trainer.core.torch_internals import buffers_of, unsaved_buffer_names
-from trainer.data.loaders import LoaderSlot
-from trainer.data.window import Weigher
-from trainer.engine.update import Updater
+from trainer.core.buffers import BufferSnapshot
+from trainer.core.isolation import Undo, isolated
+from trainer.core.parts import Scope
+from trainer.data.window import Window
+from trainer.engine.cutting import Cutter
+from trainer.engine.engine import Engine
+from trainer.engine.update import UpdateResult
 from trainer.hooks.dispatcher import Dispatcher
-from trainer.optim.modes import OptimizerModes
-from trainer.optim.optimization import Optimization
+from trainer.optim.guard import Guard
 from trainer.parallel.processes import Processes
+from trainer.parallel.strategy import Feature, Strategy
+from trainer.parts import Parts
 from trainer.scoring.averages import Averages
-from trainer.scoring.metric_set import MetricSet
 
 
-@dataclass
 class Trial:
-    """Updates on this process alone, through an updater and hooks of its own. Whoever opens it undoes them."""
+    """Updates that no user's hook sees, through an engine of their own."""
 
-    updater: Updater
-    hooks: Dispatcher
-    optimization: Optimization
-    metrics: MetricSet
-    modes: TrainingModes
-    optimizer_modes: OptimizerModes
-    state: RunState
-    data: LoaderSlot
-    weigher: Weigher
-    steps_per_update: int
+    def __init__(self, parts: Parts, engine: Engine) -> None:
+        self._parts = parts
+        self.engine = engine
+
+    def update(self, window: Window) -> UpdateResult:
+        with self.engine.update(window) as update:
+            for batch in window:
+                update.add(batch)
+        return update.result
 
     def updates(self, distinct: int) -> Iterator[tuple[bool, float]]:
         """Without end, over the run's next `distinct` windows: whether each update was applied, and its loss."""
-        source, steps = self.data.source, self.steps_per_update
-        source.start(self.state.epoch)
-        items = [each for each in source.peek(distinct * steps) if self.weigher.window_of([each], source.loader).steps]
-        if not items:
+        engine, source, state = self.engine, self._parts.datasets.train.source, self._parts.run.state
+        steps = engine.steps_per_update
+        source.start(state.epoch)
+        taken = engine.windows.window_of(source.peek(distinct * steps), source).batches
+        if not taken:
             raise ValueError(
-                f"Epoch {self.state.epoch + 1} has no batch left to try. If the run stands at its end, call "
+                f"Epoch {state.epoch + 1} has no batch left to try. If the run stands at its end, call "
                 "train_epoch() and end_epoch() first, or start from its weights with restore_path."
             )
-        self.optimizer_modes.train()
-        self.modes.note_users_choice()
-        with self.modes.around_start_events():
-            self.hooks.fire("before_epoch")
-        self.hooks.fire("on_train_epoch_start")
-        for first in itertools.cycle(range(0, len(items), steps)):
-            result = self.updater.run(self.weigher.window_of(items[first : first + steps], source.loader))
-            self.state.count_step()
+        self._parts.optimizer_modes.train()
+        modes = copy.copy(self._parts.modes)
+        modes.note_users_choice()
+        with modes.around_start_events():
+            engine.hooks.fire("before_epoch")
+        engine.hooks.fire("on_train_epoch_start")
+        for first in itertools.cycle(range(0, len(taken), steps)):
+            result = self.update(engine.windows.window_of(taken[first : first + steps], source))
+            state.count_step()
             averages = Averages()
             averages.add(result.terms)
-            yield result.applied, self.metrics.finish(averages.means(Processes())).get("loss", math.nan)
-
-
-def refuse_lazy_layers(model: nn.Module) -> None:
-    if any(map(nn.parameter.is_lazy, model.state_dict().values())):
-        raise ValueError("The model has lazy layers, which a trial cannot put back. Run it on one batch first.")
+            yield result.applied, engine.metrics.finish(averages.means(Processes())).get("loss", math.nan)
 
 
 @contextlib.contextmanager
-def attributes_kept(modules: list[nn.Module]) -> Iterator[None]:
-    """Put back what no checkpoint holds: the modules' attributes, one container deep, and their frozen flags."""
-    everything = [each for module in modules for each in module.modules()]
-    attributes = AttributeSnapshot(everything)
-    held = [value for each in everything for value in vars(each).values()]
-    held += [buffers_of(each).get(name) for each in everything for name in unsaved_buffer_names(each)]
-    dense = [each for each in held if type(each) is torch.Tensor and each.layout == torch.strided]
-    values = [(each, each.detach().to("cpu", copy=True)) for each in dense if not each.is_meta]
-    trainable = [(each, each.requires_grad) for module in modules for each in module.parameters()]
+def open_trial(parts: Parts, may_join: bool = False) -> Iterator[Trial]:
+    """It runs on this process alone. With `may_join`, the processes of a sharded model run it together."""
+    is_joint = may_join and parts.strategy.splits_weights
+    if not is_joint:
+        parts.strategy.require(Feature.TRIAL_UPDATES)
+    if any(map(nn.parameter.is_lazy, parts.model.state_dict().values())):
+        raise ValueError("The model has lazy layers, which a trial cannot put back. Run it on one batch first.")
+    engine = _engine_for_trial(parts, parts.strategy if is_joint else Strategy(Processes()))
+    parts.optimization.holds_schedules = True
     try:
-        yield
+        with (
+            parts.control.requests_dropped(),
+            parts.generators.in_use(),
+            parts.table.undone(Scope.LEARNED, Scope.POSITION),
+            isolated(Undo.ATTRIBUTES, parts.modules),
+        ):
+            yield Trial(parts, engine)
     finally:
-        attributes.restore()
-        for tensor, value in values:
-            if not torch.equal(tensor.cpu(), value):
-                tensor.data = value.to(tensor.device)
-        for parameter, flag in trainable:
-            parameter.requires_grad_(flag)
+        parts.optimization.holds_schedules = False
+        parts.run.step.release()
+
+
+def _engine_for_trial(parts: Parts, strategy: Strategy) -> Engine:
+    """It skips nothing and cuts nothing, and only the model's own methods hear its events."""
+    config = copy.copy(parts.run.config)
+    config.on_oom = "raise"
+    config.on_nonfinite = config.on_spike = "off"
+    run = dataclasses.replace(parts.run, config=config, processes=strategy.processes)
+    hooks = Dispatcher(run)
+    parts.adapter.add_listeners(hooks, [parts.model])
+    return dataclasses.replace(
+        parts.engine,
+        run=run,
+        strategy=strategy,
+        reducer=strategy.reducer(parts.model, parts.optimization.all_parameters, single_backward=False),
+        guard=Guard(parts.optimization, config, Processes()),
+        hooks=hooks,
+        cutter=Cutter(run, parts.counter),
+        buffers=BufferSnapshot(parts.modules),
+        may_have_requests=lambda: True,
+    )

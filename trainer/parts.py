@@ -1,0 +1,140 @@
+"""The parts of one trainer, by name."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from trainer.checkpoints.provenance import Provenance
+from trainer.context import RunContext
+from trainer.core.events import EventLog
+from trainer.core.model_record import TrainingState, record_of
+from trainer.core.modes import TrainingModes
+from trainer.core.one_or_many import OneOrMany
+from trainer.core.parts import StateTable
+from trainer.core.rng import GlobalGenerators
+from trainer.data.counter import SampleCounter
+from trainer.engine.adapter import ModelAdapter
+from trainer.engine.compiled import Compiler
+from trainer.engine.engine import Engine
+from trainer.engine.evaluation import Evaluator
+from trainer.engine.inputs import ModelInputs
+from trainer.engine.losses import Losses
+from trainer.engine.steps import Step
+from trainer.engine.unshared import UnsharedTensors
+from trainer.hooks.dispatcher import Dispatcher
+from trainer.hooks.evaluation_weights import EvaluationWeights
+from trainer.hooks.loop import LoopHook
+from trainer.monitors.incidents import Incidents
+from trainer.optim.modes import OptimizerModes
+from trainer.optim.optimization import Optimization
+from trainer.optim.optimizer_state import OptimizerState
+from trainer.parallel.strategy import Strategy
+from trainer.run.checkpointer import Checkpointer
+from trainer.run.commands import Commands
+from trainer.run.control import Control
+from trainer.run.datasets import Datasets
+from trainer.run.durations import Durations
+from trainer.run.epochs import Epochs
+from trainer.run.evaluations import EvaluationRunner
+from trainer.run.feeder import Feeder
+from trainer.run.finished import FinishedRun
+from trainer.run.given_rate import SentRate
+from trainer.run.held_modules import HeldModules
+from trainer.run.launch import Launch
+from trainer.run.length import RunLength
+from trainer.run.model_state import CriterionWeights, OutsideParameters, TrainableFlags, Weights
+from trainer.run.reporter import Reporter
+from trainer.run.rewind import Rewinder
+from trainer.run.scores import Scores
+from trainer.run.session import Session
+from trainer.run.start_events import StartEvents
+from trainer.scoring.metric_set import MetricSet
+from trainer.scoring.target import Target
+from trainer.tasks import Task
+
+
+class Parts:
+    """A record, which the functions of `build` fill in from the top down.
+
+    Only the trainer holds it, and no part refers back to one that holds it. So all are freed with the trainer.
+    """
+
+    launch: Launch
+    run: RunContext
+    generators: GlobalGenerators
+    hooks: Dispatcher
+
+    # The job: what is trained, on what, and how
+    model: nn.Module
+    adapter: ModelAdapter
+    datasets: Datasets
+    durations: Durations
+    length: RunLength
+    criteria: OneOrMany
+    modules: list[nn.Module]  # the model, and those criteria that are modules
+    strategy: Strategy
+    compiler: Compiler
+    task: Task | None
+    optimizers: OneOrMany
+    has_given_optimizer: bool  # as an argument
+    has_named_optimizer: bool  # the trainer has built it
+    metrics: MetricSet
+    target: Target
+    optimization: Optimization
+    model_call: nn.Module  # the model, or the compiled wrapper that it was given in
+    inputs: ModelInputs
+    losses: Losses
+    counter: SampleCounter
+    own_methods: dict[str, list[Callable[..., Any]]]  # the model's and the task's `batch_weight` and the like
+    step: Step
+
+    # The run: its updates, its files and its loop
+    events: EventLog
+    incidents: Incidents
+    engine: Engine
+    reporter: Reporter
+    optimizer_state: OptimizerState
+    optimizer_modes: OptimizerModes
+    modes: TrainingModes
+    model_weights: Weights
+    criterion_weights: CriterionWeights
+    evaluation_weights: EvaluationWeights
+    held_modules: HeldModules
+    outside_parameters: OutsideParameters
+    rank_local: UnsharedTensors
+    trainable_flags: TrainableFlags
+    provenance: Provenance
+    table: StateTable
+    checkpointer: Checkpointer
+    sent_rate: SentRate
+    commands: Commands
+    control: Control
+    finished: FinishedRun
+    evaluator: Evaluator
+    evaluations: EvaluationRunner
+    scores: Scores
+    start_events: StartEvents
+    epochs: Epochs
+    feeder: Feeder
+    rewinder: Rewinder
+    session: Session
+    loop_hooks: list[LoopHook]
+    training_state: TrainingState | None = None  # what a `TrainerModel` has been given for its `save`
+
+    def __init__(self) -> None:
+        self._process_id = os.getpid()
+
+    def __del__(self) -> None:
+        """End the run's threads, and leave a `TrainerModel` what its `save` needs."""
+        if sys.is_finalizing() or os.getpid() != self._process_id or "session" not in vars(self):
+            return
+        self.session.abandon()
+        record = record_of(self.model)
+        if record is not None and self.training_state and record.training_state is self.training_state:
+            record.training_state = None
+            with contextlib.suppress(Exception):  # the weights alone can still be saved
+                record.training_state = self.checkpointer.single_file(self.control.is_in_step)
