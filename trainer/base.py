@@ -13,10 +13,9 @@ from trainer import build
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage, transfer
 from trainer.core.activity import Activity
-from trainer.core.events import EVENTS_FILE
+from trainer.core.events import EVENTS_FILE, STARTS_FILE
 from trainer.core.forwarding import Computed, Forwarded
 from trainer.core.one_or_many import OneOrMany
-from trainer.core.starts import STARTS_FILE
 from trainer.core.state import Phase, RunState
 from trainer.core.weights import unwrap
 from trainer.data.loaders import dataset_loader
@@ -304,11 +303,11 @@ class BaseTrainer(abc.ABC):
         parts.hooks.tell("window_taken", window)
         with parts.run.clock.doing(Activity.COMPUTING), update:
             yield update
+        window.source.commit()
         result = update.result
         state.count_step()
         state.count_update(window.samples, window.total_tokens, result.applied, result.skipped, result.split)
         parts.hooks.tell("window_done", window, result)
-        window.source.commit()
         if result.applied:
             parts.hooks.fire("after_update")
         parts.control.is_whole = True
@@ -400,22 +399,23 @@ class BaseTrainer(abc.ABC):
 
     def backward(self, loss: torch.Tensor) -> None:
         """Weight `loss` by the batch's share of the update, scale it for fp16, and propagate it."""
-        if self._parts.run.step.training:
-            self._parts.engine.current_update().backward(loss)
+        step = self._parts.run.step
+        if step.training:
+            (step.update or self._parts.engine.update_on_demand()).backward(loss)
         else:  # a step that serves evaluation too
-            self.result["loss"] = results.scalar_loss(loss)
+            step.result["loss"] = results.scalar_loss(loss)
 
     def optimization_step(self) -> None:
         """Step `self.optimizer_idx` and clear its gradients, once for each applied update and optimizer.
 
         The gradients are complete, unscaled, finite and clipped. The schedule advances afterwards.
         """
-        parts, index = self._parts, self._parts.run.step.optimizer_idx
-        if not parts.engine.current_update().has_begun:
+        parts, update, index = self._parts, self._parts.run.step.update, self._parts.run.step.optimizer_idx
+        if update is None or not update.has_begun:
             return self._step_in_own_inner_loop()
         if "optimization_step" in parts.run.overridden:  # which may have raised the gradients
             parts.optimization.clip_again(index)
-        parts.optimization.step(index)
+        parts.optimization.each[index].step()
         parts.optimization.zero(index)
 
     def evaluation_step(self, input_batch: Any) -> dict[str, Any]:
@@ -476,7 +476,7 @@ class BaseTrainer(abc.ABC):
         parts.control.is_whole = not parts.control.is_running
         if self.is_distributed and not self.total_steps_done:
             log.warning("A loop of your own over train_loader is not sharded. Give it a DistributedSampler.")
-        parts.engine.current_update().apply_on_demand(index)
+        (parts.run.step.update or parts.engine.update_on_demand()).apply_on_demand(index)
 
     # Where Coqui's front comes in. The parts call these when the work is due.
 

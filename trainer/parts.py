@@ -14,8 +14,8 @@ from trainer.core.events import EventLog
 from trainer.core.model_record import TrainingState, record_of
 from trainer.core.modes import TrainingModes
 from trainer.core.one_or_many import OneOrMany
-from trainer.core.parts import StateTable
 from trainer.core.rng import GlobalGenerators
+from trainer.core.table import StateTable
 from trainer.data.counter import SampleCounter
 from trainer.engine.adapter import ModelAdapter
 from trainer.engine.compiled import Compiler
@@ -23,8 +23,8 @@ from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.inputs import ModelInputs
 from trainer.engine.losses import Losses
+from trainer.engine.rank_local import RankLocalTensors
 from trainer.engine.steps import Step
-from trainer.engine.unshared import UnsharedTensors
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.hooks.loop import LoopHook
@@ -105,7 +105,7 @@ class Parts:
     evaluation_weights: EvaluationWeights
     held_modules: HeldModules
     outside_parameters: OutsideParameters
-    rank_local: UnsharedTensors
+    rank_local: RankLocalTensors
     trainable_flags: TrainableFlags
     provenance: Provenance
     table: StateTable

@@ -9,7 +9,7 @@ from tests.kit import Optimizing, chunks, data, fit, make, net, outcome, same
 from tests.probes.scripts import command
 from trainer import DivergenceError, NonFiniteError
 from trainer.hooks import LambdaHook
-from trainer.optim.spikes import SpikeWatch
+from trainer.optim.guard import SpikeWatch
 
 POISONED = regression(400, [322])
 

@@ -15,7 +15,7 @@ from tests.care.waiting import WaitingForSave
 from tests.kit import Noisy, data, files, fit, make, net, outcome, same, script, torchrun, until
 from tests.probes.scripts import answer
 from trainer.checkpoints import format as checkpoint_format
-from trainer.core import pulse
+from trainer.core import liveness
 from trainer.hooks import LambdaHook
 
 QUICK = {"stall_minutes": 1 / 60}
@@ -123,8 +123,8 @@ def test_what_hangs_does_not_keep_the_process_from_exiting(workers, fault):
 
 
 def test_a_long_evaluation_or_save_that_moves_is_no_stall(monkeypatch, warnings_of):
-    write = pulse.BeatingFile.write
-    monkeypatch.setattr(pulse.BeatingFile, "write", lambda *arguments: (time.sleep(0.04), write(*arguments))[1])
+    write = liveness.BeatingFile.write
+    monkeypatch.setattr(liveness.BeatingFile, "write", lambda *arguments: (time.sleep(0.04), write(*arguments))[1])
     slow = LambdaHook(after_step=lambda trainer: time.sleep(0.2 * (not trainer.training)))
     began = time.monotonic()
     checkpoint_format.write("probe.pth", {"model": net().state_dict()})

@@ -14,11 +14,11 @@ from trainer.core import rng
 from trainer.core.one_or_many import OneOrMany
 from trainer.engine.adapter import NOT_GIVEN
 from trainer.engine.criteria import checked_criteria
-from trainer.engine.generation import TEXT_KEYS, Generation, check_task
 from trainer.engine.labels import Labels
 from trainer.errors import SettingError, nearest
 from trainer.hooks import BaseHook, ProgressBarHook
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.huggingface.generation import TEXT_KEYS, Generation, check_task
 from trainer.logging.dashboards import check_dashboards
 from trainer.parallel import environment
 from trainer.parallel.meta import MetaModel

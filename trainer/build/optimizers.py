@@ -9,7 +9,7 @@ from trainer.engine.adapter import NOT_GIVEN
 from trainer.errors import SettingError
 from trainer.optim import factories, schedules
 from trainer.optim.optimization import Optimization
-from trainer.optim.placing import move_state_to_parameters
+from trainer.optim.optimizer_state import move_state_to_parameters
 from trainer.parallel.strategy import Feature
 from trainer.parts import Parts
 from trainer.run.given_rate import RateFlag

@@ -7,8 +7,7 @@ import torch
 
 from trainer.build.placing import take_weights_from_main
 from trainer.core import rng, storage
-from trainer.core.events import EVENTS_FILE
-from trainer.core.starts import STARTS_FILE
+from trainer.core.events import EVENTS_FILE, STARTS_FILE
 from trainer.export import adapter_base
 from trainer.logging.files import JSONL_FILE
 from trainer.optim.rates import base_rate

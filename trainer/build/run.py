@@ -13,12 +13,12 @@ from trainer.core.buffers import BufferSnapshot
 from trainer.core.events import EventLog
 from trainer.core.model_record import record_of
 from trainer.core.modes import TrainingModes
-from trainer.core.parts import Part, Scope, StateTable
+from trainer.core.table import Part, Scope, StateTable
 from trainer.data.window import Window, WindowBuilder
 from trainer.engine.cutting import Cutter
 from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator
-from trainer.engine.unshared import UnsharedTensors
+from trainer.engine.rank_local import RankLocalTensors
 from trainer.errors import SettingError
 from trainer.export.exporter import Exporter
 from trainer.hooks import RollbackHook
@@ -43,14 +43,14 @@ from trainer.optim.optimizer_state import OptimizerState
 from trainer.parts import Parts
 from trainer.probes.check import CheckProbe
 from trainer.probes.dry_run import DryRun
-from trainer.probes.ending import Ending
+from trainer.probes.exit import ProbeExit
 from trainer.probes.replay import ReplayProbe
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.commands import Commands
 from trainer.run.control import Control
 from trainer.run.epochs import Epochs
 from trainer.run.evaluations import EvaluationRunner
-from trainer.run.feeder import Feeder
+from trainer.run.feeder import Feeder, StallSave
 from trainer.run.finished import FinishedRun
 from trainer.run.given_rate import SentRate
 from trainer.run.held_modules import HeldModules
@@ -59,7 +59,6 @@ from trainer.run.reporter import Reporter
 from trainer.run.rewind import Rewinder
 from trainer.run.scores import Scores
 from trainer.run.session import Session
-from trainer.run.stall_save import StallSave
 from trainer.run.start_events import StartEvents
 
 
@@ -172,8 +171,6 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
 
 def _may_have_requests(parts: Parts) -> bool:
     """Asked just before an optimizer steps: whether there is a request, or user code to come that may make one."""
-    if not parts.run.processes.is_distributed:
-        return True  # agreeing costs nothing
     user_code = "optimization_step" in parts.run.overridden or parts.hooks.listens("after_update", "after_step")
     return user_code or parts.reporter.is_due or parts.control.has_requests()
 
@@ -184,7 +181,8 @@ def _make_reporter(parts: Parts, given: Given) -> None:
     files = MetricFiles(folder if is_main else None, parts.run.trainer().trainer_csv_log_file)
     has_dashboards = is_main and not launch.is_throwaway
     dashboards = open_dashboards(launch.config, folder, given.dashboards) if has_dashboards else AsyncDashboards()
-    parts.reporter = Reporter(parts.engine, launch, parts.length, given.console or ConsoleLogger(), files, dashboards)
+    console = given.console or ConsoleLogger()
+    parts.reporter = Reporter(parts.engine, launch, parts.length, parts.durations, console, files, dashboards)
 
 
 def _make_checkpointer(parts: Parts, job: JobFacts) -> None:
@@ -197,7 +195,7 @@ def _make_checkpointer(parts: Parts, job: JobFacts) -> None:
     parts.evaluation_weights = EvaluationWeights(model, parts.hooks, parts.optimizer_modes)
     parts.held_modules = HeldModules(modules, config)
     parts.outside_parameters = OutsideParameters(modules, optimization)
-    parts.rank_local = UnsharedTensors(modules, optimization, parts.strategy)
+    parts.rank_local = RankLocalTensors(modules, optimization, parts.strategy)
     parts.trainable_flags = TrainableFlags(model)
     parts.provenance = Provenance()
     folder, is_sharded = parts.launch.open_folder(), parts.strategy.splits_weights
@@ -261,7 +259,7 @@ def _make_loop(parts: Parts, job: JobFacts) -> None:
         reporter=reporter,
         data_record=datasets.record,
         optimizer_state=parts.optimizer_state,
-        unshared=parts.rank_local,
+        rank_local=parts.rank_local,
     )
     stall_save = StallSave(run, checkpointer, parts.table, folder)
     parts.feeder = Feeder(engine, datasets.train, control, checkpointer, stall_save, parts.durations)
@@ -311,7 +309,7 @@ def _rollback(parts: Parts) -> Rollback | None:
         raise SettingError("RollbackHook compares losses without training, so a model with optimize needs eval_step.")
     if not parts.datasets.train.can_be_read_again:
         raise SettingError("RollbackHook goes back in the data, which a generator cannot. Pass an iterable instead.")
-    if parts.launch.order is not None and parts.launch.order.run:
+    if parts.launch.probe is not None and parts.launch.probe.run:
         return None  # what a rollback has undone is no part of the replayed run
     rollback = Rollback(
         hook=hooks[0],
@@ -329,13 +327,13 @@ def _rollback(parts: Parts) -> Rollback | None:
 
 
 def _probe(parts: Parts) -> LoopHook | None:
-    launch, order = parts.launch, parts.launch.order
-    parts.evaluations.is_brief = launch.is_throwaway and not (order and order.run)
+    launch, request = parts.launch, parts.launch.probe
+    parts.evaluations.is_brief = launch.is_throwaway and not (request and request.run)
     if launch.dry_run:
         return DryRun(parts)
-    if order is None:
+    if request is None:
         return None
-    return (ReplayProbe if order.run else CheckProbe)(Ending(order, parts), parts)
+    return (ReplayProbe if request.run else CheckProbe)(ProbeExit(request, parts), parts)
 
 
 def _lend_state_to_model(parts: Parts) -> None:

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from trainer.core import torch_internals
 from trainer.core.methods import own_method, weakly
 from trainer.data.counter import SampleCounter
-from trainer.engine.generation import Generation
 from trainer.engine.inputs import ModelInputs
 from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
 from trainer.engine.steps import Step, StepFunction, for_each_optimizer, forward_step, function_step
 from trainer.errors import SettingError
+from trainer.huggingface.generation import Generation
 from trainer.optim import factories
 from trainer.parts import Parts
 from trainer.run.checkpointer import will_save

@@ -11,9 +11,9 @@ from torch import nn
 
 from trainer.checkpoints import shards
 from trainer.checkpoints.sums import check_sums
-from trainer.core import placement, serialization, storage, torch_internals
+from trainer.core import serialization, storage, torch_internals, transfer
+from trainer.core.liveness import BeatingFile
 from trainer.core.model_record import record_of
-from trainer.core.pulse import BeatingFile
 from trainer.core.weights import count_parameters
 from trainer.errors import CheckpointError
 
@@ -150,7 +150,7 @@ def about_model(model: nn.Module) -> dict[str, Any]:
         inference_state = model.inference_state if isinstance(model.inference_state, dict) else {}
         about |= {"arguments": record.arguments, "unrecorded": record.unrecorded}
         about |= {"earlier_history": record.earlier_history, "inference_state": inference_state}
-        if paths := sorted({*placement.on_device(inference_state), *record.on_device}):
+        if paths := sorted({*transfer.on_device(inference_state), *record.on_device}):
             about["on_device"] = paths
     return about
 
@@ -159,6 +159,6 @@ def load_about_model(model: nn.Module, about: Mapping[str, Any], device: torch.d
     if record := record_of(model):
         record.earlier_history = about.get("earlier_history", [])
         if isinstance(model.inference_state, dict):
-            record.on_device = [*about.get("on_device", ()), *placement.on_device(model.inference_state)]
+            record.on_device = [*about.get("on_device", ()), *transfer.on_device(model.inference_state)]
             model.inference_state.update(about.get("inference_state", {}))
             record.move_to(model, device)

@@ -12,7 +12,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from trainer.core import pulse, status, storage
+from trainer.core import liveness, status, storage
 from trainer.errors import CheckpointError
 
 log = logging.getLogger("trainer")
@@ -137,7 +137,7 @@ class Lease(RunLock):
         end = time.monotonic() + _BEATS_TO_WAIT * beat
         while (latest := status.read_note(path)) == note and time.monotonic() < end:
             time.sleep(beat / 10)
-            pulse.beat()
+            liveness.beat()
         return latest != note and status.state_of(latest) in ("running", "stalled")
 
     def _owner(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from trainer.config import TrainerArgs, TrainerConfig
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.settings.privacy import shareable_command
 from trainer.version import __version__
 

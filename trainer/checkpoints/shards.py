@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 
 from trainer.checkpoints.sums import check_sums
-from trainer.core import pulse, serialization, storage, torch_internals
+from trainer.core import liveness, serialization, storage, torch_internals
 from trainer.core.stored_tensor import StoredTensor
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
@@ -41,7 +41,7 @@ def save(state: dict[str, Any], run_folder: str, name: str, processes: Processes
         """Gives a sign of life with each tensor."""
 
         def resolve_data(self, write_item: Any) -> Any:
-            pulse.beat()
+            liveness.beat()
             return super().resolve_data(write_item)
 
     sharded: dict[str, torch.Tensor] = {}

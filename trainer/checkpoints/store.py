@@ -19,7 +19,7 @@ from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.writer import Writer
 from trainer.config import TrainerConfig
 from trainer.core import storage
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 

@@ -3,7 +3,7 @@
 import zipfile
 from typing import IO
 
-from trainer.core import pulse
+from trainer.core import liveness
 
 
 def check_sums(file: IO[bytes]) -> None:
@@ -14,5 +14,5 @@ def check_sums(file: IO[bytes]) -> None:
                 if member.CRC:  # 0 if the writer has turned them off
                     with archive.open(member) as content:
                         while content.read(1 << 22):
-                            pulse.beat()
+                            liveness.beat()
     file.seek(0)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trainer.cli.outcome import CannotStartError, Outcome
+from trainer.cli.text import CannotStartError, Outcome
 from trainer.core.storage import without_credentials
 from trainer.core.text import printable
 from trainer.version import __version__

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 from trainer.cli import findings, text
 from trainer.cli.findings import Check
-from trainer.cli.outcome import CannotStartError, Outcome
 from trainer.cli.script import Launched, add_script_arguments, launch, require_training
-from trainer.core.order import Order
+from trainer.cli.text import CannotStartError, Outcome
+from trainer.core.probe_request import ProbeRequest
 
 _NAMES = ("runs", "learns", "repeats", "resume", "evaluation", "split")
 _WORDS = {True: "ok", False: "FAILS", None: "-"}
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> Outcome:
     if options.updates < 2 or options.nproc < 1:
         raise CannotStartError("--updates must be at least 2, and --nproc at least 1.")
     with tempfile.TemporaryDirectory(prefix="trainer-check-", ignore_cleanup_errors=True) as folder:
-        order = Order("first", folder, updates=options.updates)
+        order = ProbeRequest("first", folder, updates=options.updates)
         first = launch(options, order, options.nproc)
         require_training(first, options.script)
         found = {each.name: each for each in _checks(options, order, first)}
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> Outcome:
     return Outcome("\n".join(map(_line, checks)), status)
 
 
-def _checks(options: argparse.Namespace, order: Order, first: Launched) -> Iterator[Check]:
+def _checks(options: argparse.Namespace, order: ProbeRequest, first: Launched) -> Iterator[Check]:
     yield (runs := findings.runs(first))
     if not runs.holds:
         return

@@ -10,9 +10,8 @@ from trainer.checkpoints.run_folder import CONFIG_FILE
 from trainer.cli import text
 from trainer.cli.script import add_script_arguments, launch, require_training
 from trainer.core import storage
-from trainer.core.events import read_events
-from trainer.core.order import Order
-from trainer.core.starts import start_before
+from trainer.core.events import read_events, start_before
+from trainer.core.probe_request import ProbeRequest
 from trainer.errors import CheckpointError
 
 _SAMPLES_SHOWN = 10
@@ -39,7 +38,7 @@ def run(options: argparse.Namespace) -> str:
     start, start_step = _nearest_checkpoint(folder, step)
     with tempfile.TemporaryDirectory(prefix="trainer-replay-", ignore_cleanup_errors=True) as scratch:
         save = storage.normalise(options.save) if options.save else ""
-        order = Order("replay", scratch, start, run=folder, step=step, save=save)
+        order = ProbeRequest("replay", scratch, start, run=folder, step=step, save=save)
         launched = launch(options, order, _processes(folder, step, start))
     require_training(launched, options.script)
     reports = launched.reports

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer.cli.outcome import CannotStartError
-from trainer.core.order import Order
+from trainer.cli.text import CannotStartError
+from trainer.core.probe_request import ProbeRequest
 
 _LINES_OF_OUTPUT = 25
 _LAUNCHERS_WORDS = re.compile(
@@ -42,7 +42,7 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="Its own flags.")
 
 
-def launch(options: argparse.Namespace, order: Order, processes: int) -> Launched:
+def launch(options: argparse.Namespace, order: ProbeRequest, processes: int) -> Launched:
     if not os.path.isfile(options.script):
         raise CannotStartError(f"The script {options.script} does not exist.")
     command = [sys.executable, *(_launcher(processes) if processes > 1 else ()), options.script, *options.flags]

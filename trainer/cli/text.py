@@ -1,9 +1,9 @@
-"""Tables for a terminal, and JSON for other programs."""
+"""What a subcommand prints and returns: tables for a terminal, JSON for other programs, and its status."""
 
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.core.events import Event, describe_event
 from trainer.core.text import printable
@@ -37,3 +37,14 @@ def as_json(data: Any) -> str:
 
 def events_table(events: Sequence[Event]) -> str:
     return table([("Step", "Event", ""), *((each["step"], each["kind"], describe_event(each)) for each in events)])
+
+
+class Outcome(NamedTuple):
+    """What to print, and the exit status."""
+
+    text: str
+    status: int
+
+
+class CannotStartError(OSError):
+    """The user's script did not get as far as training. The exit status is 2."""

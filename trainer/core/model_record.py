@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.core import placement
+from trainer.core import transfer
 
 # Gives the rest of the file that `save` writes for the model, or None on a process that does not write.
 TrainingState = Callable[[nn.Module], dict[str, Any] | None]
@@ -27,7 +27,7 @@ class ModelRecord:
 
     def move_to(self, model: Any, device: torch.device) -> None:
         if self.on_device:
-            model.inference_state.update(placement.placed(model.inference_state, self.on_device, device))
+            model.inference_state.update(transfer.placed(model.inference_state, self.on_device, device))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "training_state": None}  # a copy of the model does not drag the trainer along

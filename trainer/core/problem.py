@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.core.parts import Stateful
 from trainer.core.sigmoids import SigmoidWatch
+from trainer.core.table import Stateful
 from trainer.errors import SettingError
 
 IGNORED_LABEL = -100

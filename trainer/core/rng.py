@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trainer.core import batches
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 
 CPU = torch.device("cpu")
 _MT19937_WORDS = 624

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 
 if TYPE_CHECKING:
     from trainer.engine.update import Update

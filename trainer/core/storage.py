@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from trainer.core import pulse
+from trainer.core import liveness
 
 Location = str | os.PathLike[str]
 PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
@@ -181,7 +181,7 @@ def _upload(url: Location, partial: str, fill: Callable[[IO[bytes]], object]) ->
 def _beating() -> Any:
     from fsspec.callbacks import Callback
 
-    return Callback(hooks={"pulse": pulse.beat})
+    return Callback(hooks={"pulse": liveness.beat})
 
 
 def write_bytes(path: Location, data: bytes) -> None:
@@ -190,7 +190,7 @@ def write_bytes(path: Location, data: bytes) -> None:
 
 def copy(source: Location, target: Location) -> None:
     with open_file(source) as original:
-        write(target, lambda file: shutil.copyfileobj(original, pulse.BeatingFile(file), 1 << 22))
+        write(target, lambda file: shutil.copyfileobj(original, liveness.BeatingFile(file), 1 << 22))
 
 
 def copy_all(source: Location, target: Location) -> None:

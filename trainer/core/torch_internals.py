@@ -211,3 +211,13 @@ def stop_recording_allocations() -> None:
 
 def recorded_allocations() -> object:
     return torch.cuda.memory._snapshot()
+
+
+def nodes_behind(loss: Tensor) -> set[Any]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return seen

@@ -1,12 +1,16 @@
 """Getting a batch onto the device without making the host wait."""
 
+import contextlib
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from trainer.core import batches
+from trainer.core import batches, serialization
+from trainer.core.weights import is_sharded
+from trainer.errors import CheckpointError
 
 _CPU = torch.device("cpu")
 
@@ -65,3 +69,28 @@ def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 @functools.cache
 def _copy_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(device)
+
+
+def on_device(state: Any) -> list[str]:
+    """The paths of the tensors that are not on the CPU."""
+    paths = []
+
+    def note(tensor: torch.Tensor, where: str) -> None:
+        if not (tensor.is_cpu or is_sharded(tensor)):
+            paths.append(where)
+
+    with contextlib.suppress(CheckpointError):  # saving it says what is wrong, and where
+        serialization.encode(state, "", note)
+    return paths
+
+
+def placed(state: Any, paths: Collection[str], device: torch.device) -> Any:
+    """The state with the tensors at these paths on the device."""
+    if not paths:
+        return state
+    wanted = set(paths)
+
+    def move(tensor: torch.Tensor, where: str) -> torch.Tensor:
+        return tensor.to(device) if where in wanted and tensor.is_cpu else tensor
+
+    return serialization.decode(serialization.encode(state, "", move))

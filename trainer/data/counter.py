@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from trainer.core import batches, samples
 from trainer.core.notices import Notices
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.data.batch import Batch
 
 T = TypeVar("T")
@@ -51,10 +51,8 @@ class SampleCounter(Stateful):
             )
         return size
 
-    def is_hole(self, batch: Any, loader: Any) -> bool:
-        """Whether the batch stands for samples that were all dropped. A step that makes its own data may get None."""
-        if batch is not None:
-            return False
+    def takes_none_as_hole(self, loader: Any) -> bool:
+        """Whether None stands for samples that were all dropped. A step that makes its own data may get None."""
         has_others = isinstance(loader, list | tuple) and any(each is not None for each in loader)
         return self.passes_over_none or has_others or isinstance(loader, DataLoader)
 

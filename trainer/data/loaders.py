@@ -1,17 +1,22 @@
 """Where the training and evaluation loaders come from, and when they are built anew."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core import batches, rng
-from trainer.core.parts import Stateful
 from trainer.core.signals import NO_SIGNALS, Signals
+from trainer.core.table import Stateful
 from trainer.data.content import length_of
+from trainer.data.indexed import IndexedSource, is_indexed
 from trainer.data.source import Source, has_state
+from trainer.data.stream import StreamSource
+from trainer.parallel.processes import Processes
 
 _COLUMN_NAMES = {"input_ids", "labels", "label"}
 PREPARED_LOADER = (
@@ -103,7 +108,7 @@ def _check_named_sets(name: str, sets: dict[Any, Any]) -> None:
         check_data(f"{name}[{key!r}]", each)
 
 
-class LoaderSlot(Stateful):
+class LazyLoader(Stateful):
     """Holds a loader and its source. A loader that we can build is built when first needed, and again whenever the
     settings that it was built from have changed."""
 
@@ -149,7 +154,7 @@ class LoaderSlot(Stateful):
         """Empty unless it holds several evaluation sets."""
         return next((list(each) for each in (self._loader, self.samples) if has_named_sets(each)), [])
 
-    def take_over(self, other: "LoaderSlot") -> None:
+    def take_over(self, other: "LazyLoader") -> None:
         """Go on with its data, from the present position."""
         self.loader = other._loader
         self.was_replaced = True
@@ -239,3 +244,30 @@ class LoaderSlot(Stateful):
     def undone(self) -> Iterator[None]:
         """A trial only peeks, which moves no position. Loading anew would lose what it read of a generator."""
         yield
+
+
+_OVERFIT_STEPS_FOR_A_STREAM = 100
+
+
+def make_source(
+    loader: Any, seed: int, processes: Processes, limit: int | None, purpose: str, device: torch.device = rng.CPU
+) -> Source:
+    return (IndexedSource if is_indexed(loader) else StreamSource)(loader, seed, processes, limit, purpose, device)
+
+
+class Repeated:
+    """A loader's first batch, once for each batch that the loader has."""
+
+    def __init__(self, loader: Any, seed: int, limit: int | None) -> None:
+        source = make_source(loader, seed, Processes(), limit, "train")
+        with rng.isolated(seed):
+            source.start(0)
+            self._first = [each.raw for each in source.take(1)]
+        self._length = (source.length() or length_of(loader) or _OVERFIT_STEPS_FOR_A_STREAM) if self._first else 0
+        source.close()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (copy.deepcopy(self._first[0]) for _ in range(self._length))

@@ -3,8 +3,8 @@
 import logging
 import time
 
-from trainer.core import pulse
-from trainer.core.bars import is_interactive, open_bar
+from trainer.core import liveness
+from trainer.core.text import is_interactive, open_bar
 
 log = logging.getLogger("trainer")
 
@@ -21,7 +21,7 @@ class ReplayProgress:
         self._last_line = time.monotonic()
 
     def show(self, done: int) -> None:
-        pulse.beat()
+        liveness.beat()
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:

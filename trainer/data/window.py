@@ -97,7 +97,7 @@ class WindowBuilder:
         """A window for this process alone."""
         window = Window(source)
         for batch in taken:
-            if self._counter.is_hole(batch.raw, source.loader):
+            if batch.raw is None and self._counter.takes_none_as_hole(source.loader):
                 continue
             self._counter.look_at(batch.raw, batch.loader_samples)
             if weighted:

@@ -194,12 +194,14 @@ class AutomaticUpdate(Update):
             optimization.shared_gradients.swap(index)
         engine.reducer.finish(optimization.parameters(index))
         if optimization.scaler is not None:
-            optimization.unscale(optimization.optimizers[index])
+            optimization.unscale(optimization.each[index])
         flags = self._flags(index)
         if engine.adapter.edits_gradients or engine.hooks.listens("before_update"):
             flags = self._made_a_mean(index, flags)
             self._announce_gradients(index)
-            flags = flags._replace(may_have_requests=engine.may_have_requests())  # a listener may have made one
+            flags = flags._replace(
+                may_have_requests=self._flags(index).may_have_requests
+            )  # a listener may have made one
         losses, step = self._losses.pop(index, []), self._run.state.steps_done
         buffers = engine.buffers if self.has_begun else None
         status = engine.guard.judge(index, losses, buffers, step, flags, engine.reducer.status_flag)
@@ -210,7 +212,7 @@ class AutomaticUpdate(Update):
             optimization.clip(index, norm_is_fresh=engine.guard.is_on)
             positions = optimization.positions() if is_overridden else None
             try:
-                with optimization.master_weights.in_steps_of(optimization.optimizers[index]):
+                with optimization.master_weights.in_steps_of(optimization.each[index]):
                     step_optimizer()
             except Exception as error:
                 if not (self._run.state.updates_done or is_out_of_memory(error)):
@@ -225,7 +227,7 @@ class AutomaticUpdate(Update):
 
     def _flags(self, index: int) -> RankFlags:
         missing = self._weight_without_loss.get(index, 0.0)
-        may_have_requests = self._engine.may_have_requests()
+        may_have_requests = not self._run.processes.is_distributed or self._engine.may_have_requests()
         return RankFlags(self._weight_run - missing, missing, self._is_dropped, self._was_split, may_have_requests)
 
     def _made_a_mean(self, index: int, flags: RankFlags) -> RankFlags:
@@ -259,7 +261,7 @@ class AutomaticUpdate(Update):
         engine, state = self._engine, self._run.state
         self._weight_run = 1.0
         engine.reducer.prepare()
-        status = self._apply(index, lambda: self._optimization.step(index))
+        status = self._apply(index, self._optimization.each[index].step)
         self._optimization.zero(index)
         while engine.guard.faults:  # such a loop's samples are unknown, and its steps cannot be replayed
             if not (fault := engine.guard.faults.pop()).is_routine:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from trainer.core import batches, torch_internals
-from trainer.core.parts import Stateful
 from trainer.core.state import StepContext
+from trainer.core.table import Stateful
 
 _STATIC_SHAPES = 4
 _MOST_COMPILATIONS = 64  # of one function. Past its limit, which is 8, torch runs it uncompiled.

@@ -8,7 +8,7 @@ import torch
 
 from trainer.context import RunContext
 from trainer.core import batches, samples
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.data.batch import Batch
 from trainer.data.counter import SampleCounter, UncuttableError
 

@@ -42,7 +42,7 @@ class Engine:
     buffers: BufferSnapshot  # as they were before the current update
     has_synced_norms: bool
     has_dropout_of_cudnn: bool
-    may_have_requests: Callable[[], bool]  # whether the coming safe point needs a message of its own
+    may_have_requests: Callable[[], bool]  # on several processes: whether the coming safe point needs a message
 
     @property
     def steps_per_update(self) -> int:
@@ -51,9 +51,7 @@ class Engine:
     def update(self, window: Window) -> Update:
         return (ManualUpdate if self.step.is_manual else AutomaticUpdate)(self, window)
 
-    def current_update(self) -> Update:
-        """The one in progress. In an inner loop that the user has written from scratch, one is begun on demand."""
-        step = self.run.step
-        if step.update is None:
-            step.update = self.update(Window(NO_DATA, total_weight=self.run.processes.world_size))
-        return step.update
+    def update_on_demand(self) -> Update:
+        """For an inner loop that the user has written from scratch. Its batches are unknown, and count as one."""
+        self.run.step.update = update = self.update(Window(NO_DATA, total_weight=self.run.processes.world_size))
+        return update

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from trainer.core import batches, pulse, rng, transfer
+from trainer.core import batches, liveness, rng, transfer
 from trainer.core.isolation import Undo, isolated
 from trainer.core.modes import modes_kept
 from trainer.core.weights import swapped_in, values_kept
@@ -22,7 +22,7 @@ from trainer.data.window import Window
 from trainer.engine import results
 from trainer.engine.cutting import is_out_of_memory, refusal_to_cut, release_memory
 from trainer.engine.engine import Engine
-from trainer.engine.unshared import UnsharedTensors
+from trainer.engine.rank_local import RankLocalTensors
 from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.parallel.strategy import Feature
 from trainer.scoring.averages import Averages, Term
@@ -41,7 +41,7 @@ class _Tally(NamedTuple):
 class Evaluator:
     """Runs the model over data without training it. Training finds weights, modes and generators as it left them."""
 
-    def __init__(self, engine: Engine, unshared: UnsharedTensors, weights: EvaluationWeights) -> None:
+    def __init__(self, engine: Engine, rank_local: RankLocalTensors, weights: EvaluationWeights) -> None:
         self._engine = engine
         self._trainer = engine.run.trainer
         self._config = engine.run.config
@@ -52,7 +52,7 @@ class Evaluator:
         self._strategy = engine.strategy
         self._metrics = engine.metrics
         self._hooks = engine.hooks
-        self._unshared = unshared
+        self._rank_local = rank_local
         self._weights = weights
         self._piece_size: int | None = None
         self._depth = 0
@@ -77,8 +77,8 @@ class Evaluator:
             if averaged and not self._depth:
                 stack.enter_context(swapped_in(self._modules[0], self._weights.overrides()))
             if processes.is_distributed:
-                stack.enter_context(values_kept(self._unshared.tensors()))
-                self._unshared.take_from_main()
+                stack.enter_context(values_kept(self._rank_local.tensors()))
+                self._rank_local.take_from_main()
             stack.callback(self._strategy.after_evaluation, self._modules[0])
             stack.enter_context(modes_kept(*self._modules))  # last, since `eval()` may change the weights
             for module in self._modules:
@@ -99,7 +99,7 @@ class Evaluator:
         feed = source if most is None else FirstBatches(source, most, self._processes)
         while window := self._engine.windows.next_window(feed, 1, weighted=weighted):
             feed.commit()
-            pulse.beat()
+            liveness.beat()
             if window.steps:
                 yield window
 

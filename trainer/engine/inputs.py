@@ -8,10 +8,10 @@ from torch import nn
 from trainer.core import batches
 from trainer.core.methods import parameter_names
 from trainer.core.state import StepContext
-from trainer.engine import model_kinds
 from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
-from trainer.engine.packing import Packing
+from trainer.huggingface import model_kinds
+from trainer.huggingface.packing import Packing
 from trainer.tasks import TARGET_MASKS, LanguageModel, Task
 
 Arguments = tuple[Any, dict[str, Any]]  # positional and by keyword

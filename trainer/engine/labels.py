@@ -10,9 +10,9 @@ from trainer.core import batches
 from trainer.core.methods import parameter_names
 from trainer.core.problem import IGNORED_LABEL, Problem
 from trainer.data.window import Window
-from trainer.engine import model_kinds
 from trainer.engine.criteria import TorchCriterion
 from trainer.errors import SettingError
+from trainer.huggingface import model_kinds
 from trainer.parallel.processes import Processes
 from trainer.tasks import TARGET_MASKS, Classifier, CountingTask, LanguageModel, Task
 

@@ -11,10 +11,10 @@ from trainer.context import RunContext
 from trainer.core import batches
 from trainer.core.methods import own_method, parameter_names
 from trainer.core.one_or_many import OneOrMany
-from trainer.engine import model_kinds
 from trainer.engine.criteria import TorchCriterion
 from trainer.engine.labels import Labels
 from trainer.engine.model_loss import TaskLoss
+from trainer.huggingface import model_kinds
 from trainer.tasks import CountingTask, Task, count_labels, logits_of
 
 _BATCHES_TO_CHECK = 100

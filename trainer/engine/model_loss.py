@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.problem import Problem, next_labels
-from trainer.engine.model_kinds import is_output_of_transformers, predicts_in_place
 from trainer.errors import SettingError
+from trainer.huggingface.model_kinds import is_output_of_transformers, predicts_in_place
 from trainer.tasks import Classifier, LanguageModel, Regressor, Seq2Seq, Task, logits_of, token_loss
 
 _BUILT_IN_LOSSES = (Classifier.compute_loss, Regressor.compute_loss, LanguageModel.compute_loss, Seq2Seq.compute_loss)

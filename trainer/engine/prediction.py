@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from trainer.core import batches
-from trainer.core.joining import Joiner
 from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
 from trainer.data.source import Source
 from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator
-from trainer.engine.packing import has_samples_in_one_row
+from trainer.engine.joining import Joiner
+from trainer.huggingface.packing import has_samples_in_one_row
 
 log = logging.getLogger("trainer")
 

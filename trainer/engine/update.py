@@ -90,11 +90,13 @@ class Update(abc.ABC):
         if error is not None:  # the caller may catch it and call `fit` again, which takes this window again
             self._run.state.enter_step(self.start, 0)
             self.abandon()
-            self._engine.hooks.tell("update_failed", self.window, error)
+            self._engine.hooks.tell("update_was_unusual", self.window, error)
         elif not self.awaits_batches:
-            self.result = self._sum_up()
-            if self.result.is_discarded:
+            self.result = result = self._sum_up()
+            if result.is_discarded:
                 self._engine.buffers.restore()
+            if result.is_discarded or result.split or self._engine.guard.faults:
+                self._engine.hooks.tell("update_was_unusual", self.window, result)
 
     def add(self, batch: Batch) -> None:
         """Train on the batch. The caller counts the update's last step, and fires `after_step` for that one."""

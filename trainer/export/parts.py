@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.core import pulse
+from trainer.core import liveness
 from trainer.core.stored_tensor import whole
 from trainer.export import weights as export_weights
 
@@ -29,7 +29,7 @@ def write_parts(folder: Path | None, weights: Mapping[str, Any]) -> OSError | No
     failure = None
     for file, names in files.items():
         part = export_weights.gathered({name: whole(tensors[name]) for name in names}, keep=folder is not None)
-        pulse.beat()
+        liveness.beat()
         if folder is not None and failure is None:
             try:
                 export_weights.write(folder / file, part)

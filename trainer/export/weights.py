@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.core import pulse, serialization, storage
+from trainer.core import liveness, serialization, storage
 from trainer.core.stored_tensor import StoredTensor
 from trainer.core.weights import is_sharded, local_part
 from trainer.errors import CheckpointError
@@ -142,7 +142,7 @@ def _open_safetensors(path: str) -> dict[str, StoredTensor]:
 
     def read_rows(name: str, rows: Any) -> torch.Tensor:
         """A copy, from a mapping that is let go at once: its pages would count as this process's memory."""
-        pulse.beat()
+        liveness.beat()
         with opened(local(), "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
             return tensor[rows].clone()

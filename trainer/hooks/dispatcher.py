@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from trainer.context import RunContext
-from trainer.core import placement
-from trainer.core.parts import Stateful
+from trainer.core import transfer
 from trainer.core.rng import CPU
+from trainer.core.table import Stateful
 from trainer.errors import SettingError, unknown
 from trainer.hooks.base import CALLBACKS, EVENTS, BaseHook, MainProcessHook, check_callback
 from trainer.hooks.loop import LOOP_EVENTS, UPDATE_EVENTS, LoopHook
@@ -230,23 +230,23 @@ class Dispatcher(Stateful):
             for name, hook in self._active.items()
             if _own(hook, "state_dict") and not (per_rank_only and hook.same_on_all_processes)
         }
-        paths = [] if self._device == CPU else placement.on_device(states)
+        paths = [] if self._device == CPU else transfer.on_device(states)
         return {**states, _ON_DEVICE: paths} if paths else states
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         """A hook that sets itself up in `before_fit` gets its state after that."""
-        states = placement.placed(states, states.get(_ON_DEVICE, ()), self._device)
+        states = transfer.placed(states, states.get(_ON_DEVICE, ()), self._device)
         for name, hook in self._active.items():
             if name in states and self._awaits_fit and _own(hook, "before_fit"):
                 self._waiting_states[name] = states[name]
             elif name in states:
                 self._waiting_states.pop(name, None)
-                hook.load_state_dict(placement.placed(states[name], self._now_on_device(hook), self._device))
+                hook.load_state_dict(transfer.placed(states[name], self._now_on_device(hook), self._device))
 
     def _now_on_device(self, hook: BaseHook) -> list[str]:
         """A checkpoint from a run on the CPU cannot tell."""
         try:
-            return [] if self._device == CPU else placement.on_device(hook.state_dict())
+            return [] if self._device == CPU else transfer.on_device(hook.state_dict())
         except Exception:  # it has no state before its first step
             return []
 

@@ -1,4 +1,4 @@
-"""Ending a run that has stopped improving."""
+"""ProbeExit a run that has stopped improving."""
 
 import logging
 import math

@@ -15,7 +15,7 @@ class LoopHook:
     `build/run.py` lists them in the order in which they are called.
     """
 
-    is_idle = False  # while it is, the events of each update pass it by: `window_taken` to `at_safe_point`
+    is_idle = False  # while it is, the events that come with each update pass it by
 
     def run_opened(self) -> None:
         """`before_fit` has fired, and the model has the weights that training starts from."""
@@ -29,11 +29,11 @@ class LoopHook:
     def before_stepping(self, index: int) -> None:
         """This optimizer is about to change the weights."""
 
-    def update_failed(self, window: Window, error: BaseException) -> None:
-        """The update has raised, and has been undone."""
+    def update_was_unusual(self, window: Window, outcome: "UpdateResult | BaseException") -> None:
+        """It has raised, has been cut, or has had a fault. The source still knows its samples."""
 
     def window_done(self, window: Window, result: "UpdateResult") -> None:
-        """The counters have moved. The source still knows the samples, and the state cannot be saved yet."""
+        """The counters have moved, and the state cannot be saved yet."""
 
     def at_safe_point(self, decision: "Decision") -> None:
         """Any evaluation is done, and no save has begun. All processes may change the decision alike."""
@@ -49,4 +49,4 @@ class LoopHook:
 
 
 LOOP_EVENTS = [name for name, member in vars(LoopHook).items() if callable(member)]
-UPDATE_EVENTS = frozenset(LOOP_EVENTS[LOOP_EVENTS.index("window_taken") : LOOP_EVENTS.index("training_ended")])
+UPDATE_EVENTS = frozenset({"window_taken", "before_stepping", "window_done", "at_safe_point"})

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from trainer.core.bars import is_interactive, open_bar
+from trainer.core.text import is_interactive, open_bar
 from trainer.errors import SettingError
 from trainer.hooks.base import MainProcessHook
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core import storage
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 
 log = logging.getLogger("trainer")
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.core.bars import is_interactive
+from trainer.core.text import is_interactive
 
 log = logging.getLogger("trainer")
 

@@ -1,7 +1,9 @@
 """Stopping a run that cannot go on rightly, or that could not be saved, as early as that shows."""
 
-from trainer.data.loaders import LoaderSlot
+from trainer.data.loaders import LazyLoader
+from trainer.data.window import Window
 from trainer.engine.engine import Engine
+from trainer.engine.update import UpdateResult
 from trainer.errors import NonFiniteError
 from trainer.hooks.loop import LoopHook
 from trainer.run.checkpointer import Checkpointer
@@ -11,7 +13,7 @@ from trainer.run.control import Decision
 class Health(LoopHook):
     """Raises for state that no checkpoint can hold, for updates that keep failing, and for processes that drift."""
 
-    def __init__(self, engine: Engine, checkpointer: Checkpointer, data: LoaderSlot) -> None:
+    def __init__(self, engine: Engine, checkpointer: Checkpointer, data: LazyLoader) -> None:
         self._engine = engine
         self._checkpointer = checkpointer
         self._data = data
@@ -23,6 +25,10 @@ class Health(LoopHook):
 
     def epoch_opened(self) -> None:
         self._updates_before_epoch = self._engine.run.state.updates_done
+        self.is_idle = False
+
+    def update_was_unusual(self, window: Window, outcome: UpdateResult | BaseException) -> None:
+        self.is_idle = False
 
     def at_safe_point(self, decision: Decision) -> None:
         engine = self._engine
@@ -36,6 +42,7 @@ class Health(LoopHook):
                 raise
         if engine.strategy.lasting_drift is not None:
             self._stop_for_drift()
+        self.is_idle = self._updates_before_epoch is None and not engine.run.processes.is_distributed
 
     def run_ended(self) -> None:
         if self._engine.strategy.lasting_drift is not None:

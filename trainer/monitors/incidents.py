@@ -45,16 +45,14 @@ class Incidents(LoopHook):
         self._run_folder = run_folder
         self._lost = (0, 0, -1)  # windows in a row, their samples, and the step at which they came
 
-    def window_done(self, window: Window, result: UpdateResult) -> None:
-        if self._guard.faults or result.is_discarded or result.split:
-            self._record_update(result.first_step, window.source, result)
-
-    def update_failed(self, window: Window, error: BaseException) -> None:
-        if isinstance(error, NonFiniteError):  # all processes are here
+    def update_was_unusual(self, window: Window, outcome: UpdateResult | BaseException) -> None:
+        if isinstance(outcome, UpdateResult):
+            self._record_update(outcome.first_step, window.source, outcome)
+        elif isinstance(outcome, NonFiniteError):  # all processes are here
             self._record_update(self._state.steps_done, window.source, None)
 
     def _record_update(self, step: int, source: Feed, result: UpdateResult | None) -> None:
-        last = self._state.steps_done - 1 if result else step
+        last = self._state.steps_done
         faults, self._guard.faults = self._guard.faults, []
         oom_warning, self._cutter.warning = self._cutter.warning, None
         everyones = self._processes.gather((source.taken_indices(), oom_warning))

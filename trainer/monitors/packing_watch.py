@@ -1,9 +1,9 @@
 """The warning for packed documents that the model does not keep apart."""
 
 from trainer.data.window import Window
-from trainer.engine.packing import Packing
 from trainer.engine.update import UpdateResult
 from trainer.hooks.loop import LoopHook
+from trainer.huggingface.packing import Packing
 
 _UPDATES_TO_CHECK = 100
 

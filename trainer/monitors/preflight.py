@@ -66,7 +66,7 @@ class Preflight(LoopHook):
         has_rate_to_check = self._awaits_rate and self._state.updates_done <= 1
         self.is_idle = not (self._is_before_first_update or self._unjudged or has_rate_to_check)
 
-    def update_failed(self, window: Window, error: BaseException) -> None:
+    def update_was_unusual(self, window: Window, outcome: UpdateResult | BaseException) -> None:
         self._watching.close()
 
     def before_stepping(self, index: int) -> None:

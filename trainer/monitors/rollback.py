@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.core import storage
 from trainer.core.events import EventLog
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.data.window import Window
 from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator

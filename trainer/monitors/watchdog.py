@@ -2,24 +2,26 @@
 
 import contextlib
 import logging
+import multiprocessing
+import multiprocessing.util
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.context import RunContext
-from trainer.core import pulse, storage
+from trainer.core import liveness, storage
 from trainer.core.events import EventLog
-from trainer.core.signals import Signals
+from trainer.core.signals import STALL_STATUS, Signals
 from trainer.core.status import read_note, write_note
-from trainer.monitors import last_resort
-from trainer.run.stall_save import StallSave
+from trainer.run.feeder import StallSave
 
 log = logging.getLogger("trainer")
+
 
 _SECONDS_FOR_STORAGE = 5.0
 _SECONDS_TO_EXIT = (5.0, 120.0)  # at least and at most, before the process is ended from here
@@ -76,7 +78,7 @@ class Watchdog:
     def see_out(self) -> None:
         """When the call that trains has raised. Nobody looks after that, and the process may still hang."""
         if self._is_exiting:
-            last_resort.limit_exit(self._seconds_to_exit)
+            limit_exit(self._seconds_to_exit)
 
     def start_over(self) -> None:
         """From the thread that trains."""
@@ -89,7 +91,7 @@ class Watchdog:
         """Once in `seconds_between`. Counting looks, and not time, passes over a suspended machine."""
         if not self.limit:
             return
-        if (seen := (self._clock.now[1], pulse.count)) != self._seen:
+        if (seen := (self._clock.now[1], liveness.count)) != self._seen:
             self._seen, self._idle = seen, 0.0
             if self.is_stalled and not self._is_exiting:
                 self.is_stalled = False
@@ -100,7 +102,7 @@ class Watchdog:
         if self._since_note >= self.limit / _NOTES_PER_LIMIT:
             self.leave_note()
         if self._is_exiting and self._idle >= self._seconds_to_exit:
-            last_resort.end_process()
+            end_process()
         if self._idle >= self.limit and not self.is_stalled:
             self._look_at_all()
 
@@ -135,7 +137,7 @@ class Watchdog:
         self._report({**notes, self._rank: self._note()}, frozen)
         moved_at = self._clock.now[1]
         self._save()
-        self._seen = (moved_at, pulse.count)  # that save is no progress
+        self._seen = (moved_at, liveness.count)  # that save is no progress
         if self._config.on_stall == "exit":
             self._is_exiting = True
             self._idle = 0.0
@@ -149,8 +151,8 @@ class Watchdog:
         )
         thread.start()
         beats = None
-        while thread.is_alive() and beats != pulse.count:
-            beats = pulse.count
+        while thread.is_alive() and beats != liveness.count:
+            beats = liveness.count
             thread.join(patience)
 
     def _report(self, notes: dict[int, dict[str, Any]], frozen: list[int]) -> None:
@@ -187,3 +189,31 @@ def _stacks(first: int) -> str:
     shown = ((names.get(ident, "?"), frame) for ident, frame in frames)
     parts = (f"{name}:\n{''.join(traceback.format_stack(f))}" for name, f in shown if not name.startswith("trainer-"))
     return "".join(parts).rstrip()
+
+
+_SECONDS_TO_BEGIN_EXIT = 120  # after that, the script has caught the `SystemExit` and gone on
+
+
+def end_process() -> NoReturn:
+    for child in multiprocessing.active_children():
+        if child.daemon:  # as a loader's workers are; a frozen one would outlive us
+            child.kill()
+    os._exit(STALL_STATUS)
+
+
+def limit_exit(seconds: float) -> None:
+    """An exiting interpreter waits for its threads and workers, and one of those may be what hangs."""
+
+    def watch() -> None:
+        for _ in range(_SECONDS_TO_BEGIN_EXIT):
+            if _is_exiting():
+                time.sleep(seconds)
+                end_process()
+            time.sleep(1)
+
+    threading.Thread(target=watch, name="trainer-exit", daemon=True).start()
+
+
+def _is_exiting() -> bool:
+    """`atexit` cannot tell: threads are joined before it runs."""
+    return bool(vars(threading).get("_SHUTTING_DOWN") or multiprocessing.util.is_exiting())

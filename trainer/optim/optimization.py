@@ -16,9 +16,8 @@ from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import is_sharded
 from trainer.errors import SettingError
 from trainer.optim.master_weights import MasterWeights
-from trainer.optim.reach import Reach
 from trainer.optim.schedules import Schedule
-from trainer.optim.shared_gradients import SharedGradients
+from trainer.optim.several import ReachedParameters, SharedGradients
 
 _NO_AUTOCAST = contextlib.nullcontext()
 _ROUNDING = 1e-4  # by which the norm of a clipped gradient may seem to exceed the limit
@@ -33,7 +32,7 @@ class Optimization:
         self.optimizers = optimizers
         self.schedules = schedules
         self.count = len(optimizers)
-        self._each = list(optimizers)  # a plain list is quicker to index
+        self.each = list(optimizers)  # a plain list is quicker to index
         self._config = config
         self.device = device
         self._device_type = device.type
@@ -54,11 +53,11 @@ class Optimization:
         self.shared_gradients = SharedGradients(weakly(self.parameters), self.count)
         self.stepped_in_epoch = [False] * self.count
         self.holds_schedules = False  # in trial updates, which are no part of the run that the schedules count
-        self.reached = Reach()
+        self.reached = ReachedParameters()
         self._zero_directly = [type(each).zero_grad is Optimizer.zero_grad for each in optimizers]
 
     def parameters(self, index: int) -> list[torch.Tensor]:
-        groups = self._each[index].param_groups
+        groups = self.each[index].param_groups
         parameters: list[torch.Tensor] = groups[0]["params"]
         return parameters if len(groups) == 1 else [each for group in groups for each in group["params"]]
 
@@ -73,13 +72,13 @@ class Optimization:
 
     @property
     def has_master_weights(self) -> bool:
-        return any(each.requires_grad for own in self._each for each in self.master_weights.copied_by(own))
+        return any(each.requires_grad for own in self.each for each in self.master_weights.copied_by(own))
 
     def have_parameters_in_common(self) -> bool:
         return len(self.all_parameters()) < sum(len(self.parameters(index)) for index in range(self.count))
 
     def rates(self, unscheduled: bool = False) -> list[float]:
-        groups = [each.param_groups[0] for each in self._each]
+        groups = [each.param_groups[0] for each in self.each]
         return [float((unscheduled and group.get("initial_lr")) or group.get("lr") or 0.0) for group in groups]
 
     def autocast(self, cache: bool = True) -> contextlib.AbstractContextManager[Any]:
@@ -166,9 +165,6 @@ class Optimization:
             is_above = norm > limit * (1 + max(_ROUNDING, 4 * torch.finfo(norm.dtype).eps))
             torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm * is_above)
 
-    def step(self, index: int) -> None:
-        self._each[index].step()
-
     def scale_gradients(self, factor: float) -> None:
         for gradient in (*(each.grad for each in self.all_parameters()), *self.shared_gradients.held()):
             if gradient is not None:
@@ -184,7 +180,7 @@ class Optimization:
 
     def zero(self, index: int) -> None:
         if not self._zero_directly[index]:
-            self._each[index].zero_grad()
+            self.each[index].zero_grad()
         for parameter in self.parameters(index):
             parameter.grad = None
 
@@ -210,7 +206,7 @@ class Optimization:
         """After only these optimizers have stepped. A schedule that is to end with the run advances all the same."""
         for schedule in self.schedules if stepped and not self.holds_schedules else ():
             if schedule.follows_run and schedule.unit == unit and schedule.optimizer_idx not in stepped:
-                torch_internals.mark_as_stepped(self._each[schedule.optimizer_idx])
+                torch_internals.mark_as_stepped(self.each[schedule.optimizer_idx])
                 schedule.advance()
 
     def advance_after_epoch(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import logging
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from trainer.core import torch_internals
+from trainer.core import batches, torch_internals
 from trainer.core.notices import Notices
-from trainer.core.parts import Stateful
 from trainer.core.serialization import is_storable
+from trainer.core.table import Stateful
 from trainer.core.weights import is_sharded, laid_out_like
 from trainer.errors import CheckpointError
 from trainer.optim import added_groups, matching
@@ -24,6 +26,7 @@ from trainer.optim.units import LENGTHS
 from trainer.settings.values import merge
 
 log = logging.getLogger("trainer")
+
 
 _RESTART_HINT = "Change it back, or use restore_path to start a new run from the weights."
 _FOLLOWING = {"initial_lr", "base_lrs", "fused", "foreach", *LENGTHS}  # from another setting, or from the device
@@ -79,15 +82,14 @@ class OptimizerState(Stateful):
             for optimizer, known in zip(self._optimization.optimizers, self._group_counts, strict=True):
                 added_groups.drop_gradients(optimizer.param_groups[known:])
             self._group_counts = counts
-        self.follow_rate(lr_setting)
+        if lr_setting != self._lr_setting:
+            self._follow_rate(lr_setting)
 
     def _count_groups(self) -> list[int]:
         return [len(each.param_groups) for each in self._optimization.optimizers]
 
-    def follow_rate(self, lr_setting: float | list[float]) -> None:
+    def _follow_rate(self, lr_setting: float | list[float]) -> None:
         """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
-        if lr_setting == self._lr_setting:
-            return
         before, self._lr_setting = self._lr_setting, copy.copy(lr_setting)
         if not self._may_read_setting:
             self.set_rate(lr_setting)
@@ -291,3 +293,20 @@ def _fitted(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.is_sparse or is_sharded(value) or value.stride() == parameter.stride():
         return value
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def move_state_to_parameters(optimizer: Any) -> None:
+    """As `load_state_dict` would place it, and without changing any type."""
+    for inner in (each for each in getattr(optimizer, "__dict__", {}).values() if isinstance(each, Optimizer)):
+        move_state_to_parameters(inner)
+    states = getattr(optimizer, "state", {})
+    for group in optimizer.param_groups:
+        counts_on_host = not (group.get("fused") or group.get("capturable"))
+        for parameter in (each for each in group["params"] if not each.is_cpu and each in states):
+            state, move = states[parameter], functools.partial(_moved, parameter.device)
+            for name in (name for name in state if name != "step" or not counts_on_host):
+                state[name] = batches.map_tensors(state[name], move)
+
+
+def _moved(device: torch.device, leaf: Any) -> Any:
+    return leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer.core import torch_internals
-from trainer.core.autograd import nodes_behind
+from trainer.core.torch_internals import nodes_behind
 from trainer.parallel.processes import Processes
 
 _BUCKET_BYTES = 32 << 20

@@ -18,7 +18,7 @@ from trainer.hooks.dispatcher import Listener
 from trainer.hooks.loop import LoopHook
 from trainer.parts import Parts
 from trainer.probes.digests import Digests
-from trainer.probes.ending import Ending
+from trainer.probes.exit import ProbeExit
 from trainer.probes.gradients import GradientMeter
 from trainer.probes.learning import LearningWatch
 from trainer.run.control import Decision
@@ -33,9 +33,9 @@ _TOLERANCES = (1e-3, 5e-2)  # of a split gradient, in full and in half precision
 class CheckProbe(LoopHook):
     """The first launch also tries what the others need not: learning, splitting, evaluating, saving and loading."""
 
-    def __init__(self, ending: Ending, parts: Parts) -> None:
-        self._ending = ending
-        self._order = ending.order
+    def __init__(self, probe_exit: ProbeExit, parts: Parts) -> None:
+        self._exit = probe_exit
+        self._request = probe_exit.request
         self._meter = GradientMeter(parts) if parts.engine.steps_per_update > 1 else None
         self._digests = Digests(parts.modules, parts.optimization, parts.hooks, parts.datasets.train)
         self._trainer = parts.run.trainer
@@ -45,22 +45,22 @@ class CheckProbe(LoopHook):
         self._hooks = parts.hooks
         self._evaluations = parts.evaluations
         self._checkpointer = parts.checkpointer
-        self._learning = LearningWatch(parts.modules, parts.optimization, ending.processes)
+        self._learning = LearningWatch(parts.modules, parts.optimization, probe_exit.processes)
         self._records: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None  # the record of the update that is under way
         self._batches: list[Batch] = []
         parts.hooks.listen("after_update", Listener(self._after_own_update, "check", math.inf))
 
     def run_opened(self) -> None:
-        self._ending.note(has_begun=True)
-        path = self._order.file("initial", self._ending.processes.rank)
+        self._exit.note(has_begun=True)
+        path = self._request.file("initial", self._exit.processes.rank)
         outside = OutsideParameters(self._modules, self._optimization)
-        if self._order.role == "first":
+        if self._request.role == "first":
             self._learning.before_update()
             weights = [{k: v for k, v in trained_state(each).items() if not _is_lazy(v)} for each in self._modules]
             initial = [weights, outside.state_dict(), self._hooks.state_dict()]
             torch.save(serialization.encode(initial, tensor=lambda tensor, where: tensor.detach()), path)
-        elif self._order.role != "resume":
+        elif self._request.role != "resume":
             weights, others, hooks = serialization.decode(torch.load(path, weights_only=False))  # our own file
             for module, own in zip(self._modules, weights, strict=True):
                 with taking_trained_state(module):
@@ -72,7 +72,7 @@ class CheckProbe(LoopHook):
         state = self._state
         self._open = {"step": state.steps_done, "update": state.updates_done + 1}
         self._open["batch"] = batches.fingerprint([each.raw for each in window.batches])
-        if self._order.role == "first":
+        if self._request.role == "first":
             self._learning.before_update()
             if self._meter is not None:
                 wanted = _BATCHES_TO_SPLIT - len(self._batches)
@@ -87,8 +87,8 @@ class CheckProbe(LoopHook):
         if self._open is None:
             self._records.append({"step": self._state.steps_done, "update": self._state.updates_done})
             self._records[-1] |= self._digests.state()
-            if self._state.updates_done >= self._order.updates:
-                self._ending.note(has_own_inner_loop=True)
+            if self._state.updates_done >= self._request.updates:
+                self._exit.note(has_own_inner_loop=True)
                 self.run_ended()
 
     def at_safe_point(self, decision: Decision) -> None:
@@ -96,9 +96,9 @@ class CheckProbe(LoopHook):
             return
         self._records.append(self._open | self._digests.state())
         self._open = None
-        if len(self._records) == self._order.half:
+        if len(self._records) == self._request.half:
             self._at_half_way()
-        most = self._order.updates
+        most = self._request.updates
         if self._state.updates_done >= most or self._state.steps_done >= most * _WINDOWS_PER_UPDATE * self._longest():
             self.run_ended()
 
@@ -107,14 +107,14 @@ class CheckProbe(LoopHook):
         return max(1, self._state.steps_done - self._records[-1]["step"])
 
     def _at_half_way(self) -> None:
-        if self._order.role == "repeat":
+        if self._request.role == "repeat":
             self._checkpointer.save_now()
             self._checkpointer.store.pinned = self._checkpointer.last_checkpoint
-            self._ending.note(checkpoint=self._checkpointer.last_checkpoint)
-        elif self._order.role == "evaluation":
+            self._exit.note(checkpoint=self._checkpointer.last_checkpoint)
+        elif self._request.role == "evaluation":
             self._evaluate()
             after = {"tensors": self._digests.tensors(), "attributes": self._digests.attributes()}
-            self._ending.note(after_evaluation=after)
+            self._exit.note(after_evaluation=after)
 
     def _evaluate(self) -> None:
         if self._evaluations.is_on:
@@ -122,16 +122,16 @@ class CheckProbe(LoopHook):
         self._trainer()._run_due_test()
 
     def run_ended(self) -> NoReturn:
-        self._ending.note(records=self._records, updates=self._state.updates_done, evaluates=self._evaluations.is_on)
-        if self._order.role == "first":
-            self._ending.note(learns=self._learning.finding(), stage="evaluating")
+        self._exit.note(records=self._records, updates=self._state.updates_done, evaluates=self._evaluations.is_on)
+        if self._request.role == "first":
+            self._exit.note(learns=self._learning.finding(), stage="evaluating")
             self._evaluate()
-            self._ending.note(split=self._split(), stage="saving")
+            self._exit.note(split=self._split(), stage="saving")
             self._checkpointer.save_now()
-            self._ending.note(stage="loading")
+            self._exit.note(stage="loading")
             path = self._checkpointer.last_checkpoint or ""
             self._checkpointer.reload(self._checkpointer.read_own(path), path)
-        self._ending.finish()
+        self._exit.finish()
 
     def _split(self) -> tuple[bool | None, str]:
         """Whether it holds, or None and why it cannot be told."""

@@ -10,7 +10,7 @@ from torch import nn
 from trainer.core import serialization
 from trainer.core.checksums import checksum, has_checksum
 from trainer.core.modes import trained_state
-from trainer.data.loaders import LoaderSlot
+from trainer.data.loaders import LazyLoader
 from trainer.data.source import has_state
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.optim.optimization import Optimization
@@ -39,7 +39,7 @@ class Digests:
     """With sharding, every process must ask."""
 
     def __init__(
-        self, modules: list[nn.Module], optimization: Optimization, hooks: Dispatcher, data: LoaderSlot
+        self, modules: list[nn.Module], optimization: Optimization, hooks: Dispatcher, data: LazyLoader
     ) -> None:
         self._modules = modules
         self._optimization = optimization

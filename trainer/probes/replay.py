@@ -12,8 +12,7 @@ from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.shards import FOLDER as SHARDS
 from trainer.core import batches, storage
 from trainer.core.checksums import checksum_of_model
-from trainer.core.events import Event, read_events
-from trainer.core.starts import read_starts
+from trainer.core.events import Event, read_events, read_starts
 from trainer.core.weights import local_part, plain_name
 from trainer.data.counter import UncuttableError
 from trainer.data.window import Window
@@ -21,7 +20,7 @@ from trainer.engine.update import UpdateResult
 from trainer.hooks.loop import LoopHook
 from trainer.parts import Parts
 from trainer.probes.digests import digest
-from trainer.probes.ending import Ending
+from trainer.probes.exit import ProbeExit
 from trainer.probes.gradients import GradientMeter
 from trainer.probes.records import compared_rows, first_departure
 from trainer.run.control import Decision
@@ -32,10 +31,10 @@ _OF_AN_UPDATE = ("nonfinite", "spike")
 class ReplayProbe(LoopHook):
     """The run's own loop does the training, in a throwaway folder. The original folder is only read."""
 
-    def __init__(self, ending: Ending, parts: Parts) -> None:
-        self._ending = ending
-        self._order = ending.order
-        self._processes = ending.processes
+    def __init__(self, probe_exit: ProbeExit, parts: Parts) -> None:
+        self._exit = probe_exit
+        self._request = probe_exit.request
+        self._processes = probe_exit.processes
         self._meter = GradientMeter(parts)
         self._model = parts.model
         self._weights = parts.model_weights
@@ -51,24 +50,24 @@ class ReplayProbe(LoopHook):
         self._watching = contextlib.ExitStack()
 
     def run_opened(self) -> None:
-        self._ending.note(has_begun=True)
+        self._exit.note(has_begun=True)
         self._first_step = self._state.steps_done
-        self._commands.follow_record(read_events(self._order.run))
-        recorded = next((each.get("weights") for each in read_starts(self._order.run) if not each["step"]), None)
-        if not self._order.start and recorded not in (None, checksum_of_model(self._model)):
-            self._ending.finish(
+        self._commands.follow_record(read_events(self._request.run))
+        recorded = next((each.get("weights") for each in read_starts(self._request.run) if not each["step"]), None)
+        if not self._request.start and recorded not in (None, checksum_of_model(self._model)):
+            self._exit.finish(
                 refusal="The run has no checkpoint at or before it, and the script builds other initial weights than "
                 "the run had. A script that seeds torch before it builds the model can be replayed from step 0."
             )
 
     def window_taken(self, window: Window) -> None:
         step = self._state.steps_done
-        if not step <= self._order.step < step + window.steps:
+        if not step <= self._request.step < step + window.steps:
             return
-        if self._order.save and not self._has_saved:
-            self._ending.finish(refusal=f"It lies inside the update that begins at step {step}. Save that step.")
+        if self._request.save and not self._has_saved:
+            self._exit.finish(refusal=f"It lies inside the update that begins at step {step}. Save that step.")
         self._start = step
-        self._ending.note(step=step, samples=self._ranked_samples(window))
+        self._exit.note(step=step, samples=self._ranked_samples(window))
         self._watching.enter_context(self._watching_outputs())
 
     def _ranked_samples(self, window: Window) -> list[dict[str, Any]]:
@@ -85,7 +84,7 @@ class ReplayProbe(LoopHook):
                         norm = self._meter.norm([each for own in measured.gradients for each in own])
                         found.append({"index": index, "loss": measured.loss, "grad_norm": norm})
         except (UncuttableError, RuntimeError, ValueError) as error:
-            self._ending.note(note=f"The samples cannot be run one by one, in eval mode: {error}")
+            self._exit.note(note=f"The samples cannot be run one by one, in eval mode: {error}")
             return []
         return found if self._processes.is_main or not self._meter.is_joint else []
 
@@ -111,42 +110,42 @@ class ReplayProbe(LoopHook):
             self._has_updated = True
             losses = [float(term[1]) for term in result.terms if term[0].startswith("loss")]
             is_bad = result.skipped or result.is_discarded or not math.isfinite(sum(losses))
-            self._ending.note(module=self._first_bad[0] if is_bad and self._first_bad else None)  # a mask is no fault
+            self._exit.note(module=self._first_bad[0] if is_bad and self._first_bad else None)  # a mask is no fault
 
     def at_safe_point(self, decision: Decision) -> None:
         if self._has_updated:
             self._finish(self._matches())
-        if self._order.save and self._state.steps_done == self._order.step and not self._has_saved:
+        if self._request.save and self._state.steps_done == self._request.step and not self._has_saved:
             self._save()
 
     def run_ended(self) -> NoReturn:
         step = self._state.steps_done
-        if self._order.save and step == self._order.step:
+        if self._request.save and step == self._request.step:
             self._save()
-            self._ending.note(step=step, samples=[], note="The run ends here, so no update follows.")
+            self._exit.note(step=step, samples=[], note="The run ends here, so no update follows.")
             self._finish(None)
-        self._ending.finish(refusal=f"The run ends at step {step}, before any update with this step.")
+        self._exit.finish(refusal=f"The run ends at step {step}, before any update with this step.")
 
     def _finish(self, matches: bool | None) -> NoReturn:
         """A step may have no record of its own, and still follow one that came out differently."""
         steps = range(self._first_step, self._state.steps_done)
-        if self._processes.is_main and (departure := first_departure(self._order.run, self._folder, steps)):
-            self._ending.finish(matches=False, note=departure)
-        self._ending.finish(matches=matches)
+        if self._processes.is_main and (departure := first_departure(self._request.run, self._folder, steps)):
+            self._exit.finish(matches=False, note=departure)
+        self._exit.finish(matches=matches)
 
     def _save(self) -> None:
         self._has_saved = True
         self._checkpointer.save_now()
         if self._processes.is_main:
-            path, target = self._checkpointer.last_checkpoint or "", storage.split(self._order.save)[0]
+            path, target = self._checkpointer.last_checkpoint or "", storage.split(self._request.save)[0]
             shards = self._checkpointer.store.state_dict()["files"][storage.split(path)[1]]
             for name in storage.names(self._folder / shards) if shards and SHARDS.fullmatch(shards) else ():
                 storage.copy(self._folder / shards / name, storage.join(target, f"{shards}/{name}"))
-            storage.copy(path, self._order.save)
+            storage.copy(path, self._request.save)
 
     def _matches(self) -> bool | None:
         """By all that the run has of this update: its events, its logged values, and the weights after it."""
-        run, end = self._order.run, self._state.steps_done
+        run, end = self._request.run, self._state.steps_done
         weights = digest(self._weights.state_dict()["model"])
         if not self._processes.is_main:
             return None

@@ -13,8 +13,8 @@ from trainer.config import TrainerConfig
 from trainer.core import serialization, storage
 from trainer.core.activity import Activity
 from trainer.core.model_record import TrainingState
-from trainer.core.parts import Stateful, StateTable
 from trainer.core.state import Phase
+from trainer.core.table import Stateful, StateTable
 from trainer.core.weights import with_averages
 from trainer.engine.engine import Engine
 from trainer.errors import CheckpointError

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from trainer.context import RunContext
 from trainer.core.signals import NO_SIGNALS, Interrupted, Signals
-from trainer.core.state import crossed
 from trainer.data.window import Window
 from trainer.engine.update import UpdateResult
 from trainer.hooks.dispatcher import Dispatcher
@@ -79,12 +78,10 @@ class Control(LoopHook):
     # Decisions
 
     def window_done(self, window: Window, result: UpdateResult) -> None:
-        config, state, by_duration = self._config, self._state, self._durations.crossed
-        by_steps = crossed(config.save_step, result.first_step, state.steps_done)
-        self._is_save_due = (by_steps or "checkpoint_every" in by_duration) and config.save_checkpoints
-        by_steps = crossed(config.run_eval_steps, result.first_step, state.steps_done)
-        if (by_steps or "evaluate_every" in by_duration) and self._can_evaluate():
-            state.evaluation_due = True
+        crossed = self._durations.crossed
+        self._is_save_due = ("save_step" in crossed or "checkpoint_every" in crossed) and self._config.save_checkpoints
+        if ("run_eval_steps" in crossed or "evaluate_every" in crossed) and self._can_evaluate():
+            self._state.evaluation_due = True
         self._has_agreed = not self._guard.anyone_may_have_requests
 
     def epoch_opened(self) -> None:
@@ -235,7 +232,10 @@ class Control(LoopHook):
 
     def _agree(self) -> bool:
         """Settle, with one message, what any process has seen or asked for. Returns whether to save."""
-        signalled, stop, save, evaluate, load, news, commands = self._processes.sum(self._local_requests())
+        requests = self._local_requests()
+        if not (self._processes.is_distributed or any(requests)):
+            return False
+        signalled, stop, save, evaluate, load, news, commands = self._processes.sum(requests)
         if commands and not signalled:
             sent = self._commands.take()
             self._stop_requested |= "stop" in sent

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from trainer.core.parts import Stateful
 from trainer.core.state import Phase, RunState
+from trainer.core.table import Stateful
 from trainer.data.content import Content
-from trainer.data.loaders import LoaderSlot, has_named_sets
+from trainer.data.loaders import LazyLoader, has_named_sets
 from trainer.data.source import has_state, samplers_of
 from trainer.errors import DataError, listed
 from trainer.parallel.processes import Processes
@@ -24,7 +24,7 @@ TRAINING, EVALUATION = "training", "evaluation"
 class _Given:
     """A slot's data as the trainer was given it, before anything has read it."""
 
-    def __init__(self, slot: LoaderSlot, is_restored: bool) -> None:
+    def __init__(self, slot: LazyLoader, is_restored: bool) -> None:
         self._slot = slot
         self._is_restored = is_restored  # data that has a state gets that back, and may get its content from it
         self._first = content = Content(self._datasets())
@@ -71,7 +71,7 @@ def _are_alike(records: Sequence[Mapping[str, Any]]) -> bool:
 class DataRecord(Stateful):
     """Each process has its own. Until `check` has passed, it hands the checkpoint's record on as it was."""
 
-    def __init__(self, train: LoaderSlot, evaluation: LoaderSlot, processes: Processes, accepts: bool) -> None:
+    def __init__(self, train: LazyLoader, evaluation: LazyLoader, processes: Processes, accepts: bool) -> None:
         self._train = train
         self._given = {TRAINING: _Given(train, is_restored=True), EVALUATION: _Given(evaluation, is_restored=False)}
         self._processes = processes

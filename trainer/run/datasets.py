@@ -12,9 +12,16 @@ from trainer.context import RunContext
 from trainer.core import rng
 from trainer.core.methods import weakly
 from trainer.data.indexed import is_indexed
-from trainer.data.loaders import PREPARED_LOADER, AsStream, LoaderSlot, check_data, has_named_sets
+from trainer.data.loaders import (
+    PREPARED_LOADER,
+    AsStream,
+    LazyLoader,
+    Repeated,
+    check_data,
+    has_named_sets,
+    make_source,
+)
 from trainer.data.source import Source
-from trainer.data.sources import Repeated, make_source
 from trainer.data.stream import StreamSource
 from trainer.errors import SettingError
 from trainer.run.data_record import DataRecord
@@ -59,7 +66,7 @@ class Datasets:
         self.train = self._slot("train", train, model_has_data)
         self.eval = self._slot("eval", evaluation, model_has_data)
         # A check must find changed data, and a replay says by itself whether the step came out as recorded.
-        accepts = self._args.accept_changed_data if launch.order is None else bool(launch.order.run)
+        accepts = self._args.accept_changed_data if launch.probe is None else bool(launch.probe.run)
         self.record = DataRecord(self.train, self.eval, launch.processes, accepts)
 
     def changed_data(self) -> str | None:
@@ -69,7 +76,7 @@ class Datasets:
         """
         return None if self.record.accepts else next(iter(self.record.changes()), None)
 
-    def _slot(self, kind: str, given: GivenData, model_has_data: bool) -> LoaderSlot:
+    def _slot(self, kind: str, given: GivenData, model_has_data: bool) -> LazyLoader:
         dataset, loader, samples = given
         if isinstance(dataset, DataLoader):
             dataset, loader = None, dataset
@@ -88,7 +95,7 @@ class Datasets:
             build = functools.partial(weakly(self._from_samples), kind)
         source = functools.partial(weakly(self._source), purpose=kind)
         seed = rng.derive_seed(self._config.training_seed, kind)
-        return LoaderSlot(
+        return LazyLoader(
             f"{kind}_loader", loader, build, settings, source, seed, samples if dataset is None else dataset
         )
 

@@ -1,4 +1,4 @@
-"""Following `train_for`, `evaluate_every` and `checkpoint_every`."""
+"""Following `train_for`, and the intervals at which the run prints, records, evaluates and saves."""
 
 import logging
 import time
@@ -7,8 +7,8 @@ from fractions import Fraction
 from trainer.context import RunContext
 from trainer.core.activity import Activity
 from trainer.core.duration import Amount, Duration, Unit, parse_duration
-from trainer.core.parts import Stateful
 from trainer.core.state import Phase
+from trainer.core.table import Stateful
 from trainer.data.window import Window
 from trainer.engine.update import UpdateResult
 from trainer.errors import SettingError
@@ -17,6 +17,7 @@ from trainer.hooks.loop import LoopHook
 log = logging.getLogger("trainer")
 
 _SETTINGS = ("train_for", "evaluate_every", "checkpoint_every")
+_STEP_INTERVALS = ("print_step", "plot_step", "save_step", "run_eval_steps")
 
 
 class Durations(LoopHook, Stateful):
@@ -33,7 +34,7 @@ class Durations(LoopHook, Stateful):
         self._seconds = 0.0
         self._mark = self._now()
         self._before: dict[str, Amount] = {}  # by setting: where the run stood before the current update
-        self.crossed: set[str] = set()  # the settings of which the last update has crossed a multiple
+        self.crossed: set[str] = set()  # the intervals of which the current update reaches or passes a multiple
         self.steps_per_epoch: int | None = None
 
     def of(self, setting: str) -> Duration | None:
@@ -78,7 +79,11 @@ class Durations(LoopHook, Stateful):
         return time.perf_counter() - spent[Activity.EVALUATING] - spent[Activity.SAVING]
 
     def window_taken(self, window: Window) -> None:
-        config = self._config
+        config, first = self._config, self._state.steps_done
+        self.crossed = set()
+        for setting in _STEP_INTERVALS:
+            if (interval := getattr(config, setting)) and (first + window.steps) // interval > first // interval:
+                self.crossed.add(setting)
         if config.train_for or config.evaluate_every or config.checkpoint_every:
             for setting in _SETTINGS:
                 if (duration := self.of(setting)) and not duration.is_whole_epochs:
@@ -98,13 +103,12 @@ class Durations(LoopHook, Stateful):
         now = self._now()
         self._seconds += now - self._mark
         self._mark = now
-        self.crossed = set()
         if self._before:
             before, self._before = self._before, {}
             durations = {setting: each for setting in before if (each := self.of(setting))}
             if any(each.unit is Unit.SECONDS for each in durations.values()):
                 (self._seconds,) = self._processes.sum([self._seconds * self._processes.is_main])
-            self.crossed = {
+            self.crossed |= {
                 setting for setting, each in durations.items() if each.crossed(before[setting], self.done(each.unit))
             }
 

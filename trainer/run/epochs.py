@@ -6,7 +6,7 @@ from trainer.core import serialization
 from trainer.core.state import Phase
 from trainer.engine import results
 from trainer.engine.engine import Engine
-from trainer.engine.unshared import UnsharedTensors
+from trainer.engine.rank_local import RankLocalTensors
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.data_record import DataRecord
@@ -27,7 +27,7 @@ class Epochs:
         reporter: Reporter,
         data_record: DataRecord,
         optimizer_state: OptimizerState,
-        unshared: UnsharedTensors,
+        rank_local: RankLocalTensors,
     ) -> None:
         self._engine = engine
         self._state = engine.run.state
@@ -38,7 +38,7 @@ class Epochs:
         self._reporter = reporter
         self._data_record = data_record
         self._optimizer_state = optimizer_state
-        self._unshared = unshared
+        self._rank_local = rank_local
 
     def open(self) -> None:
         """Start the epoch's training, or go on with it."""
@@ -70,7 +70,7 @@ class Epochs:
 
     def advance_schedules(self) -> None:
         self._reporter.epoch_trained()
-        self._unshared.take_from_main()
+        self._rank_local.take_from_main()
         self._engine.optimization.advance_after_epoch()
         self._state.phase = Phase.EVALUATING
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from trainer.core.activity import Activity
 from trainer.core.signals import NO_SIGNALS
-from trainer.data.loaders import LoaderSlot
+from trainer.data.loaders import LazyLoader
 from trainer.data.source import Source
 from trainer.engine import results
 from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator
-from trainer.engine.generation import Generation
 from trainer.hooks.loop import LoopHook
+from trainer.huggingface.generation import Generation
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.control import Control
 from trainer.run.durations import Durations
@@ -44,7 +44,7 @@ class EvaluationRunner(LoopHook):
         self,
         engine: Engine,
         evaluator: Evaluator,
-        data: LoaderSlot,
+        data: LazyLoader,
         control: Control,
         checkpointer: Checkpointer,
         reporter: Reporter,

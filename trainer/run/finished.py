@@ -11,8 +11,8 @@ from torch import nn
 
 from trainer.config import TrainerConfig
 from trainer.core import storage
-from trainer.core.parts import Stateful
 from trainer.core.state import RunState
+from trainer.core.table import Stateful
 from trainer.errors import SettingError, listed
 from trainer.optim.optimizer_state import OptimizerState
 from trainer.run.control import Control

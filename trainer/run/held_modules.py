@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainer.config import TrainerConfig
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.run.model_state import Weights
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))

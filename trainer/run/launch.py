@@ -18,9 +18,9 @@ from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, RunFolder
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
+from trainer.core.events import record_start, start_before
 from trainer.core.notices import Notices
-from trainer.core.order import Order
-from trainer.core.starts import record_start, start_before
+from trainer.core.probe_request import ProbeRequest
 from trainer.errors import SettingError
 from trainer.logging.messages import Messages
 from trainer.parallel import environment
@@ -81,8 +81,8 @@ class Launch:
         flags.apply_flags(self.config, self._config_flags)
         self._check()
         self._flags = self._flag_values(as_data(self.config))
-        self.order = Order.from_environment()
-        self.dry_run = self.args.dry_run if self.order is None else None
+        self.probe = ProbeRequest.from_environment()
+        self.dry_run = self.args.dry_run if self.probe is None else None
         self._accelerator = accelerator
         gpu = gpu if self.args.gpu is None else self.args.gpu
         self.device = environment.choose_device(self.config, gpu, accelerator)
@@ -112,7 +112,7 @@ class Launch:
     @property
     def is_throwaway(self) -> bool:
         """In a check, a replay or a dry run, nothing of the user's is written to."""
-        return self.order is not None or self.dry_run is not None
+        return self.probe is not None or self.dry_run is not None
 
     @property
     def is_branching(self) -> bool:
@@ -170,8 +170,8 @@ class Launch:
         self._output_path = self.config.output_path if output_path is None or from_flag else output_path
         self._given_output_path = self._output_path
         has_output_path = from_flag or output_path is not None or self._output_path != TrainerConfig.output_path
-        if self.order is not None:
-            self._output_path = self.order.folder
+        if self.probe is not None:
+            self._output_path = self.probe.folder
         elif self.dry_run and self.processes.is_main:
             self._output_path = tempfile.mkdtemp(prefix="trainer-dry-run-")
             weakref.finalize(self, run_folder.remove_own, self._output_path, os.getpid())
@@ -188,8 +188,8 @@ class Launch:
             self._origin |= search.branch_marks()
         if start.checkpoint is not None:
             self._merge(start.stored_config, start.last_launch, start.checkpoints_config)
-        if self.order is not None and self.order.run:
-            self._adopt(self.order)
+        if self.probe is not None and self.probe.run:
+            self._adopt(self.probe)
         environment.adopt_launcher_settings(self.args, self.config, self._accelerator)
         self._check()
         if self.config.mixed_precision is None:  # models hand it to `torch.autocast`, which takes only a bool
@@ -197,8 +197,8 @@ class Launch:
         self._settled_config = as_data(self.config)
 
     def _search(self, search: StartSearch) -> Start:
-        if self.order is not None:
-            start, is_branching = self.order.start, bool(self.order.run)
+        if self.probe is not None:
+            start, is_branching = self.probe.start, bool(self.probe.run)
         elif self.dry_run:
             start, is_branching = self.args.continue_path and storage.normalise(self.args.continue_path), True
         else:
@@ -285,17 +285,17 @@ class Launch:
         unedited = (name for name, value in earlier.get("set_in_run", {}).items() if stored.get(name) == value)
         return {name: at_checkpoint[name] for name in unedited if name in at_checkpoint}
 
-    def _adopt(self, order: Order) -> None:
+    def _adopt(self, request: ProbeRequest) -> None:
         """For a replay: the settings that its step was trained with, whatever the script now says. A flag wins."""
 
         def recorded() -> tuple[dict[str, Any], int | None]:
-            start, saved = start_before(order.run, order.step), self._saved or {}
+            start, saved = start_before(request.run, request.step), self._saved or {}
             if "launch" in saved and start.get("step", -1) < saved["step"]:  # a hook may have changed one since
                 return saved["config"] | saved["launch"].get("model_settings", {}), saved["launch"]["grad_accum_steps"]
             if start:
                 return start["config"], start["grad_accum_steps"]
-            launch = run_folder.recorded_in(order.run, LAUNCH_FILE)
-            return run_folder.recorded_in(order.run, CONFIG_FILE), launch.get("grad_accum_steps")
+            launch = run_folder.recorded_in(request.run, LAUNCH_FILE)
+            return run_folder.recorded_in(request.run, CONFIG_FILE), launch.get("grad_accum_steps")
 
         config, accumulation = self.processes.on_main(recorded)
         own = as_data(self.config)

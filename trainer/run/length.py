@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainer.core.duration import Duration, Unit
 from trainer.core.state import RunState
-from trainer.data.loaders import LoaderSlot
+from trainer.data.loaders import LazyLoader
 from trainer.data.window import Window
 from trainer.hooks.loop import LoopHook
 from trainer.optim.schedules import NOT_YET_KNOWN, Schedule
@@ -32,7 +32,7 @@ class RunLength(LoopHook):
     Where only the batches tell how many updates `train_for` takes, the length is estimated anew before each update.
     """
 
-    def __init__(self, launch: Launch, state: RunState, data: LoaderSlot, durations: Durations) -> None:
+    def __init__(self, launch: Launch, state: RunState, data: LazyLoader, durations: Durations) -> None:
         self._launch = launch
         self._args = launch.args
         self._config = launch.config

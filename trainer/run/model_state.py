@@ -13,7 +13,7 @@ from trainer.config import TrainerConfig
 from trainer.core import serialization, storage
 from trainer.core.checksums import checksums_by_name, has_checksum
 from trainer.core.modes import taking_trained_state, trained_state
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.core.weights import load_plain_state, plain_name, plain_parameters, plain_state
 from trainer.errors import CheckpointError
 from trainer.export import adapters, pretrained

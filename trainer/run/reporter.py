@@ -7,9 +7,8 @@ from typing import Any
 
 from trainer.checkpoints.store import CheckpointStore
 from trainer.core.activity import Activity
-from trainer.core.bars import is_interactive, open_bar
-from trainer.core.state import crossed
 from trainer.core.storage import without_credentials
+from trainer.core.text import is_interactive, open_bar
 from trainer.data.window import Window
 from trainer.engine.engine import Engine
 from trainer.engine.update import UpdateResult
@@ -19,6 +18,7 @@ from trainer.logging.console_logger import ConsoleLogger, step_line
 from trainer.logging.files import MetricFiles
 from trainer.logging.messages import log
 from trainer.parallel.processes import Processes
+from trainer.run.durations import Durations
 from trainer.run.launch import Launch
 from trainer.run.length import RunLength
 from trainer.scoring.averages import Averages, Term, read_numbers
@@ -37,6 +37,7 @@ class Reporter(LoopHook):
         engine: Engine,
         launch: Launch,
         length: RunLength,
+        durations: Durations,
         console: ConsoleLogger,
         metric_files: MetricFiles,
         dashboards: AsyncDashboards,
@@ -55,6 +56,7 @@ class Reporter(LoopHook):
         self._launch = launch
         self._folder = launch.open_folder()
         self._length = length
+        self._durations = durations
         self.console = console
         self.metric_files = metric_files
         self.dashboards = dashboards
@@ -131,9 +133,8 @@ class Reporter(LoopHook):
             self.console.print_train_start()
 
     def window_taken(self, window: Window) -> None:
-        before, steps = self._state.steps_done, window.steps
-        self._plot_due = crossed(self._config.plot_step, before, before + steps)
-        self._print_due = crossed(self._config.print_step, before, before + steps)
+        self._plot_due = "plot_step" in self._durations.crossed
+        self._print_due = "print_step" in self._durations.crossed
         self.is_due = self._optimization.wants_norms = self._plot_due or self._print_due
         if self.is_due:
             self._rates = self._optimization.rates()  # those that this update uses, before its schedule moves on

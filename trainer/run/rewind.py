@@ -7,7 +7,7 @@ from collections.abc import Callable
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import storage
 from trainer.core.rng import GlobalGenerators
-from trainer.data.loaders import LoaderSlot
+from trainer.data.loaders import LazyLoader
 from trainer.errors import CheckpointError
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.run.checkpointer import Checkpointer
@@ -28,7 +28,7 @@ class Rewinder:
         checkpointer: Checkpointer,
         reporter: Reporter,
         generators: GlobalGenerators,
-        train_data: LoaderSlot,
+        train_data: LazyLoader,
         hooks: Dispatcher,
     ) -> None:
         self._launch = launch

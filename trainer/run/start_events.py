@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from trainer.core.modes import TrainingModes
-from trainer.core.parts import Scope, StateTable
 from trainer.core.rng import GlobalGenerators
 from trainer.core.state import Phase, RunState
-from trainer.data.loaders import LoaderSlot
+from trainer.core.table import Scope, StateTable
+from trainer.data.loaders import LazyLoader
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.loop import LoopHook
 from trainer.optim.modes import OptimizerModes
@@ -27,7 +27,7 @@ class StartEvents(LoopHook):
         flags: TrainableFlags,
         modes: TrainingModes,
         optimizer_modes: OptimizerModes,
-        train_data: LoaderSlot,
+        train_data: LazyLoader,
         control: Control,
     ) -> None:
         self._hooks = hooks

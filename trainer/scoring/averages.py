@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.parallel.processes import Processes
 
 # A name, a value, its weight, and whether the value is already a weighted sum. Without a weight, values add up.

@@ -8,7 +8,7 @@ import torch
 
 from trainer.config import TrainerConfig
 from trainer.data.content import length_of
-from trainer.data.loaders import LoaderSlot
+from trainer.data.loaders import LazyLoader
 from trainer.engine.cutting import is_out_of_memory, release_memory
 from trainer.errors import SettingError
 from trainer.parts import Parts
@@ -54,7 +54,7 @@ def _halve_until_it_fits(parts: Parts, start: int) -> None:
     log.info("Training with batch size %d.", size)
 
 
-def _rebuild(data: LoaderSlot, config: TrainerConfig, size: int) -> None:
+def _rebuild(data: LazyLoader, config: TrainerConfig, size: int) -> None:
     config.batch_size, data.loader = size, None
     data.load_state_dict({})
     release_memory()

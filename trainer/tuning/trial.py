@@ -11,7 +11,7 @@ from torch import nn
 
 from trainer.core.buffers import BufferSnapshot
 from trainer.core.isolation import Undo, isolated
-from trainer.core.parts import Scope
+from trainer.core.table import Scope
 from trainer.data.window import Window
 from trainer.engine.cutting import Cutter
 from trainer.engine.engine import Engine

@@ -4,8 +4,8 @@ import pytest
 
 from tests.kit import data, make, net
 from trainer import Classifier, build
-from trainer.core.parts import Part, Scope, Stateful, StateTable
 from trainer.core.state import RunState
+from trainer.core.table import Part, Scope, Stateful, StateTable
 
 
 class Tally(Stateful):

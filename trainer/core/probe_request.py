@@ -13,7 +13,7 @@ VARIABLE = "STEADY_TRAINER_ORDER"
 
 
 @dataclass(frozen=True)
-class Order:
+class ProbeRequest:
     """The trainer writes to `folder` only, leaves a report there for each process, and ends the process."""
 
     role: str  # "first", "repeat", "resume" or "evaluation" in a check, or "replay"
@@ -26,7 +26,7 @@ class Order:
     save: str = ""
 
     @classmethod
-    def from_environment(cls) -> "Order | None":
+    def from_environment(cls) -> "ProbeRequest | None":
         text = os.environ.get(VARIABLE)
         return cls(**json.loads(text)) if text else None
 

@@ -7,26 +7,26 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
-from trainer.core.order import Order
+from trainer.core.probe_request import ProbeRequest
 from trainer.hooks.dispatcher import Listener
 from trainer.parts import Parts
 
 
-class Ending:
+class ProbeExit:
     """Training never returns to the script, even through an error: its `finally` might publish the model."""
 
-    def __init__(self, order: Order, parts: Parts) -> None:
-        self.order = order
+    def __init__(self, request: ProbeRequest, parts: Parts) -> None:
+        self.request = request
         self.processes = parts.run.processes
         self.report: dict[str, Any] = {}
         self._datasets = parts.datasets
         self._store = parts.checkpointer.store
         for event in ("after_error", "after_cancel"):
-            parts.hooks.listen(event, Listener(self._fail, order.role, -math.inf))
+            parts.hooks.listen(event, Listener(self._fail, request.role, -math.inf))
 
     def note(self, **facts: Any) -> None:
         self.report |= facts
-        self.order.write_report(self.processes.rank, self.report)
+        self.request.write_report(self.processes.rank, self.report)
 
     def finish(self, **facts: Any) -> NoReturn:
         """Every process must call it."""

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor, equal, nn
 
 from trainer.core.buffers import saved_buffers
-from trainer.core.parts import Stateful
+from trainer.core.table import Stateful
 from trainer.core.weights import plain_parameters
 from trainer.optim.optimization import Optimization
 from trainer.parallel.strategy import Strategy
 
 
-class UnsharedTensors(Stateful):
+class RankLocalTensors(Stateful):
     """Buffers, and parameters that none of our optimizers has. A process saves those that differ from rank 0's."""
 
     def __init__(self, modules: list[nn.Module], optimization: Optimization, strategy: Strategy) -> None:

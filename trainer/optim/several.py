@@ -1,9 +1,11 @@
-"""Parameters that several optimizers have, each of which must get only the gradients of its own loss."""
+"""Several optimizers: each gets only the gradients of its own loss, and needs to know which parameters that reaches."""
 
 from collections import Counter
 from collections.abc import Callable
 
 from torch import Tensor
+
+from trainer.core.torch_internals import nodes_behind
 
 
 class SharedGradients:
@@ -38,3 +40,22 @@ class SharedGradients:
             owners = Counter(id(each) for own in everyones for each in own)
             self._shared = [[each for each in own if owners[id(each)] > 1] for own in everyones]
             self._sizes = sizes
+
+
+class ReachedParameters:
+    """With several optimizers, backward fills only one's gradients. The graph tells which others it would have."""
+
+    def __init__(self) -> None:
+        self._found: set[int] = set()
+        self._seen: set[int] | None = None  # the optimizers whose loss has been looked at; None if none need be
+
+    def look_again(self) -> None:
+        self._seen = set()
+
+    def look_at(self, loss: Tensor, optimizer_idx: int) -> None:
+        if self._seen is not None and optimizer_idx not in self._seen:
+            self._seen.add(optimizer_idx)
+            self._found |= {id(node.variable) for node in nodes_behind(loss) if hasattr(node, "variable")}
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._found

@@ -10,11 +10,12 @@ from trainer.core import batches
 from trainer.core.methods import parameter_names
 from trainer.core.state import StepContext
 from trainer.core.text import printable
-from trainer.engine.model_kinds import base_of
-from trainer.engine.results import Result
 from trainer.errors import SettingError, nearest
+from trainer.huggingface.model_kinds import base_of
 from trainer.parallel.strategy import Strategy
 from trainer.tasks import Seq2Seq, Task
+
+Result = dict[str, Any]
 
 TEXT_KEYS = ("predictions", "references")
 _NEW_TOKENS = 256

@@ -1,0 +1,1 @@
+"""What training has to know of the models of Transformers and PEFT. Their files are known to `export`."""
