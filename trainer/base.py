@@ -283,7 +283,7 @@ class BaseTrainer(abc.ABC):
                 parts.session.record_partial_epoch()
                 return state.history[-1] if state.history else {}
             self._open_run_once()
-            parts.epochs.open_end()
+            parts.epochs.prepare_end()
             if state.phase == Phase.TRAINED:  # a continued run enters at its own phase
                 parts.epochs.advance_schedules()
             if state.phase == Phase.EVALUATING:
@@ -366,11 +366,12 @@ class BaseTrainer(abc.ABC):
         return model.format_on_device(input_batch) if model.format_on_device else input_batch
 
     def training_step(self, input_batch: Any) -> dict[str, Any]:
-        """Compute the loss of the prepared `input_batch`, and call `self.backward`. It runs under autocast.
+        """Train on the prepared `input_batch`, under autocast. Returns a dict with `loss` and any scalars to report.
 
-        With several optimizers, a step that reads `self.optimizer_idx` is called for each in turn.
+        An override need only return that dict: unless it has called `self.backward`, the loop does. `super()` has
+        called it already. With several optimizers, a step that reads `self.optimizer_idx` runs for each in turn.
         """
-        # `self.forward` and `self.compute_loss`, unless the job has a `train_step` function or the model has a step
+        # This calls `self.forward` and `self.compute_loss`, unless the job or the model has a step of its own.
         step = self._parts.step
         self._parts.run.step.result = result = step.train(input_batch)
         if result.get("loss") is not None and not step.is_manual:  # a model's `optimize` has done that itself
@@ -423,7 +424,7 @@ class BaseTrainer(abc.ABC):
 
         It runs in eval mode, without gradients.
         """
-        # The job's or the model's `eval_step`, else as in `training_step`
+        # This is the job's or the model's `eval_step`, or else what `training_step` calls.
         if (evaluate := self._parts.step.evaluate) is None:
             raise ValueError("The model defines optimize and no eval_step, so it cannot be evaluated.")
         return evaluate(input_batch)
@@ -494,6 +495,7 @@ class BaseTrainer(abc.ABC):
         """The epoch has been evaluated."""
 
     def _make_part(self, method: str, default: Callable[[], Any], **known: Any) -> Any:
+        """The criteria, optimizers or schedulers, by the name of the `method` that makes them."""
         return default()
 
     def _evaluates_by_itself(self) -> bool:
@@ -729,6 +731,12 @@ class BaseTrainer(abc.ABC):
     @scheduler.setter
     def scheduler(self, value: object) -> None:
         raise AttributeError("The trainer's scheduler cannot be replaced. Pass lr_scheduler= to the constructor.")
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has done its `epochs`, or has ended by another limit or a hook. Every process must ask."""
+        has_done_epochs = self.state.has_training_left and self.state.epoch >= self._parts.length.epochs
+        return has_done_epochs or self._is_run_at_limit()
 
     @property
     def accelerator(self) -> Any:

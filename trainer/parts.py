@@ -122,7 +122,7 @@ class Parts:
     feeder: Feeder
     rewinder: Rewinder
     session: Session
-    loop_hooks: list[LoopHook]
+    loop_hooks: list[LoopHook]  # kept alive here: the dispatcher holds them weakly
     training_state: TrainingState | None = None  # what a `TrainerModel` has been given for its `save`
 
     def __init__(self) -> None:

@@ -129,15 +129,29 @@ def test_an_override_that_reads_the_optimizers_index_gets_a_pass_for_each():
     assert not torch.equal(trainer.model[0].weight, before[0].weight)
 
 
-def test_an_index_that_is_read_between_two_backward_passes_is_refused():
+def test_the_index_may_be_read_after_the_backward_pass():
+    class Early(Trainer):
+        def training_step(self, input_batch):
+            self.served = self.optimizer_idx
+            return super().training_step(input_batch)
+
     class Late(Trainer):
         def training_step(self, input_batch):
             result = super().training_step(input_batch)
-            self.backward(self.model[self.optimizer_idx].weight.square().sum())
+            self.served = self.optimizer_idx
             return result
 
-    with pytest.raises(RuntimeError, match="Read optimizer_idx before"):
-        run("task", cls=Late)
+    assert outcome(run("task", cls=Late)) == outcome(run("task", cls=Early)) != untouched("task")
+
+
+def test_a_term_that_is_added_after_the_backward_pass_is_refused():
+    class TooLate(Trainer):
+        def training_step(self, input_batch):
+            result = super().training_step(input_batch)
+            return {"loss": result["loss"] + self.model[0].weight.square().sum()}
+
+    with pytest.raises(RuntimeError, match="Add it in compute_loss"):
+        run("task", cls=TooLate)
 
 
 def test_a_subclass_may_use_the_names_that_the_manual_does_not_list():

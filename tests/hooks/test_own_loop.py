@@ -42,7 +42,8 @@ def test_it_gets_the_events_files_and_weights_of_fit(end):
     fitted, expected = job(**ENDS[end]())
     fitted.fit()
     own, heard = job(**ENDS[end]())
-    loop(own, own.config.epochs)
+    while not own.is_finished:
+        loop(own, 1)
     assert heard == expected
     assert [name for name, *_ in heard].count("after_fit") == 1
     assert (outcome(own), files(own)) == (outcome(fitted), files(fitted))
@@ -86,3 +87,20 @@ def test_a_loop_that_seeds_continues_exactly(seeds, stop):
     launch("broken", max_updates=stop)
     seed_all(2)
     same(launch("broken"), unbroken)
+
+
+@pytest.mark.parametrize("go_on", [lambda trainer: trainer.fit(), lambda trainer: loop(trainer, 2)])
+def test_a_layer_that_is_frozen_between_two_calls_stays_in_eval_mode(go_on):
+    trainer = make(net(norm=True), task=Classifier(), train_dataset=Noisy(), epochs=3)
+    loop(trainer, 1)
+    trainer.model[1].eval().requires_grad_(False)
+    go_on(trainer)
+    assert (trainer.total_steps_done, trainer.model[1].num_batches_tracked) == (18, 6)
+
+
+def test_calls_after_a_limit_do_nothing():
+    trainer, heard = job(max_updates=8)
+    loop(trainer, 2)
+    before = list(heard)
+    loop(trainer, 2)
+    assert heard == before

@@ -114,13 +114,16 @@ class TrainingModes:
         self._left_by_user: list[nn.Module] = []
         self._held_by_events: set[nn.Module] = set()
 
-    def note_users_choice(self) -> None:
+    def note_users_choice(self, keeps_earlier: bool = False) -> None:
         if not self._trains_all:
             model, *criteria = self._roots
             candidates = [*(_users_children(model) if model.training else ()), *criteria]
             found = (each for candidate in candidates for each in _topmost_in_eval(candidate))
+            earlier = self._left_by_user if keeps_earlier else []
+            if keeps_earlier and not model.training:  # all of it is in eval mode, which tells nothing
+                return
             self._left_by_user = [each for each in found if each not in self._held_by_events]
-            if idle := self._idle():
+            if self._left_by_user != earlier and (idle := self._idle()):
                 kinds = ", ".join(dict.fromkeys(type(each).__name__ for each in idle))
                 log.info("Left in eval mode, with nothing to train: %s.", kinds)
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from trainer.core.torch_internals import nodes_behind
 from trainer.data.window import Window
 from trainer.engine import results
 from trainer.engine.cutting import is_out_of_memory
 from trainer.engine.gradient_watch import GradientWatch
 from trainer.engine.results import Result
-from trainer.engine.update import Update, UpdateResult
+from trainer.engine.update import Redo, Update, UpdateResult
 from trainer.optim.guard import RankFlags, UpdateStatus
 from trainer.optim.optimization import gradients_set_aside
 from trainer.parallel.strategy import Feature
@@ -32,7 +33,7 @@ class AutomaticUpdate(Update):
         super().__init__(engine, window)
         self._has_own_passes = engine.step.shares_loss is False
         self._watch: GradientWatch | None = None  # only for a step that the user wrote
-        self._has_propagated = False  # in the current pass
+        self._propagated: list[torch.Tensor] = []  # the losses of the current pass
         self._is_only_backward = False  # of the pass, so that the exchange of gradients may overlap with it
         self._is_stepping = False
 
@@ -68,7 +69,8 @@ class AutomaticUpdate(Update):
 
     def _run_pass(self, prepared: Any, index: int) -> Result:
         step, watch, trainer = self._run.step, self._watch, self._run.trainer()
-        self._has_propagated = step.has_read_optimizer_idx = False
+        self._propagated = []
+        step.has_read_optimizer_idx = False
         self._is_only_backward = "training_step" not in self._run.overridden
         step.result = {}
         if watch is not None:
@@ -79,12 +81,26 @@ class AutomaticUpdate(Update):
         result = results.from_step(returned, "training_step")
         if watch is not None:
             watch.check(self._may_add_gradients())
+        if (
+            step.has_read_optimizer_idx
+            and self._engine.step.shares_loss is None
+            and self._propagated
+            and not self._has_own_passes
+        ):
+            self._engine.step.shares_loss = False  # it has asked only afterwards
+            self._has_own_passes = True
+            raise Redo
         loss = result.get("loss")
-        if loss is None and self._has_propagated:
+        if len(self._propagated) == 1 and isinstance(loss, torch.Tensor) and _adds_to(loss, self._propagated[0]):
+            raise RuntimeError(
+                "training_step has added to the loss after its backward pass, which super() makes too, so the addition "
+                "would not be trained on. Add it in compute_loss, or call self.backward on it."
+            )
+        if loss is None and self._propagated:
             result["loss"] = step.result.get("loss")
         elif loss is None:
             self._go_without_loss(result, index)
-        elif not self._has_propagated:  # an override has left it out
+        elif not self._propagated:  # an override has left it out
             step.result = result
             self._is_only_backward = True
             trainer.backward(loss)
@@ -102,32 +118,24 @@ class AutomaticUpdate(Update):
 
     def _may_add_gradients(self) -> bool:
         is_plain = self._optimization.scaler is None and not self._run.processes.is_distributed
-        return self._has_propagated and is_plain and self._factor() == 1
+        return bool(self._propagated) and is_plain and self._factor() == 1
 
     def backward(self, loss: torch.Tensor) -> None:
         watch = self._watch
         if watch is not None:
             watch.check(self._may_add_gradients())
-        if self._engine.step.shares_loss is None and not self._has_own_passes:
-            self._choose_passes()
+        if self._engine.step.shares_loss is None and not self._propagated:
+            # An override that has not asked which optimizer it serves has computed a loss for all of them.
+            self._has_own_passes |= self._run.step.has_read_optimizer_idx or not self.has_begun
         loss = self._announce_loss(loss)
         if self._engine.adapter.edits_losses:
             loss = self._edited_by_model()
-        self._has_propagated = True
+        self._propagated.append(loss)
         if self._piece.weight or self._piece.is_padding:
             self._propagate(loss)
         self._engine.hooks.fire("after_backward")
         if watch is not None:
             watch.note()
-
-    def _choose_passes(self) -> None:
-        """An override that has not asked which optimizer it serves has computed a loss for all of them."""
-        self._has_own_passes = self._run.step.has_read_optimizer_idx or not self.has_begun
-        if self._has_own_passes and self._has_propagated:
-            raise RuntimeError(
-                "The step read optimizer_idx between two calls of backward, so its first loss has served all "
-                "optimizers. Read optimizer_idx before the first call."
-            )
 
     def _edited_by_model(self) -> torch.Tensor:
         losses = {name: value for name, value in self._run.step.result.items() if name != "outputs"}
@@ -273,3 +281,11 @@ class AutomaticUpdate(Update):
                 engine.hooks.fire("after_update")
             self._optimization.update_scale(keep=status is UpdateStatus.NON_FINITE)
             state.count_step()
+
+
+def _adds_to(total: torch.Tensor, part: torch.Tensor) -> bool:
+    """Whether `total` is made from `part` and another term that has a gradient."""
+    node = total.grad_fn
+    if total is part or node is None or not node.name().startswith(("Add", "Sub")):
+        return False
+    return all(each is not None for each, _ in node.next_functions) and part.grad_fn in nodes_behind(total)

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 _WHOLE_BATCH = Batch(None)  # what a loop that was written from scratch is taken to train on
 
 
+class Redo(BaseException):
+    """The steps so far have shown that the update must be run in another way. No optimizer has stepped."""
+
+
 @dataclass(slots=True)
 class UpdateResult:
     """What came of an update. With several optimizers it can be applied and skipped at once."""
@@ -75,6 +79,8 @@ class Update(abc.ABC):
 
     def __enter__(self) -> Self:
         engine, device = self._engine, self._run.device
+        if self._run.step.update is not None:  # a script has tried `training_step` by hand
+            self._optimization.zero_all()
         self._run.step.update = self
         if not self.has_begun:
             self.has_begun = True
@@ -187,6 +193,8 @@ class Update(abc.ABC):
                 self._finish()
                 if self._piece_size != self._engine.cutter.piece_size and self._piece_size and not self._is_dropped:
                     self._engine.cutter.note_fit(self._piece_size, self.start.steps_done)
+        except Redo:
+            return False
         except UncuttableError as error:
             raise refusal_to_cut(error, self._run.state.steps_done) from error
         except Exception as error:

@@ -50,14 +50,14 @@ class Epochs:
         self._hooks.tell("epoch_opened")
         self._state.enter_epoch()
 
-    def open_end(self) -> None:
+    def prepare_end(self) -> None:
         """A continued run may start after the epoch's training. Its evaluation needs the start events' flags too."""
         self._add_to_run()
         if not self._start_events.has_opened_epoch:
             self._start_events.open_epoch()
 
     def _add_to_run(self) -> None:
-        """From here on it is certain that this launch does, unless its data is refused."""
+        """Refuse data that has changed. Otherwise this launch now adds to the run, so its logs are opened."""
         if self._data_record.check(self._state):
             self._checkpointer.forget_best()
         self._reporter.open_logs(self._checkpointer.store)

@@ -63,6 +63,7 @@ class Session:
         state, epoch = self.engine.run.state, self.engine.run.state.epoch
         if name is not None:
             self.launch.processes.meet(name)
+            self.start_events.follow_script()
         with (
             self._holding_run(closes_run),
             self.generators.in_use(not closes_run),

@@ -58,6 +58,11 @@ class StartEvents(LoopHook):
         self._flags.launch()
         self._modes.note_users_choice()
 
+    def follow_script(self) -> None:
+        """Between two calls on an open run, the script may have put a part of the model in eval mode."""
+        if self.is_run_open and self._state.phase == Phase.NEW:
+            self._modes.note_users_choice(keeps_earlier=True)
+
     def close_run(self) -> None:
         self._fire_once("after_fit")
         self.is_run_open = False
