@@ -65,12 +65,19 @@ def test_the_contrastive_loss_on_two_processes_is_that_of_the_joined_batch():
 
     exec(recipe("A contrastive loss").partition("config = ")[0], names := {})
     model = names["model"]
-    for images in torch.stack(names["images"][:160]).split(64):
+    for images in torch.stack(names["images"][:160]).split(128):
         queries, keys = F.normalize(model["top"](images[:, :32])), F.normalize(model["bottom"](images[:, 32:]))
         F.cross_entropy(10 * queries @ keys.T, torch.arange(len(images))).backward()
         torch.optim.SGD(model.parameters(), lr=0.01).step()
         model.zero_grad()
     same(list(torch.load(next(Path("output").glob("*/checkpoint_3.pth")))["model"].values()), model, exact=False)
+
+
+@pytest.mark.slow
+@pytest.mark.preloaded
+def test_the_check_finds_nothing_in_the_contrastive_loss():
+    Path("contrastive.py").write_text(recipe("A contrastive loss"))
+    assert "equals that of its halves" in run([sys.executable, "-m", "trainer", "check", "contrastive.py"]).stdout
 
 
 @pytest.mark.slow

@@ -440,12 +440,6 @@ def test_labels_per_token_whose_count_equals_the_number_of_classes():
     assert loss == pytest.approx(F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten() % 3).item())
 
 
-def test_ignored_labels_without_a_weight_for_them_are_pointed_out(caplog):
-    batches = [(torch.ones(2, 4), torch.tensor([1, -100]))] * 2
-    fit(net(), criterion=lambda logits, labels: F.cross_entropy(logits, labels), train_loader=batches)
-    assert caplog.text.count("override batch_weight") == 1
-
-
 def test_hooks_may_replace_the_batch_freeze_a_norm_and_evaluate():
     def replace(trainer):
         trainer.batch = [trainer.batch[0] * 2, trainer.batch[1]]

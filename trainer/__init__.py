@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from trainer.base import BaseTrainer
     from trainer.config import TrainerArgs, TrainerConfig
     from trainer.model import TrainerModel
-    from trainer.tasks import Classifier, LanguageModel, Regressor, Seq2Seq, Task
+    from trainer.tasks import Classifier, JointTask, LanguageModel, Mean, Regressor, Seq2Seq, Task
     from trainer.trainer import Trainer
 
 __all__ = [
@@ -22,7 +22,9 @@ __all__ = [
     "Classifier",
     "DataError",
     "DivergenceError",
+    "JointTask",
     "LanguageModel",
+    "Mean",
     "NonFiniteError",
     "Regressor",
     "Seq2Seq",
@@ -39,7 +41,7 @@ _MODULES = {
     "base": ("BaseTrainer",),
     "config": ("TrainerArgs", "TrainerConfig"),
     "model": ("TrainerModel",),
-    "tasks": ("Classifier", "LanguageModel", "Regressor", "Seq2Seq", "Task"),
+    "tasks": ("Classifier", "JointTask", "LanguageModel", "Mean", "Regressor", "Seq2Seq", "Task"),
     "trainer": ("Trainer",),
 }
 

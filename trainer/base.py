@@ -18,10 +18,11 @@ from trainer.core.forwarding import Computed, Forwarded
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import Phase, RunState
 from trainer.core.weights import unwrap
+from trainer.data.batch import Basis
 from trainer.data.loaders import dataset_loader
 from trainer.data.source import Feed
-from trainer.engine import results
 from trainer.engine.adapter import ModelAdapter
+from trainer.engine.cutting import CannotCutError
 from trainer.engine.prediction import Predictor
 from trainer.engine.update import Update
 from trainer.export import notebook
@@ -42,7 +43,7 @@ from trainer.run.launch import ForeignRuns, Launch
 from trainer.run.length import Limit
 from trainer.run.unused_flags import Job, explaining_keywords
 from trainer.summary import summarise_job
-from trainer.tasks import Task, count_input_ids
+from trainer.tasks import Mean, Task, count_input_ids
 from trainer.tuning import batch_size, learning_rate, profile
 from trainer.tuning.learning_rate import RangeTest
 
@@ -301,8 +302,12 @@ class BaseTrainer(abc.ABC):
         parts, state, window = self._parts, self.state, update.window
         parts.control.is_whole = False
         parts.hooks.tell("window_taken", window)
-        with parts.run.clock.doing(Activity.COMPUTING), update:
-            yield update
+        try:
+            with parts.run.clock.doing(Activity.COMPUTING), update:
+                yield update
+        except CannotCutError:
+            parts.feeder.give_back(window)  # so that the run is saved on the way out
+            raise
         window.source.commit()
         result = update.result
         state.count_step()
@@ -398,13 +403,13 @@ class BaseTrainer(abc.ABC):
             return loss
         return losses.of_criterion(model_outputs, labels)
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor | Mean) -> None:
         """Weight `loss` by the batch's share of the update, scale it for fp16, and propagate it."""
         step = self._parts.run.step
         if step.training:
             (step.update or self._parts.engine.update_on_demand()).backward(loss)
         else:  # a step that serves evaluation too
-            step.result["loss"] = results.scalar_loss(loss)
+            step.result["loss"] = loss
 
     def optimization_step(self) -> None:
         """Step `self.optimizer_idx` and clear its gradients, once for each applied update and optimizer.
@@ -430,15 +435,19 @@ class BaseTrainer(abc.ABC):
         return evaluate(input_batch)
 
     def batch_weight(self, batch: Any) -> float:
-        """The number of items that the raw `batch`'s mean loss covers. It is asked before the update's first step."""
+        """The number of items that the raw `batch`'s mean loss covers. It is asked before the update's first step.
+
+        What an override returns is final. By default the labels or samples are counted, and the loss may tell better.
+        """
         for of_model_or_task in self._parts.own_methods["batch_weight"]:
             if (weight := of_model_or_task(batch)) is not None:
                 return cast(float, weight)
-        labels = self._parts.losses.count_labels(batch)
-        return self._parts.counter.count(batch) if labels is None else labels
+        counter, labels = self._parts.counter, self._parts.losses.count_labels(batch)
+        counter.default_weight = (counter.count(batch), Basis.GUESSED) if labels is None else (labels, Basis.COUNTED)
+        return counter.default_weight[0]
 
     def split_batch(self, batch: Any, parts: int) -> list[Any]:
-        """Cut the raw `batch` into as many pieces as `parts`, after memory has run out."""
+        """Cut the raw `batch` into as many pieces as `parts`, after memory has run out. A collator makes each anew."""
         if of_model_or_task := self._parts.own_methods["split_batch"]:
             return list(of_model_or_task[0](batch, parts))
         return self._parts.counter.split(batch, parts)

@@ -28,6 +28,7 @@ from trainer.engine.steps import Step
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.hooks.loop import LoopHook
+from trainer.huggingface.packing import Packing
 from trainer.monitors.incidents import Incidents
 from trainer.optim.modes import OptimizerModes
 from trainer.optim.optimization import Optimization
@@ -88,6 +89,7 @@ class Parts:
     model_call: nn.Module  # the model, or the compiled wrapper that it was given in
     inputs: ModelInputs
     losses: Losses
+    packing: Packing
     counter: SampleCounter
     own_methods: dict[str, list[Callable[..., Any]]]  # the model's and the task's `batch_weight` and the like
     step: Step

@@ -1,7 +1,9 @@
 """Tasks: a loss, its metrics, and the number of items that the loss covers."""
 
 import math
+import numbers
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,27 @@ from trainer.core.problem import IGNORED_LABEL, Arranged, Problem, Stated, in_on
 from trainer.errors import SettingError
 from trainer.metrics import accuracy, perplexity, rmse
 
-__all__ = ["Classifier", "LanguageModel", "Regressor", "Seq2Seq", "Task"]
+__all__ = ["Classifier", "JointTask", "LanguageModel", "Mean", "Regressor", "Seq2Seq", "Task"]
 
 TARGET_MASKS = ("assistant_masks", "completion_mask")  # a batch's fields that are 1 at the tokens to train on
+
+
+@dataclass(frozen=True)
+class Mean:
+    """In a step's result: a mean over `count` items. As the `loss`, it states the batch's weight.
+
+    Args:
+        value: The mean, as a scalar tensor or a number.
+        count: What it was divided by, as a number or a scalar tensor.
+    """
+
+    value: Any
+    count: Any
+
+    def __post_init__(self) -> None:
+        is_tensor = isinstance(self.count, torch.Tensor) and self.count.numel() == 1
+        if not (is_tensor or (isinstance(self.count, numbers.Real) and 0 <= float(self.count) < math.inf)):
+            raise ValueError(f"The count of a Mean must be a number of items, not {self.count!r:.80}.")
 
 
 class Task:
@@ -35,6 +55,21 @@ class Task:
     def labels(self, batch: Any) -> Any:
         """The labels in `batch`, where they are not in the usual place. None leaves the choice to the trainer."""
         return None
+
+
+class JointTask(Task):
+    """A loss across samples, such as a contrastive one. Subclass it, and define `encode` and `joint_loss`.
+
+    However an update is cut, by accumulation, over processes or to fit memory, the loss gets all of its rows.
+    """
+
+    def encode(self, model: Any, batch: Any) -> tuple[torch.Tensor, ...]:
+        """Run the `model` on the `batch`, and return tensors with a row for each sample."""
+        raise NotImplementedError(f"{type(self).__name__} must define encode(model, batch).")
+
+    def joint_loss(self, *encoded: torch.Tensor) -> torch.Tensor:
+        """The loss of the `encoded` rows of a whole update, or of a batch in evaluation."""
+        raise NotImplementedError(f"{type(self).__name__} must define joint_loss(*encoded).")
 
 
 def logits_of(outputs: Any) -> Any:

@@ -147,6 +147,22 @@ def test_two_optimizers_wait_once_each(kind):
     assert usual_update(lambda **more: make(kind(), **job, **more)) == ["wait", "wait", "load"]
 
 
+def masked_mean(batch, trainer):
+    errors = (trainer.model(batch[0]) - 1).square().sum(1)
+    counts = batch[1] > 0
+    return {"loss": (errors * counts).sum() / counts.sum()}
+
+
+@on_second_device
+def test_reading_a_divisor_on_the_device_adds_no_wait():
+    job = {"shuffle": False, "train_step": masked_mean, "train_dataset": Loud()}
+    cut = {"device": str(DEVICE), "batch_size": 2, "grad_accum_steps": 2}
+    events.clear()
+    model = fit(net(), **job, **cut, hooks=[LambdaHook(after_update=lambda trainer: events.append("|"))]).model
+    assert " ".join(events).split("|")[4].split().count("wait") == 1
+    same(on_host(model), fit(net(), **job, device="cpu").model, exact=False)
+
+
 # The device changes nothing
 
 

@@ -28,7 +28,7 @@ def two_optimizers(model):
 
 def short_of_memory(model):
     def refuse(module, inputs):
-        if module.training and len(inputs[0]) > 2:
+        if module.training and len(inputs[0]) > 4:
             raise torch.OutOfMemoryError("planted")
 
     model[-1].register_forward_pre_hook(refuse)
@@ -50,7 +50,7 @@ JOBS = {
     "class weights": lambda: classifier(criterion=nn.CrossEntropyLoss(torch.tensor([1.0, 3.0, 0.5]), ignore_index=2)),
     "summed": lambda: classifier(criterion=nn.CrossEntropyLoss(reduction="sum"), metrics=["accuracy"]),
     "fp16": lambda: classifier(task=Classifier(), mixed_precision=True, precision="fp16"),
-    "pieces": lambda: classifier(task=Classifier(), model=short_of_memory(net(dropout=0.2, norm=True))),
+    "pieces": lambda: classifier(task=Classifier(), model=short_of_memory(net(dropout=0.2, norm=True)), batch_size=8),
     "one optimizer": lambda: {"model": net(dropout=0.2, norm=True), "task": Classifier()},
     "gan": lambda: {"model": normed_gan()},
 }

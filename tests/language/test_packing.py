@@ -1,5 +1,7 @@
 """Documents packed into one row train as they do in rows of their own."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -110,12 +112,31 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("use_cache", [True, False])
-def test_a_call_of_the_users_own_is_warned_of_if_it_mixes_the_documents(way, use_cache, warnings_of):
+def test_documents_stay_apart_whoever_calls_the_model(way, use_cache, warnings_of, caplog):
     model = llama(use_cache=use_cache)
-    fit(**WAYS[way](model), **PACKED)
-    apart = trained_by_hand(llama(), batches_of(texts(), 4))
-    assert torch.allclose(model.lm_head.weight, apart.lm_head.weight, atol=1e-6) != use_cache
-    assert sum("use_cache = False" in each for each in warnings_of()) == use_cache
+    fit(**WAYS[way](model), **PACKED, batch_size=2, grad_accum_steps=2)
+    same(model, trained_by_hand(llama(), batches_of(texts(), 4)), exact=False)
+    assert model.config.use_cache == use_cache
+    assert warnings_of() == [] and "padded rows" not in caplog.text
+
+
+def test_a_call_that_leaves_the_positions_out_gets_padded_rows():
+    def step(batch, trainer):
+        return {"loss": trainer.model(batch["input_ids"], labels=batch["labels"]).loss}
+
+    same(fit(llama(), train_step=step, **PACKED).model, trained_by_hand(llama(), batches_of(texts(), 4)), exact=False)
+
+
+def test_a_packed_row_is_packed_anew_when_memory_runs_out():
+    def refuse(module, inputs):
+        if inputs[0].numel() > 14:
+            raise torch.OutOfMemoryError("planted")
+
+    model = llama()
+    model.get_input_embeddings().register_forward_pre_hook(refuse)
+    trainer = fit(model, task=LanguageModel(), **PACKED)
+    assert trainer.history[0]["train"]["split_updates"]
+    same(model, trained_by_hand(llama(), batches_of(texts(), 4)), exact=False)
 
 
 def with_a_prompt():
@@ -154,35 +175,46 @@ def pack_with_a_mask(rows):
     return (batch := pack(rows)) | {"attention_mask": torch.ones_like(batch["input_ids"])}
 
 
+def in_rows(rows):
+    """With the labels that `pack` gives: none at a document's first token, which a prompt would predict."""
+    return collate(rows) | {"labels": padded([[-100, *row[1:]] for row in rows], -100)}
+
+
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
 @pytest.mark.parametrize(
-    ("build", "collator", "words"),
+    ("build", "collator"),
     [
-        (with_a_prompt, pack, "prompt"),
-        (lambda: built("bloom"), pack, "no position_ids"),
-        (with_a_convolution, pack, "'conv' layers"),
-        (with_hybrid_layers, pack, "'hybrid' layers"),
-        (with_an_indexer, pack, "'indexed_attention' layers"),
-        (deaf_to_seq_idx, lambda rows: pack(rows, return_seq_idx=True), "'linear_attention' layers"),
-        (llama, pack_with_a_mask, "attention_mask"),
+        (with_a_prompt, pack),
+        (lambda: built("bloom"), pack),
+        (with_a_convolution, pack),
+        (with_hybrid_layers, pack),
+        (with_an_indexer, pack),
+        (deaf_to_seq_idx, lambda rows: pack(rows, return_seq_idx=True)),
+        (llama, pack_with_a_mask),
     ],
 )
-def test_what_cannot_keep_documents_apart_is_named(build, collator, words, warnings_of):
-    trainer = fit(build(), task=LanguageModel(), **{**PACKED, "data_collator": collator}, max_updates=2)
-    one, other = (trainer.forward(collator([first, [5, 6]])).logits[0, -2:] for first in ([2, 3], [8, 9]))
+def test_what_cannot_keep_documents_apart_gets_them_as_padded_rows(build, collator, warnings_of, caplog):
+    model = build()
+    with torch.no_grad():
+        one, other = (model.eval()(**collator([first, [5, 6]])).logits[0, -2:] for first in ([2, 3], [8, 9]))
     assert not torch.equal(one, other)
-    assert [words in each for each in warnings_of()] == [True]
+    job = {"task": LanguageModel(), "max_updates": 2, "eval_dataset": texts(4)}
+    packed, apart = (
+        fit(copy.deepcopy(model), **job, **PACKED | {"data_collator": each}) for each in (collator, in_rows)
+    )
+    same(packed.model, apart.model, exact=False)
+    assert packed.history[0]["eval"]["loss"] == pytest.approx(apart.history[0]["eval"]["loss"])
+    assert warnings_of() == [] and caplog.text.count("padded rows") == 1
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
-@pytest.mark.parametrize(("build", "is_mixed"), [(llama, False), (with_hybrid_layers, True), (with_a_prompt, True)])
-def test_an_evaluation_without_training_is_warned_of_too(build, is_mixed, warnings_of):
+@pytest.mark.parametrize("build", [llama, with_hybrid_layers, with_a_prompt])
+def test_so_it_is_in_an_evaluation_without_training(build):
     model = build()
     packed, apart = (
-        make(model, task=LanguageModel(), data_collator=each).evaluate(texts()) for each in (pack, collate)
+        make(model, task=LanguageModel(), data_collator=each).evaluate(texts()) for each in (pack, in_rows)
     )
-    assert (packed["loss"] != pytest.approx(apart["loss"], rel=1e-6)) == is_mixed
-    assert ["see each other" in each for each in warnings_of()] == [True] * is_mixed
+    assert packed["loss"] == pytest.approx(apart["loss"], rel=1e-6)
 
 
 def padded_on_the_right(rows):

@@ -115,7 +115,7 @@ def test_the_second_optimizers_loss_is_split_too_and_a_counter_without_effect_is
 
             def train_step(self, batch, criterion, optimizer_idx):
                 losses = (self.first, self.second)[optimizer_idx](batch[0]).square()
-                return {}, {"loss": losses.sum() if optimizer_idx else losses.mean()}
+                return {}, {"loss": losses.mean().square() if optimizer_idx else losses.mean()}
 
         class Counting(BaseHook):
             seen = 0

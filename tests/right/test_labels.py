@@ -49,10 +49,10 @@ def test_torchs_criteria_accumulate_to_the_large_batch(criterion, labels, warnin
     assert (trainer.history[0]["train"]["loss"], warnings_of()) == (pytest.approx(loss.item()), [])
 
 
-def test_class_weights_behind_a_step_of_the_users_are_pointed_out(warnings_of):
+def test_class_weights_behind_a_step_of_the_users_count_too():
     step = {"train_step": lambda batch, trainer: {"loss": trainer.criterion(trainer.model(batch[0]), batch[1])}}
-    fit(net(), **step, criterion=nn.CrossEntropyLoss(weight=WEIGHT), train_dataset=data())
-    assert ["class weights" in each for each in warnings_of()] == [True]
+    job = {"criterion": nn.CrossEntropyLoss(weight=WEIGHT), "train_dataset": data(), "shuffle": False}
+    same(fit(net(), **step, **job, grad_accum_steps=3).model, fit(net(), **job, batch_size=12).model, exact=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
@@ -205,14 +205,14 @@ def test_barts_decoder_learns_the_next_token():
     same(model, stepped(expected, loss), exact=False)
 
 
-@pytest.mark.parametrize(("settings", "word"), [({"weight": WEIGHT}, "class weights"), ({"reduction": "sum"}, "'sum'")])
-def test_the_settings_of_a_subclass_of_a_criterion_are_pointed_out(settings, word, warnings_of):
+@pytest.mark.parametrize("settings", [{"weight": WEIGHT}, {"reduction": "sum"}])
+def test_the_settings_of_a_subclass_of_a_criterion_count_too(settings):
     class Tempered(nn.CrossEntropyLoss):
         def forward(self, logits, labels):
             return super().forward(logits / 2, labels)
 
-    fit(net(), criterion=Tempered(**settings), train_dataset=data(), grad_accum_steps=2)
-    assert [word in each for each in warnings_of()] == [True]
+    job = {"criterion": Tempered(**settings), "train_dataset": data(), "shuffle": False}
+    same(fit(net(), **job, grad_accum_steps=2).model, fit(net(), **job, batch_size=8).model, exact=False)
 
 
 @pytest.mark.parametrize("ignored", [-100, 0, 256])

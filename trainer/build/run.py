@@ -31,7 +31,6 @@ from trainer.logging.files import MetricFiles
 from trainer.monitors.health import Health
 from trainer.monitors.heartbeat import Heartbeat
 from trainer.monitors.incidents import Incidents
-from trainer.monitors.packing_watch import PackingWatch
 from trainer.monitors.preflight import Preflight
 from trainer.monitors.records import Records
 from trainer.monitors.rollback import Rollback
@@ -98,6 +97,7 @@ def _state_table(parts: Parts, job: JobFacts, store: CheckpointStore) -> StateTa
         Part("data", parts.datasets.train, Scope.POSITION, per_rank=True),
         Part("data_record", parts.datasets.record, Scope.POSITION, per_rank=True),
         Part("averages", parts.reporter.averages, Scope.POSITION, per_rank=True),
+        Part("weighing", parts.losses.reader, Scope.POSITION, per_rank=True),
         Part("pieces", parts.engine.cutter, Scope.POSITION, per_rank=True),
         Part("fields", parts.counter, Scope.POSITION, per_rank=True),
         Part("problem", job.labels.problem, Scope.POSITION, per_rank=True),
@@ -113,7 +113,7 @@ def _state_table(parts: Parts, job: JobFacts, store: CheckpointStore) -> StateTa
 
 def _attach_loop_hooks(parts: Parts) -> None:
     """All that follows the loop, in the order in which it hears of each event. A new feature is a line here."""
-    engine, packing = parts.engine, parts.inputs.packing
+    engine = parts.engine
     hooks: list[LoopHook | None] = [
         parts.commands,
         parts.durations,
@@ -124,12 +124,11 @@ def _attach_loop_hooks(parts: Parts) -> None:
         parts.control,
         parts.start_events,
         Health(engine, parts.checkpointer, parts.datasets.train),
-        PackingWatch(packing) if packing.applies else None,
         parts.sent_rate,
         _rollback(parts),
         _probe(parts),
         Records(engine, parts.launch, parts.length, parts.checkpointer, parts.provenance),
-        Preflight(engine, parts.length, parts.losses),
+        Preflight(engine, parts.length),
         parts.model_weights,
     ]
     parts.loop_hooks = [each for each in hooks if each is not None]
@@ -161,6 +160,8 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
         hooks=parts.hooks,
         metrics=parts.metrics,
         windows=WindowBuilder(run, parts.counter, parts.incidents.record_unreadable, on_weighed),
+        losses=parts.losses,
+        packing=parts.packing,
         cutter=cutter,
         buffers=BufferSnapshot(parts.modules),
         has_synced_norms=any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()),

@@ -11,15 +11,20 @@ from trainer.core import torch_internals
 from trainer.core.methods import own_method, weakly
 from trainer.data.counter import SampleCounter
 from trainer.engine.inputs import ModelInputs
+from trainer.engine.joint_update import JointStep
 from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
 from trainer.engine.steps import Step, StepFunction, for_each_optimizer, forward_step, function_step
 from trainer.errors import SettingError
+from trainer.huggingface import model_kinds
 from trainer.huggingface.generation import Generation
+from trainer.huggingface.packing import Packing
+from trainer.model import TrainerModel
 from trainer.optim import factories
 from trainer.parts import Parts
 from trainer.run.checkpointer import will_save
-from trainer.tasks import CountingTask, Seq2Seq
+from trainer.tasks import CountingTask, JointTask, Seq2Seq
+from trainer.weighing.reader import Reader
 
 
 def make_step(
@@ -29,11 +34,13 @@ def make_step(
     is_compiled = torch_internals.COMPILED_MODULE in torch_internals.children_of(given_model)
     parts.model_call = given_model if is_compiled else model
     parts.counter = SampleCounter()
-    parts.losses = Losses(run, model, parts.task, parts.criteria, labels)
+    reader = Reader(run, isinstance(model, TrainerModel), model_kinds.is_causal(model))
+    parts.losses = Losses(run, model, parts.task, parts.criteria, labels, reader)
+    parts.packing = Packing(model)
     parts.inputs = ModelInputs(model, parts.task, labels, parts.losses, run.step)
     parts.own_methods = {name: _own_methods(parts, name) for name in ("batch_weight", "split_batch", "count_tokens")}
 
-    plain = forward_step(run, labels, parts.losses, parts.metrics)
+    plain = forward_step(run, labels, parts.losses)
     parts.step = step = _choose_step(parts, plain, train_step)
     if eval_step is not None:
         step.evaluate = function_step(eval_step, "eval_step", run)
@@ -69,6 +76,13 @@ def _own_methods(parts: Parts, name: str) -> list[Callable[..., Any]]:
 def _choose_step(parts: Parts, plain: StepFunction, train_step: object) -> Step:
     """An override on the trainer wins, then a function, then the model's own methods."""
     run, count = parts.run, parts.optimization.count
+    if isinstance(parts.task, JointTask):
+        if "compute_loss" in run.overridden:
+            raise SettingError(
+                "A JointTask computes the loss itself, so the trainer's compute_loss would not be called."
+            )
+        joint = JointStep(parts.task, parts.model_call)
+        return Step(joint, joint, f"the task {type(parts.task).__name__}", joint=joint)
     if run.overridden & {"forward", "compute_loss"}:
         return Step(plain, plain, "the trainer's overrides", calls_forward=True)
     if train_step is not None:
@@ -89,7 +103,7 @@ def _refuse_super(batch: object) -> NoReturn:
 def _shares_loss(parts: Parts) -> bool | None:
     """A task or a criterion gives each optimizer the same loss. An override may tell them apart."""
     optimization = parts.optimization
-    if optimization.count == 1:
+    if optimization.count == 1 or parts.step.joint:
         return True
     if not parts.step.calls_forward or parts.adapter.edits_losses or optimization.have_parameters_in_common():
         return False
@@ -107,7 +121,6 @@ def follow_criteria(parts: Parts, criterion_wins: bool) -> None:
             "function, or write the step."
         )
     losses.follow_criteria(criterion_wins, step.is_default if parts.run.has_old_maths else step.calls_forward)
-    parts.metrics.loss_is_summed = losses.may_be_summed and step.is_default  # else each step tells
 
 
 def _check_optimizers(parts: Parts) -> None:
@@ -142,7 +155,7 @@ def check_evaluation(parts: Parts) -> None:
 
 def _compile(parts: Parts) -> None:
     step, compiler, trainer = parts.step, parts.compiler, parts.run.trainer()
-    if step.is_manual:
+    if step.is_manual or step.joint:
         for child in parts.model.children():
             compiler.module(child)
     elif "training_step" in parts.run.overridden:

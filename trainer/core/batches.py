@@ -97,6 +97,14 @@ def own_copy(batch: Any) -> Any:
     return batch.copy() if type(batch) in (dict, list) else batch
 
 
+def cloned(batch: Any) -> Any:
+    """With containers, tensors and arrays of its own."""
+    if isinstance(batch, ARRAYS):
+        return batch.clone() if isinstance(batch, torch.Tensor) else batch.copy()
+    children = None if isinstance(batch, PackedSequence) else children_of(batch)
+    return batch if children is None else rebuild(batch, [cloned(child) for child in children])
+
+
 def to_cpu(batch: Any) -> Any:
     return map_tensors(batch, lambda leaf: leaf.detach().cpu() if isinstance(leaf, torch.Tensor) else leaf)
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer.core.table import Stateful
@@ -157,6 +157,10 @@ class StepContext:
     is_predicting: bool = False
     has_read_optimizer_idx: bool = False  # the step has, so its loss may be meant for that optimizer alone
     update: "Update | None" = None  # in progress
+
+    def become(self, earlier: "StepContext") -> None:
+        for each in fields(self):
+            setattr(self, each.name, getattr(earlier, each.name))
 
     def release_batch(self) -> None:
         self.batch = None

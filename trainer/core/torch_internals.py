@@ -32,6 +32,11 @@ def norm_of_each(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
+def saved_by(node: object, name: str) -> Any:
+    """What a node of the autograd graph has kept of an argument for the backward pass, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
 def is_reentrant_checkpoint(node: object) -> bool:
     """Whether a node of the autograd graph comes from `checkpoint(..., use_reentrant=True)`."""
     return type(node).__name__ == "CheckpointFunctionBackward"

@@ -1,5 +1,6 @@
 """The number of samples in a run's batches, and whether a batch can be cut."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,10 +9,11 @@ from torch.utils.data import DataLoader
 from trainer.core import batches, samples
 from trainer.core.notices import Notices
 from trainer.core.table import Stateful
-from trainer.data.batch import Batch
+from trainer.data.batch import Basis, Batch
 
 T = TypeVar("T")
 _BATCHES_TO_COMPARE = 4
+_UNKNOWN = Batch(None)
 
 
 class UncuttableError(ValueError):
@@ -27,21 +29,22 @@ class SampleCounter(Stateful):
 
     def __init__(self) -> None:
         self.passes_over_none = False  # whatever the loader: the step could make nothing of it
-        self._loader_samples: int | None = None
+        self._batch = _UNKNOWN  # that an override point has been called with
+        self.default_weight: tuple[float, Basis] | None = None  # what the default `batch_weight` has given in that call
         self._notices = Notices()
         self._looks_left = _BATCHES_TO_COMPARE
         self._seen: dict[int, dict[str, int]] = {}  # by a batch's checksum, those of its other fields
 
     def call_with(self, batch: Batch, override: Callable[..., T], *arguments: Any) -> T:
         """Call an override point, which takes only the raw batch, so that its default knows what the loader put in."""
-        self._loader_samples = batch.loader_samples
+        self._batch = batch
         try:
             return override(*arguments)
         finally:
-            self._loader_samples = None
+            self._batch = _UNKNOWN
 
     def count(self, batch: Any) -> int:
-        size, is_settled = samples.count(batch, self._loader_samples)
+        size, is_settled = samples.count(batch, self._batch.loader_samples)
         if not is_settled:
             self._notices.warn(
                 "The fields of a %s do not tell how many samples it has, so it counts as %d. Accumulation and means "
@@ -65,7 +68,12 @@ class SampleCounter(Stateful):
                 self._seen[batches.fingerprint(batch)] = {k: batches.fingerprint(v) for k, v in others.items()}
 
     def split(self, batch: Any, parts: int) -> list[Any]:
-        size, is_settled = samples.count(batch, self._loader_samples)
+        if (collate := self._batch.collate) is not None and _are_alike(batch, self._batch.raw):
+            edges = list(
+                itertools.accumulate(samples.piece_sizes(self._batch.size(), min(parts, self._batch.size())), initial=0)
+            )
+            return [collate(start, end) for start, end in itertools.pairwise(edges)]
+        size, is_settled = samples.count(batch, self._batch.loader_samples)
         if min(parts, size) <= 1:
             return [batch]
         others = samples.other_fields(batch, size, {path for fields in self._seen.values() for path in fields})
@@ -86,3 +94,8 @@ class SampleCounter(Stateful):
 
     def load_state_dict(self, state: dict[int, dict[str, int]]) -> None:
         self._seen = dict(state)
+
+
+def _are_alike(batch: Any, other: Any) -> bool:
+    """An override of `split_batch` may pass on another batch than it was given."""
+    return list(map(id, batches.leaves(batch))) == list(map(id, batches.leaves(other)))

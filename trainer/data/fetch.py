@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from trainer.core import rng, torch_internals, transfer
 from trainer.data.unreadable import PartialBatch, read_samples
-from trainer.data.workers import StandIn, StartWorker, has_own_collator
+from trainer.data.workers import StandIn, StartWorker, collating_anew, copies_of, has_own_collator
 
 Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
 
@@ -17,16 +17,19 @@ Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
 class _Load(StandIn):
     """Loads and collates one index batch. As a dataset, it is what a worker runs."""
 
-    def __init__(self, loader: DataLoader[Any], skips: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], skips: bool, keeps: bool = False) -> None:
         self._skips = skips
         self.dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
+        self.kept: list[Any] | None = None  # the last batch's samples, as the collator was given them
+        self._keeps = keeps
 
     def __call__(self, indices: Sequence[Any]) -> Any:
         samples, unreadable = read_samples(self.dataset, indices, self._skips, self._batched)
         if unreadable and not samples:
             return PartialBatch(None, unreadable)
+        self.kept = copies_of(samples) if self._keeps else None
         try:
             batch = self._collate(samples if self._batched else samples[0])
         except Exception as error:
@@ -86,6 +89,8 @@ class Fetcher:
         self.skips_bad_samples = False
         self._orders = _Orders()
         self._workers: DataLoader[Any] | None = None
+        self._load: _Load | None = None
+        self.can_collate_anew = loader.batch_sampler is not None and has_own_collator(loader)
         whole = _whole_tensors(loader)
         self.uses_workers = loader.num_workers > 0 and whole is None
         self.uses_training_rng = loader.num_workers == 0 and whole is None
@@ -95,9 +100,20 @@ class Fetcher:
             self._orders.orders = ((seed, list(indices)) for seed, indices in orders)  # a view cannot be pickled
             return torch_internals.iterate(self._worker_loader())
         # Made anew, as a hook may have changed the dataset.
-        load = _whole_tensors(self._loader) or _Load(self._loader, self.skips_bad_samples)
+        self._load = _Load(self._loader, self.skips_bad_samples, keeps=self.can_collate_anew)
+        load = _whole_tensors(self._loader) or self._load
         loaded = (load(indices) for _, indices in orders)
         return map(transfer.pinned, loaded) if self._pin else loaded
+
+    def collator_for(self, order: Order) -> Callable[[int, int], Any]:
+        """For the batch that was fetched last. A worker's samples are read again, under the seed that it had."""
+        dataset, skips, kept = self._loader.dataset, self.skips_bad_samples, self._load and self._load.kept
+
+        def read_again() -> Any:
+            with rng.isolated(order[0]):
+                return read_samples(dataset, order[1], skips, together=True)[0]
+
+        return collating_anew(self._loader.collate_fn, read_again if kept is None else lambda: kept)
 
     def _worker_loader(self) -> DataLoader[Any]:
         if self._workers is None:

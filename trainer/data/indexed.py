@@ -21,6 +21,7 @@ from torch.utils.data import (
 )
 
 from trainer.core import rng, samples
+from trainer.core.batches import cloned
 from trainer.core.isolation import AttributeSnapshot
 from trainer.data.batch import Batch
 from trainer.data.content import Content, length_of
@@ -216,11 +217,14 @@ class IndexedSource(Source):
 
     def _orders(self) -> Iterator[Order]:
         first, stride = self._turns()
-        indices, edges, seeded = self._indices, self._edges, self._fetcher.uses_workers
+        for batch in range(first + self._batches_used + len(self._loaded) * stride, len(self._edges) - 1, stride):
+            yield self._order_of(batch)
+
+    def _order_of(self, batch: int) -> Order:
+        start, end = self._edges[batch], self._edges[batch + 1]
         owner = None if self.shared else self._processes.rank
-        for batch in range(first + self._batches_used + len(self._loaded) * stride, len(edges) - 1, stride):
-            seed = rng.derive_seed(self._seed, self._epoch, edges[batch], owner) if seeded else 0
-            yield seed, indices[edges[batch] : edges[batch + 1]]
+        seed = rng.derive_seed(self._seed, self._epoch, start, owner) if self._fetcher.uses_workers else 0
+        return seed, self._indices[start:end]
 
     def take(self, count: int) -> list[Batch]:
         end = self._load(count)
@@ -234,6 +238,8 @@ class IndexedSource(Source):
         end = min(self._batches_used + count * stride, len(edges) - 1)
         source, self._batches = self._batches, None  # stays None if loading fails, and is made anew for a retry
         for batch in range(self._batches_used + first + len(loaded) * stride, end, stride):
+            if loaded and self._may_refill:
+                loaded[-1].raw = cloned(loaded[-1].raw)
             if source is None:
                 source = self._fetcher.fetch(self._orders())
             try:
@@ -248,7 +254,8 @@ class IndexedSource(Source):
             if self._items_are_batches:
                 loaded.append(Batch(content, size and samples.count(content).samples))
             else:
-                loaded.append(Batch(content, size, size))
+                collate = self._fetcher.collator_for(self._order_of(batch)) if self._fetcher.can_collate_anew else None
+                loaded.append(Batch(content, size, size, collate=collate))
         self._batches = source
         return end
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, Sampler, default_collate
 
-from trainer.core import rng, transfer
+from trainer.core import batches, rng, transfer
 from trainer.core.signals import NO_SIGNALS
 from trainer.data.batch import Batch
 from trainer.data.unreadable import Unreadable
@@ -18,6 +18,8 @@ from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 
 log = logging.getLogger("trainer")
+
+_COPYING_COLLATORS = (default_collate, batches.collate)
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -125,6 +127,9 @@ class Source(Feed, abc.ABC):
         self._epoch: int | None = None
         self._samples_used = 0
         self._loaded: deque[Batch] = deque()
+        # Code of the user's in this process may fill the same tensors for each batch, and we hold several at once.
+        is_torchs = type(loader) is DataLoader and (loader.num_workers > 0 or loader.collate_fn in _COPYING_COLLATORS)
+        self._may_refill = not (is_torchs or isinstance(loader, list | tuple))
         self._samplers = samplers_of(loader)
         self._saved: dict[str, Any] | None = None
 

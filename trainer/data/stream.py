@@ -20,7 +20,7 @@ from trainer.data.source import Source, has_state
 from trainer.data.stream_state import WorkerStream, has_shuffle_buffer, has_state_in_workers
 from trainer.data.stream_units import stream_units
 from trainer.data.used_batches import Mark, UsedBatches, mark_of
-from trainer.data.workers import Counted, for_one_pass, workers_repeat_each_other
+from trainer.data.workers import Counted, collating_anew, for_one_pass, workers_repeat_each_other
 from trainer.errors import CheckpointError, DataError
 from trainer.parallel.processes import Processes
 
@@ -236,6 +236,8 @@ class StreamSource(Source):
                 try:
                     if self._limit is not None and self._samples_read >= self._limit:
                         raise StopIteration
+                    if self._loaded and self._may_refill:
+                        self._loaded[-1].raw = batches.cloned(self._loaded[-1].raw)
                     batch = self.signals.wait_for(next, iterator)
                 except StopIteration:
                     self._ended = True
@@ -247,14 +249,18 @@ class StreamSource(Source):
         self._iterator = iterator
 
     def _keep(self, batch: Any) -> None:
+        collate = None
         if isinstance(batch, Counted):
-            batch, size = batch
+            batch, size, kept = batch
+            collate = None if kept is None else collating_anew(self.loader.collate_fn, lambda: kept)
             loader_samples: int | None = size
         else:
             size, loader_samples = samples.count(batch, self._loader_samples).samples, self._loader_samples
         if self._used is not None:
             self._marks.append(mark_of(batch))
-        self._loaded.append(Batch(transfer.pinned(batch) if self._pin else batch, size, loader_samples))
+        self._loaded.append(
+            Batch(transfer.pinned(batch) if self._pin else batch, size, loader_samples, collate=collate)
+        )
         self._units.append(stream_units(batch))
         self._samples_read += size
 

@@ -11,7 +11,7 @@ from typing import Any
 from trainer.context import RunContext
 from trainer.core import batches
 from trainer.core.signals import Interrupted
-from trainer.data.batch import Batch
+from trainer.data.batch import Basis, Batch
 from trainer.data.counter import SampleCounter
 from trainer.data.source import Feed
 from trainer.parallel.processes import Processes
@@ -28,6 +28,7 @@ class Window:
     samples: int = 0
     total_tokens: int = 0
     may_be_edited: bool = False  # by a hook on some process
+    has_guesses: bool = False  # some weight, on some process, is no more than its batch's samples
     has_lost_samples: bool = False  # on some process, as they could not be read
     # No process sits a step out. This raw batch is lent for the steps in which one has nothing to add.
     lent: Any = None
@@ -60,7 +61,11 @@ class WindowBuilder:
         self._on_weighed = on_weighed
 
     def weigh(self, batch: Batch) -> float:
+        """It also notes the weight's basis in the batch. An override that hands on the default has stated nothing."""
+        self._counter.default_weight = None
         weight = self._counter.call_with(batch, self._trainer().batch_weight, batch.raw)
+        default: Any = self._counter.default_weight
+        batch.basis = default[1] if default is not None and weight is default[0] else Basis.STATED
         try:
             value = float(weight)
         except (TypeError, ValueError, RuntimeError):
@@ -77,9 +82,15 @@ class WindowBuilder:
                 return int(count)
         raise ValueError(f"count_tokens must return the number of tokens in the batch, not {count!r:.80}.")
 
-    def edited(self, batch: Batch, raw: Any) -> Batch:
+    @staticmethod
+    def marks_of(batch: Batch, raw: Any) -> object:
+        """They differ once any part of the `raw` batch has been replaced or changed."""
+        return batch.collate and (list(map(id, batches.leaves(raw))), batches.versions(raw))
+
+    def edited(self, batch: Batch, raw: Any, marks: object) -> Batch:
         """The batch as hooks have left it. It may now have a form that the two methods were not written for."""
-        batch = dataclasses.replace(batch, raw=raw)
+        is_unchanged = marks == self.marks_of(batch, raw)  # or collating anew would lose what they have done
+        batch = dataclasses.replace(batch, raw=raw, collate=batch.collate if is_unchanged else None)
         if batch.is_padding:
             return batch
         try:
@@ -104,6 +115,7 @@ class WindowBuilder:
                 batch.weight = self.weigh(batch)
                 batch.tokens = self._tokens_in(batch.raw)
             window.batches.append(batch)
+            window.has_guesses |= batch.basis is Basis.GUESSED
             window.steps += 1
             window.total_weight += batch.weight
             window.samples += batch.samples
@@ -140,8 +152,8 @@ def _agree(window: Window, has_data: bool, processes: Processes, signal: int = 0
     places[processes.rank] = window.steps
     places[size + processes.rank] = sum(weight > 0 for weight in weights)
     totals = [window.total_weight, window.samples, window.total_tokens]
-    own = [*totals, window.may_be_edited, window.has_lost_samples, has_data, signal, *places]
-    total_weight, all_samples, tokens, editors, with_losses, with_data, signals, *counts = processes.sum(own)
+    own = [*totals, window.may_be_edited, window.has_guesses, window.has_lost_samples, has_data, signal, *places]
+    total_weight, all_samples, tokens, editors, guessers, with_losses, with_data, signals, *counts = processes.sum(own)
     window.has_lost_samples = with_losses > 0
     if signals:
         raise Interrupted(max(processes.gather(signal)))
@@ -150,6 +162,7 @@ def _agree(window: Window, has_data: bool, processes: Processes, signal: int = 0
     window.samples = int(all_samples)
     window.total_tokens = int(tokens)
     window.may_be_edited = editors > 0
+    window.has_guesses = guessers > 0
     window.steps = int(max(taken))
     if min(useful) < window.steps:
         lender = useful.index(max(useful)) if total_weight else taken.index(window.steps)

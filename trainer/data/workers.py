@@ -38,6 +38,7 @@ class Counted(NamedTuple):
 
     batch: Any
     samples: int
+    kept: list[Any] | None = None  # the samples themselves, where there is no worker
 
 
 class _CountingCollator:
@@ -48,7 +49,24 @@ class _CountingCollator:
 
     def __call__(self, samples: Any) -> Counted:
         count = len(samples)  # before the collator can change the list
-        return Counted(self._collate(samples), count)
+        kept = copies_of(samples) if get_worker_info() is None else None
+        return Counted(self._collate(samples), count, kept)
+
+
+def copies_of(samples: Any) -> list[Any] | None:
+    """A collator may take entries out of its samples. None if a dataset's `__getitems__` has given no list."""
+    return [batches.own_copy(each) for each in samples] if isinstance(samples, list) else None
+
+
+def collating_anew(collate: Callable[[Any], Any], read: Callable[[], Any]) -> Callable[[int, int], Any]:
+    """For `Batch.collate`. The collator's draws follow from the run's generators, and leave them as they stand."""
+
+    def collate_range(start: int, end: int) -> Any:
+        samples = copies_of(list(read())[start:end])
+        with rng.isolated(rng.derive_seed(batches.fingerprint([torch.get_rng_state(), samples]))):
+            return collate(samples)
+
+    return collate_range
 
 
 def has_own_collator(loader: DataLoader[Any]) -> bool:

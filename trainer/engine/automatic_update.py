@@ -1,12 +1,17 @@
 """The usual update: the user's step gives a loss, and the trainer does the rest."""
 
+import copy
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from trainer.core import batches
+from trainer.core.isolation import Undo, isolated
 from trainer.core.torch_internals import nodes_behind
+from trainer.data.batch import Batch
 from trainer.data.window import Window
 from trainer.engine import results
 from trainer.engine.cutting import is_out_of_memory
@@ -16,11 +21,16 @@ from trainer.engine.update import Redo, Update, UpdateResult
 from trainer.optim.guard import RankFlags, UpdateStatus
 from trainer.optim.optimization import gradients_set_aside
 from trainer.parallel.strategy import Feature
+from trainer.tasks import Mean
+from trainer.weighing.shares import Finding, Shares, Totals
+from trainer.weighing.terms import Number, Term
 
 if TYPE_CHECKING:
     from trainer.engine.engine import Engine
 
 log = logging.getLogger("trainer")
+
+_MOST_REDOS = 2  # to learn the divisors. A step that draws them anew each time has no totals to find.
 
 
 class AutomaticUpdate(Update):
@@ -36,6 +46,15 @@ class AutomaticUpdate(Update):
         self._propagated: list[torch.Tensor] = []  # the losses of the current pass
         self._is_only_backward = False  # of the pass, so that the exchange of gradients may overlap with it
         self._is_stepping = False
+        self._loss_terms: list[Term] = []  # of the current pass's first loss
+        self._loss_factor: Number = 1.0
+        self._totals: dict[int, Totals] = {}  # by optimizer, where a first pass or an earlier attempt has found them
+        self._is_first_pass = False
+        self._redos = 0
+
+    def _forget_steps(self) -> None:
+        super()._forget_steps()
+        self._shares: dict[int, Shares] = {}  # by the optimizer of the pass
 
     def __enter__(self) -> Self:
         if self._has_own_passes:
@@ -59,7 +78,7 @@ class AutomaticUpdate(Update):
             passes.append(self._run_pass(prepared, index))
             is_last_pass = index == count - 1 or not self._has_own_passes
             # After a padding step the last one waits for `_finish`, since all that the step does to buffers is undone.
-            if self._is_last_piece and not (self._piece.is_padding and is_last_pass):
+            if self._is_last_piece and not self._is_first_pass and not (self._piece.is_padding and is_last_pass):
                 self._step_optimizer(index)
             if is_last_pass:
                 break
@@ -70,6 +89,9 @@ class AutomaticUpdate(Update):
     def _run_pass(self, prepared: Any, index: int) -> Result:
         step, watch, trainer = self._run.step, self._watch, self._run.trainer()
         self._propagated = []
+        self._loss_terms = []
+        if index in self._shares:
+            self._shares[index].begin_step()
         step.has_read_optimizer_idx = False
         self._is_only_backward = "training_step" not in self._run.overridden
         step.result = {}
@@ -104,8 +126,11 @@ class AutomaticUpdate(Update):
             step.result = result
             self._is_only_backward = True
             trainer.backward(loss)
-        if isinstance(loss, torch.Tensor) and loss.ndim:
+        if type(loss) is Mean or (isinstance(loss, torch.Tensor) and loss.ndim):
             result["loss"] = results.scalar_loss(loss)
+        if self._loss_terms and (reported := result["loss"]) is not None:
+            self._noted[id(reported)] = (reported, self._loss_terms)
+        self._engine.losses.reader.note_others(result, self._noted, self._piece, self._loss_terms)
         step.result = result
         return result
 
@@ -118,22 +143,32 @@ class AutomaticUpdate(Update):
 
     def _may_add_gradients(self) -> bool:
         is_plain = self._optimization.scaler is None and not self._run.processes.is_distributed
-        return bool(self._propagated) and is_plain and self._factor() == 1
+        return (
+            bool(self._propagated)
+            and is_plain
+            and isinstance(self._loss_factor, float)
+            and self._loss_factor == 1
+            and not self._shares
+        )
 
-    def backward(self, loss: torch.Tensor) -> None:
-        watch = self._watch
+    def backward(self, loss: torch.Tensor | Mean) -> None:
+        engine, watch = self._engine, self._watch
         if watch is not None:
             watch.check(self._may_add_gradients())
-        if self._engine.step.shares_loss is None and not self._propagated:
+        if engine.step.shares_loss is None and not self._propagated:
             # An override that has not asked which optimizer it serves has computed a loss for all of them.
             self._has_own_passes |= self._run.step.has_read_optimizer_idx or not self.has_begun
-        loss = self._announce_loss(loss)
-        if self._engine.adapter.edits_losses:
-            loss = self._edited_by_model()
-        self._propagated.append(loss)
+        value = self._announce_loss(loss)
+        if engine.adapter.edits_losses and not self._is_first_pass:
+            value = self._edited_by_model()
+        terms = self._terms_of(loss if type(loss) is Mean else value)
+        if not self._propagated and terms:
+            self._loss_terms = terms
+            engine.losses.reader.note_others(self._run.step.result, self._noted, self._piece, terms)
+        self._propagated.append(value)
         if self._piece.weight or self._piece.is_padding:
-            self._propagate(loss)
-        self._engine.hooks.fire("after_backward")
+            self._propagate(value, terms)
+        engine.hooks.fire("after_backward")
         if watch is not None:
             watch.note()
 
@@ -144,7 +179,7 @@ class AutomaticUpdate(Update):
         loss: torch.Tensor = losses["loss"]
         return loss
 
-    def _propagate(self, loss: torch.Tensor) -> None:
+    def _propagate(self, loss: torch.Tensor, terms: list[Term]) -> None:
         optimization, reducer, index = self._optimization, self._engine.reducer, self._run.step.optimizer_idx
         if not loss.requires_grad:
             raise ValueError(
@@ -152,15 +187,21 @@ class AutomaticUpdate(Update):
                 "backward on it yourself. Is every parameter frozen?"
             )
         is_shared = not self._has_own_passes
+        is_final = is_shared and reducer.carries_flag and self._is_last_piece and self._is_only_backward
+        self._loss_factor = factor = self._weigh(terms)
+        if self._is_first_pass:
+            return
+        is_cut = (0 if is_shared else index) in self._shares
         for served in range(optimization.count) if is_shared else [index]:
-            self._losses.setdefault(served, []).append(loss.detach())
+            self._losses.setdefault(served, []).append(_to_judge(loss, terms) if is_cut else loss.detach())
+        if is_final:  # the gradients are exchanged during this pass
+            factor = factor * self._settle(0)
         with optimization.without_autocast():
-            if (factor := self._factor()) != 1:
+            if not (isinstance(factor, float) and factor == 1):
                 loss = loss * factor
             if optimization.scaler is not None:
                 loss = optimization.scaler.scale(loss)
             if is_shared:
-                is_final = reducer.carries_flag and self._is_last_piece and self._is_only_backward
                 reducer.backward(loss, None, self._status_flag() if is_final else None)
             # Only this optimizer's parameters: a generator's loss must not reach the discriminator's update.
             elif inputs := [each for each in optimization.parameters(index) if each.requires_grad]:
@@ -168,6 +209,78 @@ class AutomaticUpdate(Update):
                 optimization.shared_gradients.swap(index)
                 reducer.backward(loss, inputs)
                 optimization.shared_gradients.swap(index)
+
+    # Each loss's share
+
+    def _terms_of(self, loss: torch.Tensor | Mean) -> list[Term]:
+        return self._engine.losses.reader.terms(loss, self._piece) if self.has_begun else []
+
+    def _shares_of(self, index: int) -> Shares | None:
+        """None where the weights are final. All processes come to the same answer."""
+        if index not in self._shares:
+            is_whole = self.window.steps == 1 and not (self._was_split or self.awaits_batches)
+            is_alone = is_whole and not self._run.processes.is_distributed
+            if is_alone or not self.has_begun or self._engine.are_weights_exact(self.window):
+                return None
+            self._shares[index] = Shares(self._run, self._totals.get(index), self._engine.strategy.splits_weights)
+        return self._shares[index]
+
+    def _weigh(self, terms: list[Term]) -> Number:
+        """The factor for the current loss."""
+        weight, is_sum = self._piece.weight, any(each.is_over_batch and each.divisor is None for each in terms)
+        self._has_sums |= is_sum
+        if (shares := self._shares_of(self._run.step.optimizer_idx if self._has_own_passes else 0)) is not None:
+            return shares.factor(terms, weight, self._per_weight())
+        processes = self._run.processes.world_size
+        return float(processes if weight else 0) if is_sum else weight * processes / (self.window.total_weight or 1.0)
+
+    def _settle(self, index: int) -> Number:
+        """After the pass's last loss: put the gradients so far right, and return the factor that did."""
+        if (shares := self._shares_of(index)) is None or shares.is_settled:
+            return 1.0
+        reader = self._engine.losses.reader
+        finding, correction = shares.settle()
+        if finding is not Finding.ONE_DIVISOR:
+            reader.goes_by_samples = finding is Finding.UNLIKE_LOSSES
+            reader.needs_first_pass = finding is Finding.SEVERAL_DIVISORS
+            self._totals = {index: shares.totals} if reader.needs_first_pass and shares.totals else {}
+            is_too_late = bool(self._statuses) or self._has_changed_batch()
+            if self._redos < _MOST_REDOS and not self._run.processes.any(is_too_late):
+                self._redos += 1
+                raise Redo
+        if shares.is_empty and self._propagated:  # so the large batch's loss would be NaN, as the last one is
+            self._losses.setdefault(index, []).append(self._propagated[-1].detach())
+        if not (isinstance(correction, float) and correction == 1):
+            own = self._optimization.parameters(index) if self._has_own_passes else self._optimization.all_parameters()
+            self._optimization.scale_gradients(correction, own)
+        return correction
+
+    def _look_ahead(self) -> bool:
+        """Terms with different divisors need their totals beforehand. Without this pass, they cost a redo."""
+        engine = self._engine
+        is_due = engine.losses.reader.needs_first_pass and not (self._totals or self.awaits_batches)
+        if is_due and len(self._batches) == 1 and not engine.strategy.splits_weights and self._shares_of(0):
+            batches_ahead = [self._batches[0], *list(self.window)[1:]]
+            self._run_first_pass([] if self._is_dropped else batches_ahead)
+            passes = range(self._optimization.count if self._has_own_passes else 1)
+            found = {index: self._shares_of(index) for index in passes}
+            self._forget_steps()
+            self._totals = {index: shares.count_totals() for index, shares in found.items() if shares}
+        return True
+
+    def _run_first_pass(self, ahead: list[Batch]) -> None:
+        """The steps, up to their losses. They draw the same numbers as they will in the real pass."""
+        engine, step, before = self._engine, self._run.step, copy.copy(self._run.step)
+        self._is_first_pass = True
+        try:
+            with isolated(Undo.RNG | Undo.BUFFERS, engine.modules, self._run.device), engine.hooks.muted():
+                for place, batch in enumerate(ahead):
+                    self._run.state.enter_step(self.start, place)
+                    step.is_padding = batch.is_padding
+                    self._train_batch(dataclasses.replace(batch, raw=batches.cloned(batch.raw)), is_last=False)
+        finally:
+            self._is_first_pass = False
+            step.become(before)
 
     def _status_flag(self) -> torch.Tensor:
         """What this process adds to the gradients' own message."""
@@ -187,6 +300,11 @@ class AutomaticUpdate(Update):
             self._optimization.advance_idle([i for i, each in enumerate(statuses) if each is not UpdateStatus.NO_LOSS])
 
     def _step_optimizer(self, index: int) -> None:
+        if self._has_own_passes and self._optimization.count > 1:
+            self._optimization.shared_gradients.swap(index)
+            self._settle(index)
+        else:
+            self._settle(0)
         self._is_stepping = True
         if self._watch is not None:
             self._watch.allows_steps = True
@@ -198,8 +316,6 @@ class AutomaticUpdate(Update):
     def _apply(self, index: int, step_optimizer: Callable[[], object]) -> UpdateStatus:
         """Reduce, unscale and judge one optimizer's gradients, and step. All processes come to the same status."""
         engine, optimization = self._engine, self._optimization
-        if optimization.count > 1:
-            optimization.shared_gradients.swap(index)
         engine.reducer.finish(optimization.parameters(index))
         if optimization.scaler is not None:
             optimization.unscale(optimization.each[index])
@@ -248,6 +364,9 @@ class AutomaticUpdate(Update):
         self._optimization.scale_own_gradients(index, (with_loss + without_loss) / with_loss)
         return flags._replace(without_loss=0.0)
 
+    def _has_exchanged(self) -> bool:
+        return self._engine.reducer.in_flight or any(each.is_settled for each in self._shares.values())
+
     def _has_stepped(self) -> bool:
         return self._is_stepping or len(self._statuses) >= (self._optimization.count if self._has_own_passes else 1)
 
@@ -269,6 +388,7 @@ class AutomaticUpdate(Update):
         engine, state = self._engine, self._run.state
         self._weight_run = 1.0
         engine.reducer.prepare()
+        self._optimization.shared_gradients.swap(index)
         status = self._apply(index, self._optimization.each[index].step)
         self._optimization.zero(index)
         while engine.guard.faults:  # such a loop's samples are unknown, and its steps cannot be replayed
@@ -289,3 +409,14 @@ def _adds_to(total: torch.Tensor, part: torch.Tensor) -> bool:
     if total is part or node is None or not node.name().startswith(("Add", "Sub")):
         return False
     return all(each is not None for each, _ in node.next_functions) and part.grad_fn in nodes_behind(total)
+
+
+def _to_judge(loss: torch.Tensor, terms: list[Term]) -> torch.Tensor:
+    """The loss for the guard. A mean over no items is NaN, and has no share in the update."""
+    value = loss.detach()
+    for divisor in (each.divisor for each in terms if each.is_over_batch):
+        if isinstance(divisor, torch.Tensor):
+            value = value.masked_fill(divisor == 0, 0)
+        elif divisor == 0:
+            value = torch.zeros_like(value)
+    return value

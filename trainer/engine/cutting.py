@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,10 +50,18 @@ def release_memory() -> None:
 
 
 def refusal_to_cut(error: UncuttableError, step: int | None = None) -> torch.OutOfMemoryError:
-    return torch.OutOfMemoryError(
+    return CannotCutError(
         f"Out of memory {'in evaluation' if step is None else f'at step {step}'}, and the batch cannot be cut into "
         f"pieces: {error}. Lower the batch size, or define split_batch(batch, parts) on the trainer, model or task."
     )
+
+
+class CannotCutError(torch.OutOfMemoryError):
+    """Memory has run out, and pieces would give another result. The update has been undone."""
+
+
+def _from(first: int, collate: Callable[[int, int], Any]) -> Callable[[int, int], Any]:
+    return lambda start, end: collate(first + start, first + end)
 
 
 class Cutter(Stateful):
@@ -64,6 +73,7 @@ class Cutter(Stateful):
         self.piece_size: int | None = None  # the samples that an update runs at once. None runs whole batches.
         self.warning: str | None = None  # of the first lack of memory, until it has been given
         self._last_oom: int | None = None
+        self.has_checked_loss = False  # in this launch: it does not go across samples
 
     def cut(self, batch: Batch, largest: int) -> list[Batch]:
         """Pieces of at most `largest` samples, not yet weighed. A batch that fits is its own piece."""
@@ -73,18 +83,20 @@ class Cutter(Stateful):
         split = self._trainer().split_batch
         pieces = list(self._counter.call_with(batch, split, batches.own_copy(batch.raw), parts))
         sizes = samples.piece_sizes(size, parts) if len(pieces) == parts else [None] * len(pieces)
-        return [
-            Batch(raw, loader_samples=own, weight=0.0, is_padding=batch.is_padding)
-            for raw, own in zip(pieces, sizes, strict=True)
-        ]
+        cut, start = [], 0
+        for raw, own in zip(pieces, sizes, strict=True):
+            collate = None if batch.collate is None or own is None else _from(start, batch.collate)
+            start += own or 0
+            if raw is not None:  # a collator may drop all of its samples
+                cut.append(Batch(raw, loader_samples=own, weight=0.0, is_padding=batch.is_padding, collate=collate))
+        return cut
 
     def note_fit(self, piece_size: int, step: int) -> None:
         """An update had to be cut finer, and went through at this size."""
         if self._last_oom is None:
             self.warning = (
                 f"Out of memory at step {step}: the update was redone in pieces of {piece_size} samples. The gradient "
-                "is the same, except for BatchNorm and for losses computed across samples. Lower batch_size to avoid "
-                "this."
+                "is the same, except for BatchNorm and random draws. Lower batch_size to avoid this."
             )
         elif step - self._last_oom <= _STEPS_THAT_COUNT_AS_AGAIN:
             self.piece_size = piece_size

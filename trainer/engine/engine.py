@@ -1,21 +1,31 @@
 """What all updates of a run work with."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 
 from trainer.context import RunContext
+from trainer.core import batches
 from trainer.core.buffers import BufferSnapshot
+from trainer.core.isolation import Undo, isolated
+from trainer.data.batch import Batch
 from trainer.data.source import NO_DATA
 from trainer.data.window import Window, WindowBuilder
 from trainer.engine.adapter import ModelAdapter
 from trainer.engine.automatic_update import AutomaticUpdate
 from trainer.engine.cutting import Cutter
+from trainer.engine.joint_update import JointUpdate
+from trainer.engine.losses import Losses
 from trainer.engine.manual_update import ManualUpdate
 from trainer.engine.steps import Step
 from trainer.engine.update import Update
 from trainer.hooks.dispatcher import Dispatcher
+from trainer.huggingface.packing import Packing
 from trainer.optim.guard import Guard
 from trainer.optim.optimization import Optimization
 from trainer.parallel.reducers import Reducer
@@ -38,6 +48,8 @@ class Engine:
     hooks: Dispatcher
     metrics: MetricSet
     windows: WindowBuilder
+    losses: Losses
+    packing: Packing
     cutter: Cutter
     buffers: BufferSnapshot  # as they were before the current update
     has_synced_norms: bool
@@ -48,7 +60,48 @@ class Engine:
     def steps_per_update(self) -> int:
         return 1 if self.step.is_manual else self.run.args.grad_accum_steps
 
+    def are_weights_exact(self, window: Window) -> bool:
+        """Whether every process knows that no loss of this window has to be read."""
+        is_plain = self.step.is_default and self.losses.are_known and not self.hooks.may_act_on("after_loss")
+        return is_plain and not (window.has_guesses or window.may_be_edited or self.adapter.edits_losses)
+
+    def prepare(self, batch: Batch, step: Callable[[Any], object]) -> Any:
+        """The batch as a step gets it. `step` is tried once, to see whether it keeps packed documents apart."""
+        trainer = self.run.trainer()
+        if not self.packing.applies:
+            return trainer.prepare_input_batch(batches.own_copy(batch.raw))
+
+        def try_step(raw: Any) -> None:
+            with self.trying():
+                step(trainer.prepare_input_batch(raw))
+
+        together = self.run.processes if self.strategy.splits_weights else None
+        return trainer.prepare_input_batch(batches.own_copy(self.packing.separated(batch.raw, try_step, together)))
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """Around a step that is run only to be looked at: in eval mode, unheard by hooks, and without a trace."""
+        step, before = self.run.step, copy.copy(self.run.step)
+        undo = Undo.RNG | Undo.BUFFERS | Undo.MODES
+        with (
+            isolated(undo, self.modules, self.run.device),
+            self.hooks.muted(),
+            torch.no_grad(),
+            self.optimization.autocast(),
+        ):
+            for module in self.modules:
+                module.eval()
+            step.training = False
+            step.result = {}
+            try:
+                yield
+            finally:
+                step.become(before)
+                self.strategy.after_evaluation(self.modules[0])
+
     def update(self, window: Window) -> Update:
+        if self.step.joint is not None:
+            return JointUpdate(self, window)
         return (ManualUpdate if self.step.is_manual else AutomaticUpdate)(self, window)
 
     def update_on_demand(self) -> Update:

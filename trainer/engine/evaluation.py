@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,21 +14,26 @@ from trainer.core import batches, liveness, rng, transfer
 from trainer.core.isolation import Undo, isolated
 from trainer.core.modes import modes_kept
 from trainer.core.weights import swapped_in, values_kept
-from trainer.data.batch import Batch
+from trainer.data.batch import Basis, Batch
 from trainer.data.content import length_of
 from trainer.data.counter import UncuttableError
 from trainer.data.source import FirstBatches, Source
 from trainer.data.window import Window
 from trainer.engine import results
-from trainer.engine.cutting import is_out_of_memory, refusal_to_cut, release_memory
+from trainer.engine.crossing import goes_across_samples
+from trainer.engine.cutting import CannotCutError, is_out_of_memory, refusal_to_cut, release_memory
 from trainer.engine.engine import Engine
 from trainer.engine.rank_local import RankLocalTensors
 from trainer.hooks.evaluation_weights import EvaluationWeights
 from trainer.parallel.strategy import Feature
 from trainer.scoring.averages import Averages, Term
 from trainer.scoring.metric_set import MetricSet
+from trainer.tasks import Mean
+from trainer.weighing.reader import AS_WEIGHED, Noted, reweighed
+from trainer.weighing.trace import Trace
 
 T = TypeVar("T")
+_LOSS = re.compile(r"loss(_\d+)?")  # also that of one of several optimizers
 
 
 class _Tally(NamedTuple):
@@ -90,8 +95,7 @@ class Evaluator:
                 yield
             finally:
                 self._depth -= 1
-                for field in dataclasses.fields(context):
-                    setattr(context, field.name, getattr(before, field.name))
+                context.become(before)
 
     def windows(self, source: Source, weighted: bool = True, most: int | None = None) -> Iterator[Window]:
         """A batch per process at a time. A process without one must run the padding batch."""
@@ -148,8 +152,11 @@ class Evaluator:
         trainer, batch = self._trainer(), next(iter(window))
         step = trainer.evaluation_step if self._engine.step.is_manual else trainer.training_step  # it skips backward
         with self.measuring(averaged=False), self._hooks.muted(), self._engine.optimization.autocast():
-            result = results.from_step(step(trainer.prepare_input_batch(copy.deepcopy(batch.raw))), "training_step")
+            prepared = self._engine.prepare(copy.deepcopy(batch), step)
+            with self._engine.packing.without_cache():
+                result = results.from_step(step(prepared), "training_step")
         loss = result.get("loss")
+        loss = loss.value if isinstance(loss, Mean) else loss
         own = float(torch.as_tensor(loss)) * batch.weight if batch.weight and loss is not None else 0.0
         total, count = self._processes.sum([own, batch.weight])
         return total / count if count else math.nan
@@ -185,30 +192,54 @@ class Evaluator:
     def _evaluate_batch(self, whole: Batch, tallies: list[_Tally]) -> list[dict[str, Any]]:
         context, windows, trainer = self._context, self._engine.windows, self._trainer()
         context.batch, context.result = whole.raw, {}
+        marks = windows.marks_of(whole, whole.raw)
         self._hooks.fire_in_evaluation("before_step")
         if self._hooks.may_edit_batches:
-            whole = windows.edited(whole, context.batch)
+            whole = windows.edited(whole, context.batch, marks)
 
         def measure(piece: Batch) -> tuple[list[Term], dict[str, Any]]:
             share = whole.weight if piece is whole or whole.is_padding else windows.weigh(piece)
-            context.batch = batch = trainer.prepare_input_batch(batches.own_copy(piece.raw))
-            with self._engine.optimization.autocast():
-                result = results.from_step(trainer.evaluation_step(batch), "evaluation_step")
-            context.result = result
-            if isinstance(result.get("loss"), torch.Tensor):
-                result["loss"] = results.scalar_loss(result["loss"])
-                self._hooks.fire_in_evaluation("after_loss")
+            context.batch = batch = self._engine.prepare(piece, trainer.evaluation_step)
+            result, noted = self._run_step(batch, piece)
             if not share or all(value is None for value in result.values()):
                 return [], {}
-            return self._metrics.terms(result, batch, share, True), self._metrics.object_inputs(result, batch)
+            terms = self._metrics.terms(result, batch, share, True)
+            return reweighed(terms, result, noted), self._metrics.object_inputs(result, batch)
 
-        measured = self.in_pieces(whole, measure)
+        measured = self.in_pieces(whole, measure, has_loss=True)
         for (terms, _), tally in itertools.product(measured, tallies):
             tally.averages.add(terms)
         self._hooks.fire_in_evaluation("after_step")
         return [inputs for _, inputs in measured]
 
-    def in_pieces(self, batch: Batch, work: Callable[[Batch], T]) -> list[T]:
+    def _run_step(self, prepared: Any, piece: Batch) -> tuple[dict[str, Any], Noted]:
+        """The result, and what its scalars are means over. There is no graph to tell that, so the step is traced."""
+        engine, reader = self._engine, self._engine.losses.reader
+        is_counted = engine.step.evaluates_forward and engine.step.is_default and engine.losses.are_known
+        is_known = piece.basis is Basis.STATED or (is_counted and piece.basis is Basis.COUNTED)
+        trace = Trace()
+        is_traced = not (is_known or reader.goes_by_samples or engine.run.has_old_maths or engine.step.joint)
+        with (
+            engine.optimization.autocast(),
+            engine.packing.without_cache(),
+            trace if is_traced else contextlib.nullcontext(),
+        ):
+            self._context.result = result = results.from_step(
+                self._trainer().evaluation_step(prepared), "evaluation_step"
+            )
+        noted: Noted = {}
+        terms = AS_WEIGHED
+        for name in [name for name in result if result[name] is not None and _LOSS.fullmatch(str(name))]:
+            terms = AS_WEIGHED if engine.step.joint else reader.terms(result[name], piece, trace)
+            if isinstance(result[name], torch.Tensor | Mean):
+                result[name] = results.scalar_loss(result[name])
+                if name == "loss":
+                    self._hooks.fire_in_evaluation("after_loss")
+            noted[id(result[name])] = (result[name], terms)
+        reader.note_others(result, noted, piece, terms, trace)
+        return result, noted
+
+    def in_pieces(self, batch: Batch, work: Callable[[Batch], T], has_loss: bool = False) -> list[T]:
         """Do the work on the batch, or on as many pieces of it as memory demands."""
         size = batch.size()
         while True:
@@ -222,6 +253,19 @@ class Evaluator:
                 may_split = self._config.on_oom != "raise" and not self._strategy.splits_weights and largest > 1
                 if not (may_split and is_out_of_memory(error)):
                     raise
-            self._piece_size = -(-largest // 2)
             self._context.release()
             release_memory()
+            if has_loss and self._piece_size is None and self._goes_across_samples(batch, -(-largest // 2)):
+                raise CannotCutError(
+                    "Out of memory in evaluation, and the batch cannot be cut: its loss goes across samples. Lower "
+                    "eval_batch_size."
+                )
+            self._piece_size = -(-largest // 2)
+
+    def _goes_across_samples(self, batch: Batch, piece_size: int) -> bool:
+        engine = self._engine
+        if engine.step.is_default and engine.step.evaluates_forward and engine.losses.are_known:
+            return False
+        return bool(engine.step.joint) or goes_across_samples(
+            engine, batch, piece_size, self._trainer().evaluation_step
+        )

@@ -11,7 +11,6 @@ from trainer.core.state import StepContext
 from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
 from trainer.huggingface import model_kinds
-from trainer.huggingface.packing import Packing
 from trainer.tasks import TARGET_MASKS, LanguageModel, Task
 
 Arguments = tuple[Any, dict[str, Any]]  # positional and by keyword
@@ -29,7 +28,6 @@ class ModelInputs:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
         self._is_encoder_decoder = model_kinds.is_encoder_decoder(model)
         self._guesses_its_loss = model_kinds.guesses_its_loss(model)
-        self.packing = Packing(model, model_kinds.base_of(model))
 
     def of(self, batch: Any) -> Arguments:
         if isinstance(batch, list | tuple):
@@ -60,10 +58,7 @@ class ModelInputs:
                 f"The model's forward needs {missing}, but the batch has the keys {list(named)}. "
                 "Rename them, or override Trainer.forward."
             )
-        keywords = given | self.packing.keywords_for(given)
-        if not self._step.training:  # training has a watch of its own, which also sees the user's calls
-            self.packing.warn_if_mixed(named)
-        return (), keywords
+        return (), given
 
     def _withholds_labels(self) -> bool:
         """Only where the model would use them for nothing but a loss that is not wanted."""

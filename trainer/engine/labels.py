@@ -1,10 +1,12 @@
 """Finding a batch's labels, and gathering what is known of the problem that they pose."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trainer.core import batches
 from trainer.core.methods import parameter_names
@@ -81,6 +83,13 @@ class Labels:
             self.problem.compare(tokens, labels, settles=is_prepared)
         is_masked = isinstance(self._task, LanguageModel) and not self._has_old_maths
         return self._masked(labels, batch) if is_masked else labels
+
+    def to_count(self, batch: Any) -> Any:
+        """A model of Transformers takes `shift_labels` in place of the labels. They are put back by one place."""
+        shifted = batch.get("shift_labels") if isinstance(batch, Mapping) and self.problem.stated.is_causal else None
+        if not isinstance(shifted, Tensor):
+            return self.of(batch)
+        return functional.pad(shifted, (int(self.problem.shifts), 0), value=IGNORED_LABEL)
 
     def _masked(self, labels: Tensor, batch: Any) -> Tensor:
         named = batches.named_parts(batch) or {}

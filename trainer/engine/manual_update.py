@@ -17,6 +17,8 @@ from trainer.engine.update import Update, UpdateResult
 from trainer.optim.guard import UpdateStatus
 from trainer.optim.optimization import gradients_set_aside
 from trainer.scoring.averages import read_numbers
+from trainer.tasks import Mean
+from trainer.weighing.reader import AS_WEIGHED
 
 if TYPE_CHECKING:
     from trainer.engine.engine import Engine
@@ -42,6 +44,7 @@ class ManualUpdate(Update):
         # Autocast's cache would give a forward pass after `step()` the weights from before it.
         with self._hooked(), optimization.autocast(cache=False):
             step.result = results.from_step(self._run.trainer().training_step(prepared), "training_step")
+        self._engine.losses.reader.note_others(step.result, self._noted, self._piece, AS_WEIGHED)
         for index in dict.fromkeys(self._stepped):
             optimization.advance(index, positions)
         if all(status is UpdateStatus.APPLIED for status in self._statuses):
@@ -113,8 +116,8 @@ class ManualUpdate(Update):
         if not self._in_backward:
             raise RuntimeError(FOREIGN_GRADIENTS.format("self.scaled_backward(loss, trainer)"))
 
-    def backward(self, loss: torch.Tensor) -> None:
-        optimization, factor = self._optimization, self._factor()
+    def backward(self, loss: torch.Tensor | Mean) -> None:
+        optimization, factor = self._optimization, self._piece.weight * self._per_weight()
         loss = self._announce_loss(loss)
         if not (factor or self._piece.is_padding):
             return

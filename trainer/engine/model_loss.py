@@ -25,14 +25,14 @@ class TaskLoss:
         """Unless it `refuses` a job in which the model returns any other loss, that one is left out."""
         self._task = task
         self._problem = problem
-        self._is_built_in = type(task).compute_loss in _BUILT_IN_LOSSES
+        self.is_built_in = type(task).compute_loss in _BUILT_IN_LOSSES
         self._names_labels = names_labels  # `**kwargs` may only swallow them
         self._model_shifts: bool | None = False if predicts_in_place(model) else None
         self._has_compared = not refuses
 
     def compute(self, outputs: Any, labels: Any, gave_labels: bool) -> Any:
         task = self._task
-        if not self._is_built_in or (isinstance(outputs, Tensor) and outputs.ndim):
+        if not self.is_built_in or (isinstance(outputs, Tensor) and outputs.ndim):
             return task.compute_loss(outputs, labels)
         own = _loss_among(outputs)
         if own is None or not (gave_labels and (self._names_labels or is_output_of_transformers(outputs))):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.core import batches
+from trainer.core import batches, samples
 from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
 from trainer.data.source import Source
@@ -68,9 +68,9 @@ class Predictor:
         return joined
 
     def _forward(self, batch: Batch) -> Output:
-        trainer, size = self._engine.run.trainer(), batch.size()
-        prepared = trainer.prepare_input_batch(batches.own_copy(batch.raw))
-        with self._engine.optimization.autocast():
+        trainer, size = self._engine.run.trainer(), samples.count(batch.raw, batch.loader_samples).samples
+        prepared = self._engine.prepare(batch, trainer.forward)
+        with self._engine.optimization.autocast(), self._engine.packing.without_cache():
             outputs = trainer.forward(prepared)
         return batches.to_cpu(_about_samples(outputs)), size
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from trainer.tasks import Mean
+
 Result = dict[str, Any]
 
 
@@ -14,12 +16,14 @@ def from_step(returned: Any, source: str) -> dict[str, Any]:
         return returned
     if isinstance(returned, Mapping):
         return dict(returned)
-    if returned is None or isinstance(returned, torch.Tensor):
+    if returned is None or isinstance(returned, torch.Tensor | Mean):
         return {} if returned is None else {"loss": returned}
     raise TypeError(f"{source} must return a dict with 'loss', not {type(returned).__name__}.")
 
 
 def scalar_loss(loss: Any) -> torch.Tensor:
+    if type(loss) is Mean:
+        loss = loss.value
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}. Return it without .item().")
     if loss.ndim and loss.numel() != 1:

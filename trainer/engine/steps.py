@@ -18,11 +18,11 @@ from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
 from trainer.engine.results import Result
 from trainer.errors import SettingError
-from trainer.scoring.metric_set import MetricSet
-from trainer.tasks import logits_of
+from trainer.tasks import Mean, logits_of
 
 if TYPE_CHECKING:
     from trainer.base import BaseTrainer
+    from trainer.engine.joint_update import JointStep
 
 StepFunction = Callable[[Any], Result]
 
@@ -41,10 +41,11 @@ class Step:
     shares_loss: bool | None = True
     has_own_evaluation: bool = False  # a function or an override
     evaluates_forward: bool = False  # by `forward` and `compute_loss` alone
+    joint: "JointStep | None" = None  # the same function, under a `JointTask`
     compiled_training_step: "Callable[[BaseTrainer, Any], object] | None" = None  # of a subclass
 
 
-def forward_step(run: RunContext, labels: Labels, losses: Losses, metrics: MetricSet) -> StepFunction:
+def forward_step(run: RunContext, labels: Labels, losses: Losses) -> StepFunction:
     """`compute_loss` also gets those of a batch's other entries that it takes, if anyone reads them."""
     passes_batch = "compute_loss" in run.overridden or losses.model_keywords
     other_entries = _other_entries_for(run.trainer().compute_loss) if passes_batch else None
@@ -54,14 +55,10 @@ def forward_step(run: RunContext, labels: Labels, losses: Losses, metrics: Metri
         trainer = trainer_of()
         targets = labels.for_loss(batch)  # first, in case `forward` takes them out of the batch
         others = other_entries(batch) if other_entries else {}
-        if losses.late_checks_left:
-            losses.check_late(targets)
         outputs = trainer.forward(batch)
         loss = trainer.compute_loss(outputs, targets, **others)
         if loss is None:
             raise ValueError("compute_loss returned None. It must return the batch's mean loss.")
-        if losses.may_be_summed:
-            metrics.loss_is_summed = losses.is_sum(loss)
         result = {"loss": loss, "logits": logits_of(outputs), "labels": targets, "outputs": outputs}
         if not isinstance(outputs, torch.Tensor):
             result |= {name: value for name, value in _scalars_among(outputs).items() if name not in result}
@@ -88,7 +85,8 @@ def _scalars_among(outputs: Any) -> Result:
     return {
         name: value
         for name, value in named.items()
-        if isinstance(name, str) and (isinstance(value, numbers.Real) or (torch.is_tensor(value) and not value.ndim))
+        if isinstance(name, str)
+        and (isinstance(value, numbers.Real | Mean) or (torch.is_tensor(value) and not value.ndim))
     }
 
 

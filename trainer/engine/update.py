@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from torch import nn
 
 from trainer.core import batches, rng
 from trainer.core.isolation import Undo, isolated
@@ -12,13 +13,24 @@ from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
 from trainer.data.window import Window
 from trainer.engine import results
-from trainer.engine.cutting import MASTER_WEIGHTS_ADVICE, is_out_of_memory, refusal_to_cut, release_memory
+from trainer.engine.crossing import ACROSS_SAMPLES, goes_across_samples
+from trainer.engine.cutting import (
+    MASTER_WEIGHTS_ADVICE,
+    CannotCutError,
+    is_out_of_memory,
+    refusal_to_cut,
+    release_memory,
+)
 from trainer.optim.guard import UpdateStatus
 from trainer.scoring.averages import Term
+from trainer.tasks import Mean
+from trainer.weighing.reader import Noted, reweighed
 
 if TYPE_CHECKING:
     from trainer.engine.engine import Engine
 
+_FEWEST_FOR_BATCH_NORM = 4  # samples in a piece
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WHOLE_BATCH = Batch(None)  # what a loop that was written from scratch is taken to train on
 
 
@@ -74,6 +86,8 @@ class Update(abc.ABC):
         self._steps_run = 0
         self._was_split = False
         self._losses: dict[int, list[torch.Tensor]] = {}  # by optimizer
+        self._noted: Noted = {}  # what the current step's scalars are means over
+        self._has_sums = False  # among the losses
         self._weight_run = 0.0
         self._weight_without_loss: dict[int, float] = {}  # by optimizer
 
@@ -111,14 +125,14 @@ class Update(abc.ABC):
         step.batch = batch.raw
         step.result = {}
         step.is_padding = batch.is_padding
+        marks = self.window.may_be_edited and self._engine.windows.marks_of(batch, batch.raw)
         hooks.fire("before_step")
         if self.window.may_be_edited:
-            batch = self._weigh_again(batch, place)
+            batch = self._weigh_again(batch, place, marks)
         self._batches.append(batch)
         self._versions.append(batches.versions(batch.raw))
 
         while not self._try_steps():
-            # Out here, because the error's traceback holds the failed step's tensors.
             step.release()
             self._forget_steps()
             self.abandon()
@@ -144,13 +158,14 @@ class Update(abc.ABC):
         window.batches += more.batches
         window.steps += more.steps
         window.samples += more.samples
+        window.has_guesses |= more.has_guesses
         window.total_tokens += more.total_tokens
         window.lent = window.lent if more.lent is None else more.lent
         self._change_total(more.total_weight)
 
-    def _weigh_again(self, before: Batch, place: int) -> Batch:
+    def _weigh_again(self, before: Batch, place: int, marks: object) -> Batch:
         """Listeners of `before_step` may have replaced the batch, or changed it."""
-        window, batch = self.window, self._engine.windows.edited(before, self._run.step.batch)
+        window, batch = self.window, self._engine.windows.edited(before, self._run.step.batch, marks)
         self._weight_gained += batch.weight - before.weight
         self._tokens_gained += batch.tokens - before.tokens
         if place < len(window.batches):
@@ -167,15 +182,12 @@ class Update(abc.ABC):
         """The steps so far had their shares of the earlier total."""
         window, before = self.window, self.window.total_weight
         window.total_weight += gained
-        if window.steps > 1 and window.total_weight and not self._engine.metrics.loss_is_summed:
+        if window.steps > 1 and window.total_weight and not self._has_sums:
             self._optimization.scale_gradients((before or 1.0) / window.total_weight)
 
-    def _factor(self) -> float:
-        """What the current loss is multiplied by, for its share of the update."""
-        weight, processes = self._piece.weight, self._run.processes.world_size  # their gradients are averaged
-        if self._engine.metrics.loss_is_summed:
-            return float(processes if weight else 0)
-        return weight * processes / (self.window.total_weight or 1.0)
+    def _per_weight(self) -> float:
+        """What a loss is multiplied by for each unit of its batch's weight. The processes' gradients are averaged."""
+        return self._run.processes.world_size / (self.window.total_weight or 1.0)
 
     # The steps
 
@@ -183,6 +195,8 @@ class Update(abc.ABC):
         """Run those that are still to do, without their events. Returns False if the update is to be redone."""
         step, last = self._run.step, None if self.awaits_batches else self.window.steps - 1
         try:
+            if not self._steps_run and not self._look_ahead():
+                return True
             for place in range(self._steps_run, len(self._batches)):
                 self._run.state.enter_step(self.start, place)
                 step.is_padding = self._batches[place].is_padding
@@ -200,8 +214,19 @@ class Update(abc.ABC):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._make_room(error)
-            return False
+            if self._run.config.on_oom == "raise":
+                if self._optimization.has_master_weights:
+                    error.add_note(MASTER_WEIGHTS_ADVICE)
+                raise
+            oom = error.with_traceback(None)  # which holds the failed step's tensors
+        else:
+            return True
+        step.release()
+        self._make_room(oom)
+        return False
+
+    def _look_ahead(self) -> bool:
+        """Before an attempt's first step. Returns False if the steps are to wait for the update's other batches."""
         return True
 
     def _train_batch(self, batch: Batch, is_last: bool) -> None:
@@ -229,24 +254,32 @@ class Update(abc.ABC):
             piece.weight = whole.weight * share
             self._train_piece(piece, is_last and piece is pieces[-1])
             if share and isinstance(loss := self._run.step.result.get("loss"), torch.Tensor):
-                whole_loss += loss.detach() * (1.0 if self._engine.metrics.loss_is_summed else share)
+                whole_loss += loss.detach() * (1.0 if self._has_sums else share)
                 self._run.step.result["loss"] = whole_loss
 
     def _train_piece(self, piece: Batch, is_last: bool) -> None:
-        step = self._run.step
+        engine, step = self._engine, self._run.step
         self._piece = piece
         self._is_last_piece = is_last
         self._weight_run += piece.weight
-        step.batch = prepared = self._run.trainer().prepare_input_batch(batches.own_copy(piece.raw))
-        self._train(prepared)
+        self._noted = {}
+        step.batch = prepared = engine.prepare(piece, self._step_to_try)
+        with engine.packing.without_cache():
+            self._train(prepared)
         if piece.weight:
-            self.terms += self._engine.metrics.terms(step.result, prepared, piece.weight, required=False)
+            terms = engine.metrics.terms(step.result, prepared, piece.weight, required=False)
+            self.terms += reweighed(terms, step.result, self._noted) if self._noted else terms
 
-    def _announce_loss(self, loss: torch.Tensor) -> torch.Tensor:
+    def _step_to_try(self, prepared: Any) -> object:
+        """Outside training, `backward` does nothing, and a model's `optimize` would still step."""
+        trainer = self._run.trainer()
+        return (trainer.evaluation_step if self._engine.step.is_manual else trainer.training_step)(prepared)
+
+    def _announce_loss(self, loss: torch.Tensor | Mean) -> torch.Tensor:
         """The loss as the hooks leave it."""
         step = self._run.step
-        loss = step.result["loss"] = results.scalar_loss(loss)
-        return results.scalar_loss(step.result["loss"]) if self._engine.hooks.fire("after_loss") else loss
+        value = step.result["loss"] = results.scalar_loss(loss)
+        return results.scalar_loss(step.result["loss"]) if self._engine.hooks.fire("after_loss") else value
 
     def _announce_gradients(self, index: int) -> None:
         """Let hooks and the model see an optimizer's complete, unscaled gradients."""
@@ -260,13 +293,9 @@ class Update(abc.ABC):
         """Halve the pieces, or drop the update, as `on_oom` says. Raises if it cannot be redone."""
         engine, on_oom = self._engine, self._run.config.on_oom
         of_weights = [MASTER_WEIGHTS_ADVICE] if self._optimization.has_master_weights else []
-        if on_oom == "raise":
-            for note in of_weights:
-                error.add_note(note)
-            raise error
         largest = max((each.size() for each in self.window.batches), default=1)
         size = min(self._piece_size or largest, largest)
-        is_exchanging = engine.reducer.in_flight or engine.has_synced_norms or engine.step.is_manual
+        is_exchanging = engine.has_synced_norms or self._has_exchanged()
         advice = 'Lower batch_size, or set on_oom="skip" to drop such batches.'
         if self._has_stepped():
             reason = "the optimizer was already at work"
@@ -279,11 +308,12 @@ class Update(abc.ABC):
             return
         elif not self._can_redo():
             reason = "the step has several optimizers, or runs an optimizer itself"
-        elif [batches.versions(each.raw) for each in self._batches] != self._versions:
+        elif self._has_changed_batch():
             reason = "the step has changed its batch in place"
         elif size <= 1:
             reason = "even a single sample, or a single row of packed ones, does not fit"
         else:
+            self._check_cut(-(-size // 2), error)
             self._piece_size = -(-size // 2)
             return
         cause = str(error).partition("\n")[0]
@@ -291,6 +321,28 @@ class Update(abc.ABC):
             f"Out of memory at step {self._run.state.steps_done}, and the update cannot be redone in pieces: {reason}. "
             f"{' '.join([advice, *of_weights])} ({cause:.300})"
         ) from error
+
+    def _has_changed_batch(self) -> bool:
+        return [batches.versions(each.raw) for each in self._batches] != self._versions
+
+    def _check_cut(self, size: int, error: Exception) -> None:
+        """Raises if pieces of this size would train another model."""
+        engine, reason = self._engine, None
+        norms = (each for module in engine.modules for each in module.modules() if isinstance(each, _BATCH_NORMS))
+        if size < _FEWEST_FOR_BATCH_NORM and any(each.training for each in norms):
+            reason = f"BatchNorm would see only {size} sample(s) at a time. Lower batch_size, or put it in eval mode"
+        elif not (engine.cutter.has_checked_loss or engine.step.joint or engine.are_weights_exact(self.window)):
+            release_memory()
+            if goes_across_samples(engine, max(self.window.batches, key=Batch.size), size, self._step_to_try):
+                reason = ACROSS_SAMPLES
+            engine.cutter.has_checked_loss = reason is None
+        if reason is not None:
+            step = self._run.state.steps_done
+            raise CannotCutError(f"Out of memory at step {step}, and the batch cannot be cut: {reason}.") from error
+
+    def _has_exchanged(self) -> bool:
+        """Whether other processes rely on what this attempt has sent them."""
+        return True
 
     def _has_stepped(self) -> bool:
         """Whether it is too late to drop the update."""
@@ -311,7 +363,7 @@ class Update(abc.ABC):
         """Call `training_step` on the current piece, and leave its result in the step's context."""
 
     @abc.abstractmethod
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor | Mean) -> None:
         """Propagate the loss with its share of the update."""
 
     @abc.abstractmethod

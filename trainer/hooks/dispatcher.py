@@ -163,6 +163,10 @@ class Dispatcher(Stateful):
         """Whether anyone listens who may do more than read."""
         return any(not each.only_reads for event in events for each in self._listeners.get(event, ()))
 
+    def may_keep(self, *events: str) -> bool:
+        """Whether a hook listens whose state is saved."""
+        return any(each.has_state for event in events for each in self._listeners.get(event, ()))
+
     def fire(self, event: str) -> bool:
         """Returns whether anyone listened."""
         if event not in self._listeners:

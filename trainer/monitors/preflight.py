@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from trainer.core.weights import local_part, plain_parameters
 from trainer.data.window import Window
 from trainer.engine.engine import Engine
-from trainer.engine.losses import Losses
 from trainer.engine.update import UpdateResult
 from trainer.errors import DataError, NonFiniteError, SettingError, listed
 from trainer.hooks.loop import LoopHook
@@ -31,7 +30,7 @@ class Preflight(LoopHook):
     A run with old maths has begun under other rules, and goes on as it is.
     """
 
-    def __init__(self, engine: Engine, length: RunLength, losses: Losses) -> None:
+    def __init__(self, engine: Engine, length: RunLength) -> None:
         self._engine = engine
         self._run = run = engine.run
         self._state = run.state
@@ -39,7 +38,6 @@ class Preflight(LoopHook):
         self._optimization = engine.optimization
         self._is_manual = engine.step.is_manual
         self._length = length
-        self._losses = losses
         self._watching = contextlib.ExitStack()
         self._unjudged = set() if run.has_old_maths else set(range(engine.optimization.count))
         self._is_before_first_update = bool(self._unjudged)
@@ -72,9 +70,6 @@ class Preflight(LoopHook):
     def before_stepping(self, index: int) -> None:
         if self._is_before_first_update:
             self._check_norms()
-            is_spread = self._run.args.grad_accum_steps > 1 or self._run.processes.is_distributed
-            if is_spread and not self._engine.metrics.loss_is_summed:
-                self._losses.warn_if_sum_is_hidden()
             self._engine.metrics.try_out(self._run.step.result, self._run.step.batch)
         if index in self._unjudged:
             self._check_parameters(index)

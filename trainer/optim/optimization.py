@@ -165,10 +165,12 @@ class Optimization:
             is_above = norm > limit * (1 + max(_ROUNDING, 4 * torch.finfo(norm.dtype).eps))
             torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm * is_above)
 
-    def scale_gradients(self, factor: float) -> None:
-        for gradient in (*(each.grad for each in self.all_parameters()), *self.shared_gradients.held()):
+    def scale_gradients(self, factor: Any, parameters: list[torch.Tensor] | None = None) -> None:
+        """Of the `parameters`, or else all, with those that are held for another optimizer's turn."""
+        gradients = [each.grad for each in (self.all_parameters() if parameters is None else parameters)]
+        for gradient in [*gradients, *self.shared_gradients.held()] if parameters is None else gradients:
             if gradient is not None:
-                gradient.mul_(factor)
+                (gradient.to_local() if is_sharded(gradient) else gradient).mul_(factor)  # type: ignore[attr-defined]
 
     def scale_own_gradients(self, index: int, factor: float) -> None:
         """Of one optimizer, with the norms that were taken of them."""

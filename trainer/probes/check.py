@@ -159,8 +159,8 @@ class CheckProbe(LoopHook):
         if max(gaps) <= _TOLERANCES[bool(is_half)]:
             return True, "A batch's gradient equals that of its halves."
         return False, (
-            f"A batch's gradient differs from that of its halves by {max(gaps):.1%}. If the loss is a masked mean, "
-            "define batch_weight to return what it is divided by. A loss across samples cannot be accumulated."
+            f"A batch's gradient differs from that of its halves by {max(gaps):.1%}. If the loss is a mean, return it "
+            "as Mean(loss, count). If it goes across samples, write it as a JointTask."
         )
 
 

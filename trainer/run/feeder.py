@@ -114,6 +114,7 @@ class Feeder:
         self._checkpointer = checkpointer
         self._stall_save = stall_save
         self._durations = durations
+        self._generators: RngSnapshot | None = None  # from before the last window
 
     def start(self, epoch: int) -> Source:
         source = self._data.source
@@ -134,10 +135,18 @@ class Feeder:
             )
         return window
 
+    def give_back(self, window: Window) -> None:
+        """Its update has been undone. Unless a hook has kept something of it, the run is as before it was taken."""
+        is_unseen = not self._engine.hooks.may_keep("before_step", "after_loss", "after_backward", "after_step")
+        if getattr(window.source, "can_retake", False) and is_unseen:
+            self._control.is_whole = True
+            if self._generators is not None:
+                self._generators.restore()
+
     def _take(self, source: Source) -> Window | None:
         engine = self._engine
         # A checkpoint must be from before the random augmentation of the batches that did load.
-        generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
+        self._generators = generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
         try:
             with engine.run.clock.doing(Activity.LOADING):
                 self._stall_save.begin_wait(source, generators)

@@ -11,6 +11,7 @@ from trainer.parallel.processes import Processes
 # A name, a value, its weight, and whether the value is already a weighted sum. Without a weight, values add up.
 Term = tuple[str, Any, Any, bool]
 _MOST_PENDING = 4096
+PART = "\t"  # between a name and the place of a part that is averaged by itself, and added to it in the end
 
 
 class Averages(Stateful):

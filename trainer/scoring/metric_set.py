@@ -16,7 +16,7 @@ from trainer.core.problem import Problem
 from trainer.errors import SettingError, unknown
 from trainer.metrics import BY_NAME, MeanMetric, accuracy, accuracy_in
 from trainer.scoring import class_scores, direction
-from trainer.scoring.averages import Term
+from trainer.scoring.averages import PART, Term
 
 OPTIMIZER_LOSS = re.compile(r"loss_\d+")
 _NESTED_TEXTS = re.compile(r"([\w.]*(Sequence|[Ll]ist)\[){2}str]]")
@@ -58,7 +58,6 @@ class MetricSet:
 
         Where the loss shifts the labels, so do the built-in metrics, and with `shifts_for_all` the user's too.
         """
-        self.loss_is_summed = False  # over the batch's items, so that losses add up where they would be averaged
         self.is_default_step = False  # whose result has the labels as the batch has them
         self._labels = labels
         self._shifts_for_all = shifts_for_all
@@ -105,8 +104,6 @@ class MetricSet:
                     terms.append((name, value.detach() if fresh else value.detach().clone(), weight, False))
             elif isinstance(value, numbers.Real):
                 terms.append((name, float(value), weight, False))
-        if self.loss_is_summed:
-            terms = [(term[0], term[1], None, True) if _is_loss(term[0]) else term for term in terms]
         for name, entry in self._sums.items():
             if (
                 name not in result
@@ -119,6 +116,11 @@ class MetricSet:
 
     def finish(self, means: dict[str, float]) -> dict[str, float]:
         """Add what follows from the means: the mean of the optimizers' losses, roots and exponentials."""
+        for part in [name for name in means if PART in name]:
+            whole = part.partition(PART)[0]
+            means = {name: value for name, value in means.items() if name != part} | {
+                whole: means.get(whole, 0.0) + means[part]
+            }
         if self._optimizers > 1 and "loss" not in means:
             losses = [value for name, value in means.items() if OPTIMIZER_LOSS.fullmatch(name)]
             means = {"loss": sum(losses) / len(losses), **means} if losses else means
@@ -196,10 +198,6 @@ class MetricSet:
             higher = self._direction[owner] if part is None else part
         higher = direction.by_name(name) if higher is None else higher
         return None if higher is None else "max" if higher else "min"
-
-
-def _is_loss(name: str) -> bool:
-    return name == "loss" or OPTIMIZER_LOSS.fullmatch(name) is not None
 
 
 def _takes_several_references(metric: Any) -> bool:
