@@ -1,12 +1,14 @@
 """Each contestant, with its defaults. Run as a script, it does the jobs that `run.py` sends."""
 
 import gc
+import itertools
 import os
 import sys
 import tempfile
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", TRAINER_TELEMETRY="0", DO_NOT_TRACK="true")
 
+import padded
 import torch
 from torch.utils.data import DistributedSampler, TensorDataset
 from workloads import make_job
@@ -177,6 +179,42 @@ def transformers_lora(job, folder):
     settings = {"per_device_train_batch_size": job.batch_size, "save_steps": 10, "remove_unused_columns": False}
     args = TrainingArguments(folder, num_train_epochs=1, use_cpu=job.device == "cpu", report_to="none", **settings)
     Trainer(job.model, args, train_dataset=job.data, data_collator=as_tokens).train()
+
+
+def plain_padded(job, folder):
+    optimizer = torch.optim.SGD([each for each in job.model.parameters() if each.requires_grad], padded.RATE)
+    loader = iter(torch.utils.data.DataLoader(job.rows, job.batch_size, collate_fn=padded.collate))
+    while window := list(itertools.islice(loader, job.accumulation)):
+        counts = [int(batch["labels"].ne(-100).sum()) for batch in window]
+        for batch, count in zip(window, counts, strict=True):
+            loss = job.model(**{name: each.to(job.device) for name, each in batch.items()}).loss
+            (loss * count / sum(counts)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def steady_padded(job, folder):
+    from trainer import Classifier, LanguageModel, Trainer, TrainerArgs, TrainerConfig
+
+    args = TrainerArgs(grad_accum_steps=job.accumulation)
+    settings = {"batch_size": job.batch_size, "optimizer": "sgd", "lr": padded.RATE, "shuffle": False}
+    config = TrainerConfig(epochs=1, device=job.device, **settings)
+    task = {"chat": LanguageModel(), "classes": Classifier()}.get(job.name)
+    given = {"task": task, "train_dataset": job.rows, "data_collator": padded.collate}
+    Trainer(args, config, folder, model=job.model, parse_command_line_args=False, **given).fit()
+
+
+def transformers_padded(job, folder, order="sequential"):
+    from transformers import Trainer, TrainingArguments
+
+    settings = {"per_device_train_batch_size": job.batch_size, "gradient_accumulation_steps": job.accumulation}
+    settings |= {"optim": "sgd", "learning_rate": padded.RATE, "train_sampling_strategy": order}
+    args = TrainingArguments(folder, num_train_epochs=1, use_cpu=job.device == "cpu", report_to="none", **settings)
+    Trainer(job.model, args, train_dataset=job.rows, data_collator=padded.collate).train()
+
+
+def transformers_rebalanced(job, folder):
+    transformers_padded(job, folder, order="batch_rebalance")
 
 
 def serve(contestant, device, folder):

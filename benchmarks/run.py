@@ -16,7 +16,11 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 TURN_SECONDS = 0.05
 PEERS = ["ignite", "coqui", "transformers", "lightning"]
+ON_PADDED_TEXT = ["plain_padded", "steady_padded", "transformers_padded"]
 RACES = {  # the workload, the number of processes, and the contestants
+    "chat": ("chat", 1, [*ON_PADDED_TEXT, "transformers_rebalanced"]),  # it deals among an update's several batches
+    "classes": ("classes", 1, ON_PADDED_TEXT),
+    "seq2seq": ("seq2seq", 1, ON_PADDED_TEXT),
     "mlp": ("mlp", 1, ["plain", "plain_again", "steady", "steady_own_parts", "steady_with_accuracy", *PEERS]),
     "convnet": ("convnet", 1, ["plain", "steady", "steady_channels_last", *PEERS]),
     "transformer": ("transformer", 1, ["plain", "steady", *PEERS]),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import padded
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -69,6 +70,8 @@ def gpt2_with_adapter():
 
 def make_job(name, device="cpu", scale=1.0):
     torch.manual_seed(0)
+    if name in padded.NAMES:
+        return padded.make_padded_job(name, device, scale)
     if name == "lora":
         model, inputs, batch_size, epochs = gpt2_with_adapter(), torch.randint(50257, (int(2 * 30 * scale), 32)), 2, 1
     elif name == "convnet":  # the layers of examples/train_mnist.py

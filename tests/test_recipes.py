@@ -77,7 +77,7 @@ def test_the_contrastive_loss_on_two_processes_is_that_of_the_joined_batch():
 @pytest.mark.preloaded
 def test_the_check_finds_nothing_in_the_contrastive_loss():
     Path("contrastive.py").write_text(recipe("A contrastive loss"))
-    assert "equals that of its halves" in run([sys.executable, "-m", "trainer", "check", "contrastive.py"]).stdout
+    assert "equals that of its halves" in run([sys.executable, "-m", "trainer.cli", "check", "contrastive.py"]).stdout
 
 
 @pytest.mark.slow

@@ -386,6 +386,8 @@ class BaseTrainer(abc.ABC):
     def forward(self, input_batch: Any) -> Any:
         """Call the model on the prepared `input_batch`: in training, in evaluation and in `predict`."""
         args, kwargs = self._parts.inputs.of(input_batch)
+        if (plan := self._parts.skipper.plan) is not None and plan.batch is input_batch:
+            return plan.run()  # the same call, without the work on padding
         return self._parts.model_call(*args, **kwargs)
 
     def compute_loss(self, model_outputs: Any, labels: Any, **kwargs: Any) -> Any:

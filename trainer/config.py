@@ -160,6 +160,7 @@ class TrainerConfig(_Settings):
     activation_checkpointing: bool = _setting(False, "Recompute each block's activations in backward.")
     master_weights: bool = _setting(True, "Update trained bf16 parameters through a float32 copy.")
     restore_skip: list[str] = _setting([], "Patterns of tensors that `restore_path` is meant to leave as they are.")
+    skip_padding: bool = _setting(True, "Leave out work on padding and on positions without a target, where safe.")
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:

@@ -24,6 +24,8 @@ from trainer.engine.evaluation import Evaluator
 from trainer.engine.inputs import ModelInputs
 from trainer.engine.losses import Losses
 from trainer.engine.rank_local import RankLocalTensors
+from trainer.engine.readers import Readers
+from trainer.engine.skipping import Skipper
 from trainer.engine.steps import Step
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.hooks.evaluation_weights import EvaluationWeights
@@ -90,6 +92,8 @@ class Parts:
     inputs: ModelInputs
     losses: Losses
     packing: Packing
+    readers: Readers
+    skipper: Skipper
     counter: SampleCounter
     own_methods: dict[str, list[Callable[..., Any]]]  # the model's and the task's `batch_weight` and the like
     step: Step

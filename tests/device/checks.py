@@ -29,6 +29,7 @@ from tests.kit import (
     same,
     written_as,
 )
+from tests.padding import jobs as padded
 from trainer import Classifier, SettingError
 from trainer.hooks import BaseHook, EMAHook, LambdaHook
 
@@ -39,6 +40,7 @@ else:
 
 on_second_device = pytest.mark.skipif(DEVICE.type == "cuda", reason="only the second device counts, and equals the CPU")
 JOB = {"device": str(DEVICE), "task": Classifier(), "shuffle": False}
+FAMILIES = {"causal": "gpt2", "classes": "bert", "seq2seq": "t5"}
 ON_CPU = {**JOB, "device": "cpu"}
 
 
@@ -161,6 +163,18 @@ def test_reading_a_divisor_on_the_device_adds_no_wait():
     model = fit(net(), **job, **cut, hooks=[LambdaHook(after_update=lambda trainer: events.append("|"))]).model
     assert " ".join(events).split("|")[4].split().count("wait") == 1
     same(on_host(model), fit(net(), **job, device="cpu").model, exact=False)
+
+
+@pytest.mark.parametrize("kind", ["causal", "classes", "seq2seq"])
+def test_rows_are_dealt_and_trimmed_with_no_further_pass(kind):
+    pytest.importorskip("transformers")
+    model, rows = padded.built(FAMILIES[kind], kind), padded.rows_for(kind) * 2
+    start, expected = padded.weights_of(model), padded.padded_loop(model, rows, 16)
+    seen = padded.count_positions(model)
+    padded.job(model, rows, device=str(DEVICE), batch_size=4, grad_accum_steps=4).fit()
+    assert padded.gap(model, expected, start) < 1e-3
+    given = [padded.collate(rows[first : first + 4])["input_ids"].numel() for first in range(0, 16, 4)]
+    assert seen[-4:] == seen[-8:-4] and sum(seen[-4:]) < 0.6 * sum(given) and max(seen) <= max(given)
 
 
 # The device changes nothing

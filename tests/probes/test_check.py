@@ -80,7 +80,7 @@ def test_state_in_a_module_a_buffer_that_evaluation_changes_and_a_masked_mean():
         ("evaluation", 4, "0.shift"),
         ("split", None, "loss"),
     ]
-    assert "Drifting.calls" in checks["resume"]["detail"] and "batch_weight" in checks["split"]["detail"]
+    assert "Drifting.calls" in checks["resume"]["detail"] and "Mean(loss, count)" in checks["split"]["detail"]
 
 
 @pytest.mark.preloaded

@@ -8,12 +8,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core import torch_internals
-from trainer.core.methods import own_method, weakly
+from trainer.core.methods import own_method, parameter_names, weakly
 from trainer.data.counter import SampleCounter
 from trainer.engine.inputs import ModelInputs
 from trainer.engine.joint_update import JointStep
 from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
+from trainer.engine.readers import Readers
+from trainer.engine.skipping import Skipper
 from trainer.engine.steps import Step, StepFunction, for_each_optimizer, forward_step, function_step
 from trainer.errors import SettingError
 from trainer.huggingface import model_kinds
@@ -25,6 +27,8 @@ from trainer.parts import Parts
 from trainer.run.checkpointer import will_save
 from trainer.tasks import CountingTask, JointTask, Seq2Seq
 from trainer.weighing.reader import Reader
+
+_ON_BATCHES_AND_OUTPUTS = ("format_batch", "format_batch_on_device", "before_backward_pass", "train_log", "eval_log")
 
 
 def make_step(
@@ -52,6 +56,7 @@ def make_step(
     parts.counter.passes_over_none = step.is_default and not overridden & {"forward", "prepare_input_batch"}
     follow_criteria(parts, criterion_wins)
     _check_optimizers(parts)
+    _make_skipper(parts, labels, is_compiled or run.config.compile)
 
     generation = None
     if not step.calls_forward:
@@ -65,6 +70,17 @@ def make_step(
     if parts.metrics.has_classes and not (run.config.compile or is_compiled):
         _watch_for_sigmoid(parts, labels)
     return generation
+
+
+def _make_skipper(parts: Parts, labels: Labels, is_compiled: bool) -> None:
+    """Under `compile` each new shape costs a compilation, and under sharding each pass is a collective."""
+    run, step = parts.run, parts.step
+    has_own_methods = any(map(parts.adapter.has, _ON_BATCHES_AND_OUTPUTS))
+    is_plain = step.is_default and step.evaluates_forward and not has_own_methods
+    parts.readers = Readers(run, parts.hooks, parts.metrics, parts.losses, labels, is_plain)
+    takes_tokens = "input_ids" in parameter_names(model_kinds.base_of(parts.model).forward)
+    applies = run.config.skip_padding and takes_tokens and not (is_compiled or parts.strategy.splits_weights)
+    parts.skipper = Skipper(run, parts.model, parts.inputs, labels, parts.readers, applies)
 
 
 def _own_methods(parts: Parts, name: str) -> list[Callable[..., Any]]:

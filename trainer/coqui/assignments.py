@@ -81,6 +81,8 @@ class Assignments(LoopHook):
         remedies = _WITHOUT_EFFECT | (_COQUIS_WITHOUT_EFFECT if isinstance(self._model, TrainerModel) else {})
         if name == "criterion":
             self._use_criterion(value)
+        elif name == "format_batch":
+            self._parts.readers.has_user_code = True
         elif name == "get_criterion":
             self._trainer().criterion = value()
         elif name in ("keep_avg_train", "keep_avg_eval") and self._resets_means(value):

@@ -46,6 +46,7 @@ class ManualSteps(LoopHook):
     def step(self, batch: Any, steps_in_epoch: int, step: int) -> StepResult:
         parts, control = self._parts, self._parts.control
         is_in_fit = control.is_running
+        parts.readers.has_user_code = True  # the script gets the outputs
         with parts.session.call(None):
             if control.was_cut_short or (self._means.open_update is None and self._is_at_limit()):
                 control.was_cut_short = is_in_fit

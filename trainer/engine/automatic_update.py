@@ -166,6 +166,9 @@ class AutomaticUpdate(Update):
             self._loss_terms = terms
             engine.losses.reader.note_others(self._run.step.result, self._noted, self._piece, terms)
         self._propagated.append(value)
+        if self.has_begun and not (engine.readers.may_see_steps() or engine.readers.has_metric()):
+            self._run.step.result.pop("logits", None)  # the largest tensor of a language model's step
+            self._run.step.result.pop("outputs", None)
         if self._piece.weight or self._piece.is_padding:
             self._propagate(value, terms)
         engine.hooks.fire("after_backward")

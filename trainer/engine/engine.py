@@ -22,6 +22,8 @@ from trainer.engine.cutting import Cutter
 from trainer.engine.joint_update import JointUpdate
 from trainer.engine.losses import Losses
 from trainer.engine.manual_update import ManualUpdate
+from trainer.engine.readers import Readers
+from trainer.engine.skipping import Skipper
 from trainer.engine.steps import Step
 from trainer.engine.update import Update
 from trainer.hooks.dispatcher import Dispatcher
@@ -50,6 +52,8 @@ class Engine:
     windows: WindowBuilder
     losses: Losses
     packing: Packing
+    readers: Readers
+    skipper: Skipper
     cutter: Cutter
     buffers: BufferSnapshot  # as they were before the current update
     has_synced_norms: bool
@@ -67,16 +71,18 @@ class Engine:
 
     def prepare(self, batch: Batch, step: Callable[[Any], object]) -> Any:
         """The batch as a step gets it. `step` is tried once, to see whether it keeps packed documents apart."""
-        trainer = self.run.trainer()
-        if not self.packing.applies:
-            return trainer.prepare_input_batch(batches.own_copy(batch.raw))
+        raw = self._with_documents_apart(batch.raw, step) if self.packing.applies else batch.raw
+        prepared = self.run.trainer().prepare_input_batch(batches.own_copy(raw))
+        if self.skipper.applies:
+            self.skipper.expect(raw, prepared)
+        return prepared
 
-        def try_step(raw: Any) -> None:
+    def _with_documents_apart(self, raw: Any, step: Callable[[Any], object]) -> Any:
+        def try_step(changed: Any) -> None:
             with self.trying():
-                step(trainer.prepare_input_batch(raw))
+                step(self.run.trainer().prepare_input_batch(changed))
 
-        together = self.run.processes if self.strategy.splits_weights else None
-        return trainer.prepare_input_batch(batches.own_copy(self.packing.separated(batch.raw, try_step, together)))
+        return self.packing.separated(raw, try_step, self.run.processes if self.strategy.splits_weights else None)
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:

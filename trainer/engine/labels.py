@@ -42,6 +42,10 @@ class Labels:
         self.problem = Problem()
         self.state_problem(TorchCriterion(None), gets_outputs=False)
 
+    @property
+    def are_in_usual_place(self) -> bool:
+        return not self._task_comes_first
+
     def state_problem(self, criterion: TorchCriterion, gets_outputs: bool) -> None:
         """By the task's arguments, else the criterion, and then by the model for what those leave open."""
         model, task = self._model, self._task

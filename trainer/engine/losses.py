@@ -14,7 +14,7 @@ from trainer.engine.criteria import TorchCriterion
 from trainer.engine.labels import Labels
 from trainer.engine.model_loss import TaskLoss
 from trainer.huggingface import model_kinds
-from trainer.tasks import CountingTask, Task, logits_of
+from trainer.tasks import CountingTask, LanguageModel, Seq2Seq, Task, logits_of
 from trainer.weighing.reader import Reader
 
 _NAMES_OF_LOGITS = ("logits", "input", "inputs", "pred", "preds", "prediction", "predictions", "y_pred", "y_hat", "x")
@@ -100,6 +100,13 @@ class Losses:
         """One of the user's own gets all outputs, unless the name of its argument asks for the logits."""
         names = _NAMES_OF_LOGITS if model_kinds.is_output_of_transformers(outputs) else ("logits",)
         return self._criterion.is_torchs or self._criterions_first_argument in names
+
+    def takes_models_loss(self, is_shifted_alike: bool) -> bool:
+        """Whether a loss among the model's outputs stands as it is, so that nobody needs the logits for it."""
+        if self._task is None:
+            return not self.criterion_wins
+        is_of_tokens = isinstance(self._task, Seq2Seq) or (isinstance(self._task, LanguageModel) and is_shifted_alike)
+        return self.are_known and is_of_tokens
 
     # What it is divided by
 

@@ -70,6 +70,7 @@ class Update(abc.ABC):
         self._optimization = engine.optimization
         self._generators: rng.TorchGenerators | None = None  # as they stood before the first step
         self._batches: list[Batch] = []  # as the hooks have left them
+        self._dealt: list[Batch] = []
         self._versions: list[list[int]] = []  # of their tensors
         self._weight_gained = 0.0  # through hooks, and not yet in the window's total
         self._tokens_gained = 0
@@ -122,6 +123,8 @@ class Update(abc.ABC):
         """Train on the batch. The caller counts the update's last step, and fires `after_step` for that one."""
         step, hooks, place = self._run.step, self._engine.hooks, len(self._batches)
         self._run.state.enter_step(self.start, place)
+        if self.window.steps > 1 and not batch.is_padding:
+            batch = self._with_rows_dealt(batch, place)
         step.batch = batch.raw
         step.result = {}
         step.is_padding = batch.is_padding
@@ -148,6 +151,14 @@ class Update(abc.ABC):
         self._engine.buffers.restore()
         if self._generators is not None:
             self._generators.restore()
+
+    def _with_rows_dealt(self, batch: Batch, place: int) -> Batch:
+        """Rows of like length are run together. The window keeps its batches as they were loaded."""
+        if place == 0 and not self.window.may_be_edited:
+            self._dealt = [Batch(raw) for raw in self._engine.skipper.dealt(self.window.batches) or ()]
+            for each in self._dealt:
+                each.weight = self._engine.windows.weigh(each)
+        return self._dealt[place] if self._dealt else batch
 
     # Each batch's share
 

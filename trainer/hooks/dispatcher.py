@@ -23,6 +23,7 @@ from trainer.hooks.progress import ProgressBarHook
 log = logging.getLogger("trainer")
 
 _ON_DEVICE = "on device"  # beside the states, and no name of a class
+_OF_A_STEP = ("before_step", "after_loss", "after_backward", "before_update", "after_update", "after_step")
 _HOLDERS: "weakref.WeakValueDictionary[int, Dispatcher]" = weakref.WeakValueDictionary()  # by a built-in hook's id
 
 
@@ -37,6 +38,7 @@ class Listener:
     has_state: bool = False
     main_only: bool = False
     only_reads: bool = False
+    is_ours: bool = False  # it looks neither at a step's batch nor at its outputs
 
 
 def _own(hook: BaseHook, name: str) -> Any:
@@ -63,6 +65,7 @@ class Dispatcher(Stateful):
         self.is_on_main_only = False  # inside user code that only the main process runs
         self.is_consistent = True  # until an error keeps an event from a hook with state
         self.may_edit_batches = False  # user code listens to `before_step`
+        self.may_see_steps = False  # user code listens to any event of a step
         self.may_end_on_one_process = False
         self.enders: list[BaseHook] = []
 
@@ -87,6 +90,7 @@ class Dispatcher(Stateful):
         listener.in_evaluation = listener.in_evaluation and name not in CALLBACKS
         event = CALLBACKS.get(name, name)
         self.may_edit_batches |= event == "before_step" and not listener.only_reads
+        self.may_see_steps |= event in _OF_A_STEP and not listener.is_ours
         self._listeners[event] = sorted([*self._listeners.get(event, ()), listener], key=lambda each: each.ord)
 
     def add_callbacks(self, callbacks: Mapping[str, Any] | None) -> None:
@@ -118,8 +122,11 @@ class Dispatcher(Stateful):
         self.enders += [hook] if _own(hook, "ends_run") else []
         for name in (*EVENTS, *CALLBACKS):
             if method := _own(hook, name):
-                has_state, only_reads = bool(_own(hook, "state_dict")), type(hook) is ProgressBarHook
-                self.listen(name, Listener(method, label, hook.ord, True, has_state, main_only, only_reads))
+                listener = Listener(method, label, hook.ord, main_only=main_only)
+                listener.has_state = bool(_own(hook, "state_dict"))
+                listener.only_reads = type(hook) is ProgressBarHook
+                listener.is_ours = getattr(method, "__module__", "").startswith("trainer.hooks.")
+                self.listen(name, listener)
 
     def _go_on_with_copy_of(self, hook: BaseHook) -> None:
         """A newer trainer has been given the hook. This one may still train, evaluate or export."""

@@ -49,7 +49,7 @@ class CheckProbe(LoopHook):
         self._records: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None  # the record of the update that is under way
         self._batches: list[Batch] = []
-        parts.hooks.listen("after_update", Listener(self._after_own_update, "check", math.inf))
+        parts.hooks.listen("after_update", Listener(self._after_own_update, "check", math.inf, is_ours=True))
 
     def run_opened(self) -> None:
         self._exit.note(has_begun=True)

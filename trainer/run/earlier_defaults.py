@@ -8,8 +8,14 @@ from trainer.config import TrainerConfig
 # Kept in `launch.json` from a run's start. A run without it has the defaults below, and `Launch.has_old_maths`.
 MATHS_VERSION = 2
 
-OLD_DEFAULTS = {"mixed_precision": False, "scheduler_after_epoch": True, "on_spike": "warn", "master_weights": False}
-_NEW_FIELDS = ("master_weights", "restore_skip")
+OLD_DEFAULTS = {
+    "mixed_precision": False,
+    "scheduler_after_epoch": True,
+    "on_spike": "warn",
+    "master_weights": False,
+    "skip_padding": False,
+}
+_NEW_FIELDS = ("master_weights", "restore_skip", "skip_padding")
 
 
 def _left_at_default(script: Mapping[str, Any]) -> list[str]:

@@ -53,6 +53,7 @@ class Reporter(LoopHook):
         self._optimization = engine.optimization
         self._metrics = engine.metrics
         self._hooks = engine.hooks
+        self._skipper = engine.skipper
         self._launch = launch
         self._folder = launch.open_folder()
         self._length = length
@@ -263,6 +264,8 @@ class Reporter(LoopHook):
             total = sum(seconds.values())
             shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
             lines.append(f"Time: {total:.1f} s ({shares}).")
+            if savings := self._skipper.describe_savings():
+                lines.append(savings)
             if seconds[Activity.LOADING] > _DATA_SHARE_WORTH_ADVICE * self._clock.training_seconds:
                 lines.append("Data is the bottleneck: raise num_loader_workers, or make the samples cheaper to load.")
         log.info("%s", without_credentials("\n".join(lines)))

@@ -14,7 +14,7 @@ import torch
 from trainer.core import batches, torch_internals
 from trainer.core.problem import Problem
 from trainer.errors import SettingError, unknown
-from trainer.metrics import BY_NAME, MeanMetric, accuracy, accuracy_in
+from trainer.metrics import BY_NAME, MeanMetric, accuracy, accuracy_in, rmse
 from trainer.scoring import class_scores, direction
 from trainer.scoring.averages import PART, Term
 
@@ -60,6 +60,7 @@ class MetricSet:
         """
         self.is_default_step = False  # whose result has the labels as the batch has them
         self._labels = labels
+        self._text_key = object_keys[0] if object_keys else None
         self._shifts_for_all = shifts_for_all
         own = _entries(given, labels.problem, object_keys)
         self._entries = entries = _entries(from_task, labels.problem, object_keys) | own
@@ -82,6 +83,14 @@ class MetricSet:
     @property
     def has_classes(self) -> bool:
         return any(entry.problem is self._labels.problem for entry in self._entries.values())
+
+    def reads_outputs(self, training: bool, built_in: bool = True) -> bool:
+        """Whether any metric does, or any that is not `built_in`. Generated texts are no outputs of the step."""
+        entries = [*self._sums.values(), *([] if training else self._objects.values())]
+        fed = [
+            each for each in entries if getattr(each.metric, "terms", True) and each.prediction_key != self._text_key
+        ]
+        return any(built_in or not _is_built_in(each) for each in fed)
 
     def try_out(self, result: dict[str, Any], batch: Any) -> None:
         """On a training step's result, with its graph: a built-in metric refuses now what it could not measure."""
@@ -198,6 +207,11 @@ class MetricSet:
             higher = self._direction[owner] if part is None else part
         higher = direction.by_name(name) if higher is None else higher
         return None if higher is None else "max" if higher else "min"
+
+
+def _is_built_in(entry: _Entry) -> bool:
+    is_ours = entry.problem is not None or entry.metric is rmse
+    return is_ours and [entry.prediction_key, entry.label_key] == _USUAL_KEYS
 
 
 def _takes_several_references(metric: Any) -> bool:

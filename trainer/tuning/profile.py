@@ -17,7 +17,7 @@ def profile(parts: Parts, fit: Callable[[], None], profiler: Any, epochs: int | 
         with parts.launch.messages.attached():
             log.warning("These epochs of %d samples become part of the run, for good.", small_run)
     listeners = {
-        "on_train_step_end": Listener(lambda trainer: profiler.step(), "profiler"),
+        "on_train_step_end": Listener(lambda trainer: profiler.step(), "profiler", is_ours=True),
         "after_epoch": Listener(lambda trainer: state.epoch + 1 >= last and trainer.request_stop(), "profiler"),
     }
     config.epochs = max(planned, last)

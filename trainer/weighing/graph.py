@@ -79,6 +79,14 @@ class GraphOp:
         else:
             self._node.register_prehook(lambda outputs: tuple(each * factor for each in outputs))
 
+    def stop_gradient_if(self, is_empty: torch.Tensor) -> None:
+        """For a term whose count is on a device."""
+        self._node.register_prehook(lambda outputs: tuple(_masked(each, is_empty) for each in outputs))
+
+
+def _masked(gradient: torch.Tensor | None, mask: torch.Tensor) -> torch.Tensor | None:
+    return None if gradient is None else gradient.masked_fill(mask, 0)
+
 
 def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return None if gradient is None else torch.zeros_like(gradient)

@@ -72,6 +72,10 @@ class Shares:
             kind = getattr(means[0].op, "kind", "") if means else ""
             self._entries.append(_Entry(weight, share, [each.divisor for each in means], bool(sums), kind))
 
+        for each in means:
+            if isinstance(each.divisor, torch.Tensor) and each.op is not None:
+                each.op.stop_gradient_if(each.divisor == 0)
+
         processes = float(self._processes.world_size)  # their gradients are averaged
         own: list[tuple[Term, Number]] = [(each, processes) for each in sums]
         if self.totals is not None:

@@ -1,0 +1,41 @@
+"""Who may look at a step's batch and outputs. What nobody does need not be computed or kept."""
+
+from trainer.context import RunContext
+from trainer.engine.labels import Labels
+from trainer.engine.losses import Losses
+from trainer.hooks.dispatcher import Dispatcher
+from trainer.scoring.metric_set import MetricSet
+
+_WITHOUT_THE_STEP = {"batch_weight", "split_batch", "count_tokens"}  # override points that only get raw batches
+
+
+class Readers:
+    """It goes by who could read, since a hook may look only now and then."""
+
+    def __init__(
+        self, run: RunContext, hooks: Dispatcher, metrics: MetricSet, losses: Losses, labels: Labels, is_plain: bool
+    ) -> None:
+        """The step `is_plain` if it is the default one, and no method of the model formats or draws its batches."""
+        self.has_user_code = not (is_plain and run.overridden <= _WITHOUT_THE_STEP)
+        self._step = run.step
+        self._hooks = hooks
+        self._metrics = metrics
+        self._losses = losses
+        self._problem = labels.problem
+
+    def may_see_steps(self) -> bool:
+        """Whether code of the user's runs in a step, or gets its result."""
+        return self.has_user_code or self._hooks.may_see_steps
+
+    def has_metric(self) -> bool:
+        return self._metrics.reads_outputs(self._step.training)
+
+    def has_own_metric(self) -> bool:
+        return self._metrics.reads_outputs(self._step.training, built_in=False)
+
+    def is_loss_built_in(self) -> bool:
+        return self._losses.are_known
+
+    def takes_models_loss(self, shifts: bool | None = None) -> bool:
+        """Whether a loss that the model returns stands as it is. It `shifts` the labels, where that is known."""
+        return self._losses.takes_models_loss(is_shifted_alike=shifts in (None, self._problem.shifts))

@@ -1,0 +1,1 @@
+"""Running a model on padded text without the work on the padding."""
