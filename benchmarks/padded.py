@@ -1,6 +1,6 @@
 """Jobs on text of uneven length, as Transformers' models and a padding collator make them.
 
-The lengths are log-normal, with about the medians and spreads of functions, docstrings and paragraphs in Python's library.
+The lengths are log-normal, and spread as those of the functions, docstrings and paragraphs of the Python library.
 """
 
 import random

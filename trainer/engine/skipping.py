@@ -57,12 +57,7 @@ class Skipper(Stateful):
 
     def dealt(self, batches: list[Batch]) -> list[Any] | None:
         """Raw batches to run in place of an update's."""
-        if (
-            self._is_on_cpu
-            or not self.applies
-            or len(batches) < 2
-            or any(each.basis is Basis.STATED for each in batches)
-        ):
+        if not self.applies or len(batches) < 2 or any(each.basis is Basis.STATED for each in batches):
             return None
         found = [rows for each in batches if (rows := self._rows_in(each.raw))]
         if len(found) < len(batches) or not self._labels.are_in_usual_place:
@@ -74,7 +69,6 @@ class Skipper(Stateful):
         if not all(count_targets(each, verdict.shifts) for each in hands if "labels" in each.sides):
             return None
         self._positions_given += sum(rows.positions for _, rows in found) - sum(each.positions for each in hands)
-        self._tell(is_head_at_targets=False)
         return [each.fields for each in hands]
 
     def _rows_in(self, raw: Any) -> tuple[Call, Rows] | None:
@@ -134,14 +128,10 @@ class Skipper(Stateful):
         self._positions_given += rows.positions
         self._positions_run += positions
         self._positions_at_head += count_targets(rows, plan.shifts) if plan and plan.is_head_at_targets else positions
-        if plan:
-            self._tell(plan.is_head_at_targets)
-
-    def _tell(self, is_head_at_targets: bool) -> None:
-        """A line of the start-up summary, which only a batch can settle."""
-        if not self._has_told:
-            self._has_told = True
-            log.info("%-11s%s", "Skipped:", "padding" + ", and the head where there is no target" * is_head_at_targets)
+        if self._positions_at_head < self._positions_given and not self._has_told:
+            self._has_told = True  # in a line of the start-up summary, which only a batch can settle
+            has_head = plan is not None and plan.is_head_at_targets
+            log.info("%-11s%s", "Skipped:", "padding" + ", and the head where there is no target" * has_head)
 
     def describe_savings(self) -> str | None:
         if not self._has_told:
