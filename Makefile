@@ -15,11 +15,13 @@ test: .venv/dev.ready
 test-quick: .venv/dev.ready
 	$(BIN)/python -m pytest -n 2 -m "not slow and not tts"
 
-# It installs and downloads nothing: PYTHON must have a CUDA build of torch, pytest and this project's dependencies.
+# It installs and downloads nothing: PYTHON must have a CUDA build of torch, this project's dependencies, pytest,
+# transformers and peft. The table is printed even if a test has failed.
+test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'This torch sees no GPU.')"
-	TEST_DEVICE=cuda $(PYTHON) -m pytest tests/test_gpu.py tests/device/checks.py
-	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/run.py --device cuda --no-peers --rounds 3 --only mlp convnet transformer gan
+	TEST_DEVICE=cuda $(PYTHON) -m pytest tests/test_gpu.py tests/device/checks.py; status=$$?; \
+	$(PYTHON) benchmarks/run.py --device cuda --no-peers --rounds 2 --only chat classes seq2seq resnet mlp && exit $$status
 
 test-tts: .venv/dev.ready
 	PYTHON=$(PYTHON) bash tests/tts/setup.sh

@@ -75,6 +75,6 @@ def make_padded_job(name, device, scale):
         model = transformers.T5ForConditionalGeneration(config)
         batch_size, accumulation, row = 8, 1, lambda: {"input_ids": text(91, 0.98, 512), "labels": text(15, 0.58, 128)}
     batch_size *= 4 if is_large else 1
-    updates = max(round((40 if is_large else 6) * scale), 1)
+    updates = max(round((20 if is_large else 6) * scale), 1)
     rows = [row() for _ in range(batch_size * accumulation * updates)]
     return PaddedJob(name, model.to(device).train(), rows, batch_size, accumulation, device)

@@ -24,6 +24,7 @@ RACES = {  # the workload, the number of processes, and the contestants
     "mlp": ("mlp", 1, ["plain", "plain_again", "steady", "steady_own_parts", "steady_with_accuracy", *PEERS]),
     "convnet": ("convnet", 1, ["plain", "steady", "steady_channels_last", *PEERS]),
     "transformer": ("transformer", 1, ["plain", "steady", *PEERS]),
+    "resnet": ("resnet", 1, ["plain", "steady", "steady_channels_last"]),  # for a GPU
     "gan": ("gan", 1, ["plain", "steady", "ignite", "coqui", "lightning"]),  # Transformers' trainer has one optimizer
     "processes": ("transformer", 2, ["plain_ddp", "steady"]),
     "lora": ("lora", 1, ["transformers_lora", "steady_lora"]),
@@ -117,22 +118,24 @@ def race(title, options):
         for share in (0.1, 0.3):  # to warm up, and to size the turns
             run_round(contestants, workload, scale * share, options.device)
         rounds = [run_round(contestants, workload, scale, options.device) for _ in range(options.rounds)]
-    print(f"{title}: {names[0]} takes {statistics.median(each[0] for each in rounds):.2f} s")
+    seconds = statistics.median(each[0] for each in rounds)
     for place, name in enumerate(names[1:], 1):
         ratios = [each[place] / each[0] for each in rounds]
-        print(f"  {name:<30}{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})", flush=True)
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {title} | {name} | {ratio} | {names[0]} | {seconds:.1f} s |", flush=True)
 
 
 def main():
     parts = [*RACES, "costs"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=parts, default=[each for each in parts if each != "resnet"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1.0, help="Multiplies the size of each dataset.")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
 
+    print("| Job | Contestant | Time | Relative to | Which takes |\n|---|---|---|---|---|", flush=True)
     for title in options.only:
         if title == "costs":
             subprocess.run([sys.executable, HERE / "costs.py", options.device], check=True)

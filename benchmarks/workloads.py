@@ -68,6 +68,33 @@ def gpt2_with_adapter():
     return get_peft_model(GPT2LMHeadModel(GPT2Config(n_layer=6)), adapter)
 
 
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        self.path = nn.Sequential(
+            *(normed(inputs, width, 1), nn.ReLU()),
+            *(normed(width, width, 3, stride), nn.ReLU()),
+            normed(width, 4 * width, 1),
+        )
+        self.short_cut = nn.Identity() if inputs == 4 * width else normed(inputs, 4 * width, 1, stride)
+
+    def forward(self, x):
+        return F.relu(self.path(x) + self.short_cut(x))
+
+
+def normed(inputs, outputs, size, stride=1):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+def resnet50():
+    layers, inputs = [normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        for block in range(blocks):
+            layers.append(Bottleneck(inputs, width, 2 if block == 0 and width > 64 else 1))
+            inputs = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 10))
+
+
 def make_job(name, device="cpu", scale=1.0):
     torch.manual_seed(0)
     if name in padded.NAMES:
@@ -81,6 +108,8 @@ def make_job(name, device="cpu", scale=1.0):
             *(nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, 10)),
         )
         inputs, batch_size, epochs = torch.randn(int(128 * 40 * scale), 1, 28, 28), 128, 1
+    elif name == "resnet":
+        model, inputs, batch_size, epochs = resnet50(), torch.randn(int(64 * 20 * scale), 3, 224, 224), 64, 5
     elif name == "transformer":
         model, inputs, batch_size, epochs = Transformer(), torch.randint(1000, (int(16 * 60 * scale), 64)), 16, 1
     elif name == "gan":

@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+_tests = Path(__file__).parent
+_callers_path = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
 _scratch = Path(tempfile.mkdtemp(prefix="trainer-tests-"))
 atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
 (_scratch / "clearml.conf").write_text("sdk { development { report_use_subprocess: false } }\n")
@@ -35,7 +37,7 @@ os.environ.update(
     MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     MPLBACKEND="Agg",
     OMP_NUM_THREADS="1",
-    PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[1]), str(Path(__file__).with_name("startup"))]),
+    PYTHONPATH=os.pathsep.join([str(_tests.parent), str(_tests / "startup"), *_callers_path]),
     TRACKIO_DIR=str(_scratch / "trackio"),
     TRAINER_TELEMETRY="0",
     WANDB_CACHE_DIR=str(_scratch / "wandb"),

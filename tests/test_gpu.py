@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.kit import Noisy, by_hand, chunks, data, fit, loss_of, net, same
+from tests.kit import ROOT, by_hand, chunks, data, fit, loss_of, net, run, same, torchrun
 from trainer import Classifier
-from trainer.hooks import EMAHook, LambdaHook
+from trainer.hooks import LambdaHook
 
 pytestmark = pytest.mark.gpu
 
@@ -24,23 +24,28 @@ def test_plain_with_pinned_batches(workers):
     assert all(pinned)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_resume_with_dropout_and_mixed_precision(precision):
-    def job(**more):
-        settings = {"optimizer": "adam", "epochs": 2, "mixed_precision": True, "precision": precision, "grad_clip": 1.0}
-        return fit(
-            net(0.2),
-            task=Classifier(),
-            train_dataset=Noisy(),
-            eval_dataset=data(),
-            hooks=[EMAHook(0.5)],
-            **settings,
-            **more,
-        )
+def test_sharding_over_nccl_with_a_resume():
+    run([*torchrun(min(torch.cuda.device_count(), 2)), ROOT / "tests/device/in_a_group.py", "cuda"])
 
-    continued, unbroken = job(continue_path=job(max_updates=3).output_path), job()
-    same(continued.model, unbroken.model)
-    assert continued.history == unbroken.history
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_compiled_run_continues_with_the_same_bits(precision):
+    def job(**more):
+        torch.compiler.reset()
+        settings = {"optimizer": "adam", "epochs": 2, "precision": precision, "compile": True}
+        return fit(net(0.2), task=Classifier(), train_dataset=data(24), **settings, **more)
+
+    same(job(continue_path=job(max_updates=3).output_path).model, job().model)
+
+
+def test_a_tagger_trains_in_deterministic_mode(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    rows = list(zip(torch.randn(8, 5, 4), torch.randint(3, (8, 5)), strict=True))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert fit(net(), task=Classifier(), train_dataset=rows).state.updates_done == 2
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_really_running_out_of_memory():

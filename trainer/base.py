@@ -35,6 +35,7 @@ from trainer.logging import ConsoleLogger
 from trainer.logging.dashboards import RUN_IDS
 from trainer.logging.files import CSV_FILE, JSONL_FILE, read_csv, read_rows
 from trainer.logging.messages import LOG_FILE, log
+from trainer.model import TrainerModel
 from trainer.optim.schedules import public_schedulers
 from trainer.parts import Parts
 from trainer.run.control import Decision
@@ -145,6 +146,7 @@ class BaseTrainer(abc.ABC):
     last_checkpoint = Forwarded[str | None]("_parts.checkpointer.last_checkpoint")
     c_logger = Forwarded[ConsoleLogger]("_parts.reporter.console", writable=True)
     dashboard_logger = Forwarded[Any]("_parts.reporter.dashboards.public")
+    state = Computed[RunState](lambda self: self._parts.settled_state())
     criterion = Computed[Any](lambda self: self._parts.criteria)
     task = Computed[Any](lambda self: self._parts.task)
     target = Computed[Any](lambda self: self._parts.target)
@@ -203,13 +205,15 @@ class BaseTrainer(abc.ABC):
         )
         build.check_arguments(given)
         self._parts = parts = Parts()
-        parts.launch = launch = Launch(args, config, parse_command_line_args, gpu, accelerator, self._foreign_runs)
         parts.model = unwrap(model)
+        may_take_mps = not isinstance(parts.model, TrainerModel)  # Coqui's models are known to fail on it
+        launch = Launch(args, config, parse_command_line_args, gpu, accelerator, self._foreign_runs, may_take_mps)
+        parts.launch = launch
+        parts.state = RunState()
         self.args = launch.args
         self.config = launch.config
         self.device = launch.device
         self.model: Any = parts.model
-        self.state = RunState()
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
         self.train_samples = train_samples
@@ -299,7 +303,7 @@ class BaseTrainer(abc.ABC):
     @contextlib.contextmanager
     def _counted_update(self, update: Update) -> Iterator[Update]:
         """Make the update part of the run. Saves wait for it, and an error in it saves nothing."""
-        parts, state, window = self._parts, self.state, update.window
+        parts, window = self._parts, update.window
         parts.control.is_whole = False
         parts.hooks.tell("window_taken", window)
         try:
@@ -308,6 +312,15 @@ class BaseTrainer(abc.ABC):
         except CannotCutError:
             parts.feeder.give_back(window)  # so that the run is saved on the way out
             raise
+        if update.awaits_verdict:  # a device is still at work on it, so the next window is loaded first
+            parts.late_read.put_off(window, lambda: self._end_update(update))
+        else:
+            self._end_update(update)
+
+    def _end_update(self, update: Update) -> None:
+        parts, state, window = self._parts, self._parts.state, update.window
+        if update.awaits_verdict:
+            update.conclude()
         window.source.commit()
         result = update.result
         state.count_step()
@@ -326,6 +339,8 @@ class BaseTrainer(abc.ABC):
     def _at_safe_point(self, source: Feed) -> Decision:
         """Between two updates: the processes agree, and the run evaluates or saves."""
         parts = self._parts
+        if parts.late_read.is_pending:  # which it is only if nothing is due
+            return Decision(evaluate=False, save=False, leave=False)
         decision = parts.control.decide()
         if decision.evaluate and parts.scores.score_within_epoch(self._has_more_batches(source)):
             parts.optimizer_state.follow_changes(self.config.lr)

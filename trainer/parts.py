@@ -15,6 +15,7 @@ from trainer.core.model_record import TrainingState, record_of
 from trainer.core.modes import TrainingModes
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.rng import GlobalGenerators
+from trainer.core.state import RunState
 from trainer.core.table import StateTable
 from trainer.data.counter import SampleCounter
 from trainer.engine.adapter import ModelAdapter
@@ -47,6 +48,7 @@ from trainer.run.feeder import Feeder
 from trainer.run.finished import FinishedRun
 from trainer.run.given_rate import SentRate
 from trainer.run.held_modules import HeldModules
+from trainer.run.late_read import LateRead
 from trainer.run.launch import Launch
 from trainer.run.length import RunLength
 from trainer.run.model_state import CriterionWeights, OutsideParameters, TrainableFlags, Weights
@@ -67,6 +69,7 @@ class Parts:
     """
 
     launch: Launch
+    state: RunState
     run: RunContext
     generators: GlobalGenerators
     hooks: Dispatcher
@@ -125,6 +128,7 @@ class Parts:
     scores: Scores
     start_events: StartEvents
     epochs: Epochs
+    late_read: LateRead
     feeder: Feeder
     rewinder: Rewinder
     session: Session
@@ -133,6 +137,12 @@ class Parts:
 
     def __init__(self) -> None:
         self._process_id = os.getpid()
+
+    def settled_state(self) -> RunState:
+        """For user code. A dataset may ask for the counters while the last update's verdict is still unread."""
+        if "late_read" in vars(self):
+            self.late_read.settle()
+        return self.state
 
     def __del__(self) -> None:
         """End the run's threads, and leave a `TrainerModel` what its `save` needs."""

@@ -213,13 +213,17 @@ class Classifier(CountingTask):
                 f"the shape {list(labels.shape)}."
             )
         weight = self._weight_for(pair.outputs, pair.outputs.shape[1])
-        return functional.cross_entropy(
-            pair.outputs if weight is None else pair.outputs.to(weight.dtype),
-            pair.labels,
-            weight,
-            ignore_index=IGNORED_LABEL if pair.labels.is_floating_point() else self.ignore_index,
-            label_smoothing=self.label_smoothing,
-        )
+        logits = pair.outputs if weight is None else pair.outputs.to(weight.dtype)
+        if pair.labels.is_floating_point():
+            return functional.cross_entropy(logits, pair.labels, weight, label_smoothing=self.label_smoothing)
+        settings: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
+        if logits.ndim == 2:
+            return functional.cross_entropy(logits, pair.labels, weight, **settings)
+        # On CUDA, torch's own mean over tokens or pixels has no deterministic kernel.
+        losses = functional.cross_entropy(logits, pair.labels, weight, reduction="none", **settings)
+        is_counted = pair.labels != self.ignore_index
+        shares = is_counted if weight is None else weight[pair.labels * is_counted] * is_counted
+        return losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)) / shares.sum()
 
     def _binary_loss(self, pair: Arranged) -> torch.Tensor:
         logits = pair.outputs.to(torch.promote_types(pair.outputs.dtype, torch.float32))

@@ -1,6 +1,7 @@
 """Where state lands, and when the host waits. `test_second_device.py` runs these; `make test-gpu` runs them on CUDA."""
 
 import copy
+import json
 import math
 import os
 import re
@@ -20,6 +21,7 @@ from tests.kit import (
     at_step,
     by_hand,
     chunks,
+    crash,
     data,
     files,
     fit,
@@ -27,11 +29,14 @@ from tests.kit import (
     net,
     outcome,
     same,
+    send,
+    until,
     written_as,
 )
 from tests.padding import jobs as padded
 from trainer import Classifier, SettingError
 from trainer.hooks import BaseHook, EMAHook, LambdaHook
+from trainer.optim.optimization import Optimization
 
 if os.environ.get("TEST_DEVICE") == "cuda":
     DEVICE, events = torch.device("cuda", 0), []
@@ -177,7 +182,134 @@ def test_rows_are_dealt_and_trimmed_with_no_further_pass(kind):
     assert seen[-4:] == seen[-8:-4] and sum(seen[-4:]) < 0.6 * sum(given) and max(seen) <= max(given)
 
 
+# Reading the device late
+
+FUSED = {"optimizer": "adamw", "optimizer_params": {"fused": True}, "lr": 0.01}
+
+
+class Faulty(Loud):
+    """With random augmentation, a spike and a NaN once the guard knows the usual norm."""
+
+    def __len__(self):
+        return 4 * 90
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index % 32)
+        return (x + torch.randn(4) / 10) * {4 * 70: 1e4, 4 * 80: math.nan}.get(index, 1), y
+
+
+def forwards_and_waits(**more):
+    """The events between the fifth forward pass and the sixth."""
+    model = net()
+    model.register_forward_pre_hook(lambda *_: events.append("|"))
+    trainer = make(model, **JOB, **{"train_dataset": Loud(), **FUSED, **more})
+    events.clear()
+    trainer.fit()
+    return " ".join(events).split("|")[5].split()
+
+
+@on_second_device
+@pytest.mark.parametrize("more", [{}, {"grad_clip": 1.0}, {"hooks": [EMAHook(0.5)]}, {"train_for": "99 samples"}])
+def test_the_next_batch_is_loaded_and_sent_before_the_one_wait(more):
+    assert forwards_and_waits(**more) == ["load", "copy", "copy", "wait"]
+
+
+@on_second_device
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"hooks": [LambdaHook(after_update=id)]},
+        {"optimizer_params": {"fused": False}},
+        {"save_step": 5},
+        {"checkpoint_every": "20 samples"},
+        {"on_nonfinite": "raise"},
+    ],
+)
+def test_whatever_needs_the_verdict_gets_it_before_the_load(more):
+    assert forwards_and_waits(**more)[0] == "wait"
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"grad_clip": 0.5}, {"on_spike": "skip"}, {"grad_accum_steps": 2}, {"max_updates": 85}, {"run_eval_steps": 7}],
+)
+def test_either_order_gives_the_same_run_also_with_a_spike_and_a_nan(more, monkeypatch):
+    def job(hooks):
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 3), nn.Identity())
+        torch.manual_seed(0)
+        for each in model.parameters():
+            nn.init.normal_(each, std=0.3)
+        given = {"train_dataset": Faulty(), "eval_dataset": data(), "lr_scheduler": "WarmupLinear", **FUSED, **more}
+        trainer = fit(model, **JOB, **given, hooks=[EMAHook(0.5), *hooks])
+        records = [json.loads(line) for line in (trainer.output_path / "events.jsonl").read_text().splitlines()]
+        return outcome_on_host(trainer), [{**each, "time": None} for each in records]
+
+    queued, real = [], Optimization.step_unless
+    monkeypatch.setattr(Optimization, "step_unless", lambda *arguments: queued.append(real(*arguments)))
+    first = job([LambdaHook(after_update=id)])
+    assert not queued
+    assert job([]) == first and len(queued) > 30
+    assert [each["kind"] for each in first[1]] == ["spike"] * ("grad_accum_steps" not in more) + ["nonfinite"]
+
+
+def test_a_dataset_that_asks_for_the_counters_gets_them_up_to_date():
+    class Asking(Loud):
+        def __getitem__(self, index):
+            seen.append(trainer.state.updates_done)
+            return super().__getitem__(index)
+
+    seen, trainer = [], make(net(), **JOB, **FUSED, train_dataset=Asking())
+    seen.clear()
+    trainer.fit()
+    assert seen[-24::4] == [2, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("fault", ["error", "signal", "stall"])
+def test_a_fault_in_that_load_loses_no_update(fault):
+    class Failing(Noisy):
+        def __getitem__(self, index):
+            if index == 17 and trainer._parts.late_read.is_pending:
+                faults[fault](trainer)
+            return super().__getitem__(index)
+
+    def stall(trainer):
+        until(lambda: files(trainer))
+        raise Crash
+
+    faults = {"error": crash, "signal": send(), "stall": stall}
+    trainer = make(net(0.2), **JOB, **FUSED, train_dataset=Failing(32), stall_minutes=0.02 * (fault == "stall"))
+    with pytest.raises(SystemExit if fault == "signal" else Crash):
+        trainer.fit()
+    assert files(trainer) == [5 if fault == "signal" else 4]
+    continued = fit(net(0.2), **JOB, **FUSED, train_dataset=Noisy(32), continue_path=trainer.output_path)
+    same(continued.model, fit(net(0.2), **JOB, **FUSED, train_dataset=Noisy(32)).model)
+
+
 # The device changes nothing
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_resume_with_dropout_and_mixed_precision(precision):
+    def job(**more):
+        settings = {"epochs": 2, "mixed_precision": True, "precision": precision, "grad_clip": 1.0}
+        given = {"train_dataset": Noisy(), "eval_dataset": data(), "hooks": [EMAHook(0.5)]}
+        return fit(net(0.2), **JOB, **FUSED, **given, **settings, **more)
+
+    continued, unbroken = job(continue_path=job(max_updates=3).output_path), job()
+    same(continued.model, unbroken.model)
+    assert continued.history == unbroken.history
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_it_may_be_the_default_device(workers):
+    def job(model, dataset, **more):
+        given = {"train_dataset": dataset, "eval_dataset": dataset, "num_loader_workers": workers, "epochs": 2}
+        return fit(model, **JOB | {"shuffle": True}, **given, **more)
+
+    parts, expected = [(net(0.2), list(data())) for _ in range(2)], job(net(0.2), list(data())).model
+    with torch.device(DEVICE):
+        model = job(*parts[0], continue_path=job(*parts[1], max_updates=3).output_path).model
+    same(model, expected)
 
 
 @pytest.mark.parametrize("kind", [Noisy, Counted, Placed, lambda: Stream(Noisy())])

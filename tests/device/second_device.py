@@ -116,6 +116,7 @@ def _pin(tensor, device=None):
 
 _library = torch.library.Library("_", "IMPL")
 _library.fallback(_compute, "PrivateUse1")
+_library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # so all stays in float32
 torch.autograd.set_multithreading_enabled(False)
 torch.__future__.set_swap_module_params_on_conversion(True)  # or `to` would make new parameters, unlike on CUDA
 torch.Tensor.pin_memory = _pin

@@ -2,18 +2,22 @@
 
 import copy
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.kit import WAYS, by_hand, data, fit, free_port, net, same, written_as
-from trainer import SettingError
+from tests.kit import WAYS, by_hand, chunks, data, fit, free_port, loss_of, make, net, run, same, torchrun, written_as
+from trainer import Classifier, SettingError, TrainerConfig
 from trainer.core import rng, transfer
+from trainer.data.batch import Batch
 from trainer.engine.cutting import is_out_of_memory
-from trainer.parallel import rendezvous
+from trainer.parallel import environment, processes, rendezvous
+from trainer.probes.gradients import GradientMeter
 
 CUDA = torch.device("cuda", 0)
 
@@ -115,7 +119,9 @@ def test_each_attempt_gets_a_store_of_its_own(launcher):
 
 
 @pytest.mark.parametrize(("indices", "is_refused"), [([1, 1], True), ([1, 0], False)])
-def test_one_gpu_for_two_processes_is_refused(launcher, indices, is_refused):
+def test_one_gpu_for_two_processes_is_refused(launcher, indices, is_refused, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=device.index))
+
     def join(rank):
         rendezvous.refuse_shared_gpu(launcher.connect(), rank, 2, torch.device("cuda", indices[rank]))
 
@@ -129,3 +135,129 @@ def test_a_failure_of_gloo_names_the_setting(monkeypatch):
     monkeypatch.setattr(dist, "rendezvous", lambda url: iter([(dist.HashStore(), 0, 1)]))
     with pytest.raises(RuntimeError, match=r"GLOO_SOCKET_IFNAME.*It is absent0"):
         fit(net(), train_dataset=data())
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_nccl_is_shut_down_only_if_all_processes_are_leaving(launcher, count, monkeypatch):
+    monkeypatch.setattr(processes, "_EXIT_PAUSES", 20)
+    assert on_each(2, lambda rank: processes._are_all_leaving(launcher.connect(), count)) == [count == 2] * 2
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3)])
+def test_a_process_that_sees_only_its_own_gpu_takes_that(visible, expected, monkeypatch):
+    for name, value in {"is_available": True, "device_count": visible, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert environment.choose_device(TrainerConfig(device="cuda"), None, None, True).index == expected
+
+
+def test_a_plain_srun_is_refused_unless_the_tasks_are_meant_to_be_separate(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with pytest.raises(SettingError, match="WORLD_SIZE=1"):
+        written_as("task", net(), train_dataset=data())
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert not written_as("task", net(), train_dataset=data()).is_distributed
+
+
+def test_coquis_models_stay_on_the_cpu_of_a_mac(monkeypatch):
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert written_as("model", net(), train_dataset=data()).device.type == "cpu"
+    with pytest.raises(SettingError, match="mps"):  # which it has chosen, and this machine lacks
+        written_as("task", net(), train_dataset=data())
+
+
+def test_a_run_folders_name_suits_windows_and_an_earlier_one_is_still_found():
+    job = {"train_dataset": data(), "run_name": 'a<b>?*"|c', "auto_resume": True}
+    (first := written_as("task", net(), **job, max_updates=2)).fit()
+    assert first.output_path.name.startswith("a_b_____c-")
+    earlier = first.output_path.rename(str(first.output_path).replace("a_b_____c", job["run_name"]))
+    assert written_as("task", net(), **job).output_path == earlier
+
+
+def test_the_generators_of_all_visible_gpus_are_seeded_and_kept(monkeypatch):
+    generators = [torch.Generator() for _ in range(3)]
+    stand_ins = {
+        "device_count": lambda: 3,
+        "manual_seed_all": lambda seed: [each.manual_seed(seed) for each in generators],
+        "get_rng_state": lambda device: generators[getattr(device, "index", device)].get_state(),
+        "set_rng_state": lambda state, device: generators[getattr(device, "index", device)].set_state(state),
+    }
+    for name, function in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+
+    def draws():
+        return [torch.rand((), generator=each).item() for each in generators]
+
+    with rng.isolated(7, CUDA):
+        saved, quick, first = rng.capture(CUDA), rng.TorchGenerators(CUDA), draws()
+        for restore in (lambda: rng.restore(saved, CUDA), quick.restore):
+            restore()
+            assert draws() == first == [first[0]] * 3
+
+
+def test_the_check_and_the_replay_take_gradients_without_tf32_and_cudnn():
+    def step(batch, trainer):
+        seen.append((torch.backends.cudnn.enabled, torch.get_float32_matmul_precision()))
+        return {"loss": loss_of(trainer.model, batch)}
+
+    seen, trainer = [], make(net(), train_step=step, train_dataset=data())
+    meter = GradientMeter(trainer._parts)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with meter.opened():
+            meter.measure([Batch(list(data().tensors))])
+        step(data().tensors, SimpleNamespace(model=net()))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == [(False, "highest"), (True, "medium")]
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        self.calls.append((operation.__name__.partition(".")[0], arguments))
+        return operation(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5), (2, 3, 4, 5)])
+@pytest.mark.parametrize("settings", [{}, {"label_smoothing": 0.1}, {"weight": torch.tensor([1.0, 2.0, 5.0])}])
+def test_labels_of_tokens_and_pixels_need_no_kernel_that_cuda_refuses_as_nondeterministic(shape, settings):
+    logits, labels = torch.randn(shape), torch.randint(3, (2, *shape[2:]))
+    labels[0, 0] = -100
+    with Operations() as operations:
+        loss = Classifier(**settings).compute_loss(logits, labels)
+    same(loss, nn.functional.cross_entropy(logits, labels, **settings), exact=False)
+    assert [arguments[3] for name, arguments in operations.calls if name == "nll_loss2d_forward"] == [0]
+
+
+def test_no_long_list_of_mixed_types_goes_to_one_kernel():
+    model = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(10))).bfloat16()
+    batches = [[x.bfloat16(), y] for x, y in chunks(data(12), 4)]
+    trainer = make(model, criterion=lambda x, y: nn.functional.cross_entropy(x.float(), y), train_loader=batches)
+    with Operations() as operations:
+        trainer.fit()
+    lists = [arguments[0] for name, arguments in operations.calls if name in ("_foreach_copy_", "stack", "cat")]
+    assert {len({each.dtype for each in own}) for own in lists if len(own) > 8} == {1}
+
+
+def test_a_loss_that_lands_in_the_same_memory_each_time_has_the_true_mean():
+    class Replayed(torch.autograd.Function):
+        forward = staticmethod(lambda context, loss: output.data.copy_(loss).detach())
+        backward = staticmethod(lambda context, gradient: gradient)
+
+    def mean(wrap):
+        step = lambda batch, trainer: {"loss": wrap(loss_of(trainer.model, batch))}  # noqa: E731
+        return fit(net(), train_step=step, train_dataset=data()).history[0]["train"]["loss"]
+
+    output = torch.zeros(())
+    assert mean(Replayed.apply) == mean(lambda loss: loss)
+
+
+@pytest.mark.slow
+def test_the_sharded_job_of_the_gpu_tests_on_a_cpu():
+    run([*torchrun(1), Path(__file__).with_name("in_a_group.py"), "cpu"])

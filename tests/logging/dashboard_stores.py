@@ -6,6 +6,7 @@ import io
 import json
 import os
 import struct
+import sys
 import wave
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import PIL.Image
 import pytest
 from matplotlib.figure import Figure
 
-VENDORS = ["tensorboard", "mlflow", "clearml", "wandb", "aim", "trackio"]
+VENDORS = ["tensorboard", "mlflow", "clearml", "wandb", *["aim"] * (sys.version_info < (3, 13)), "trackio"]
 EACH = [pytest.param(name, marks=() if name == "tensorboard" else pytest.mark.slow) for name in VENDORS]
 TONE = 0.5 * np.sin(np.arange(800) / 5)
 

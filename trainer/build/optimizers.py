@@ -74,8 +74,7 @@ def _named_optimizer(parts: Parts, name: str) -> object:
     if not (parameters := [*model.parameters(), *of_criteria]):
         raise SettingError("The model has no parameters to train.")
     cls = parts.adapter.optimizer_class(name)
-    if parts.strategy.allows_fused_kernels:
-        arguments = factories.fused_if_possible(cls, arguments, model)
+    arguments = factories.fused_if_possible(cls, arguments, model)
     parts.has_named_optimizer = True
     if config.weight_decay_on == "matrices":
         return factories.decaying_matrices_only(cls, arguments, rate, parameters)

@@ -53,6 +53,7 @@ from trainer.run.feeder import Feeder, StallSave
 from trainer.run.finished import FinishedRun
 from trainer.run.given_rate import SentRate
 from trainer.run.held_modules import HeldModules
+from trainer.run.late_read import LateRead
 from trainer.run.model_state import AboutModel, CriterionWeights, OutsideParameters, TrainableFlags, Weights
 from trainer.run.reporter import Reporter
 from trainer.run.rewind import Rewinder
@@ -142,6 +143,7 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
     guard, cutter = Guard(optimization, run.config, run.processes), Cutter(run, parts.counter)
     parts.incidents = Incidents(run, parts.events, guard, cutter, model, parts.launch.open_folder().path)
     labels = job.labels
+    alive: Parts = weakref.proxy(parts)
 
     def preview_labels(window: Window) -> None:
         if not run.state.updates_done:
@@ -169,7 +171,8 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
         buffers=BufferSnapshot(parts.modules),
         has_synced_norms=any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()),
         has_dropout_of_cudnn=rng.has_dropout_of_cudnn(parts.modules, run.device),
-        may_have_requests=functools.partial(_may_have_requests, weakref.proxy(parts)),
+        may_have_requests=functools.partial(_may_have_requests, alive),
+        may_read_late=lambda window: alive.late_read.is_possible_after(window),
     )
 
 
@@ -265,8 +268,9 @@ def _make_loop(parts: Parts, job: JobFacts) -> None:
         optimizer_state=parts.optimizer_state,
         rank_local=parts.rank_local,
     )
-    stall_save = StallSave(run, checkpointer, parts.table, folder)
-    parts.feeder = Feeder(engine, datasets.train, control, checkpointer, stall_save, parts.durations)
+    parts.late_read = LateRead(engine, control, reporter)
+    stall_save = StallSave(run, checkpointer, parts.table, folder, parts.late_read)
+    parts.feeder = Feeder(engine, datasets.train, control, checkpointer, stall_save, parts.durations, parts.late_read)
     parts.session = Session(
         engine=engine,
         launch=launch,

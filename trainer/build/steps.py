@@ -28,7 +28,7 @@ from trainer.run.checkpointer import will_save
 from trainer.tasks import CountingTask, JointTask, Seq2Seq
 from trainer.weighing.reader import Reader
 
-_ON_BATCHES_AND_OUTPUTS = ("format_batch", "format_batch_on_device", "before_backward_pass", "train_log", "eval_log")
+_ON_BATCHES_AND_OUTPUTS = ("format_batch_on_device", "before_backward_pass", "train_log", "eval_log")
 
 
 def make_step(
@@ -74,10 +74,10 @@ def make_step(
 
 def _make_skipper(parts: Parts, labels: Labels, is_compiled: bool) -> None:
     """Under `compile` each new shape costs a compilation, and under sharding each pass is a collective."""
-    run, step = parts.run, parts.step
-    has_own_methods = any(map(parts.adapter.has, _ON_BATCHES_AND_OUTPUTS))
-    is_plain = step.is_default and step.evaluates_forward and not has_own_methods
-    parts.readers = Readers(run, parts.hooks, parts.metrics, parts.losses, labels, is_plain)
+    run = parts.run
+    parts.readers = Readers(run, parts.hooks, parts.metrics, parts.losses, labels, parts.step)
+    parts.readers.formats_batches |= parts.adapter.has("format_batch")
+    parts.readers.has_user_code |= any(map(parts.adapter.has, _ON_BATCHES_AND_OUTPUTS))
     takes_tokens = "input_ids" in parameter_names(model_kinds.base_of(parts.model).forward)
     applies = run.config.skip_padding and takes_tokens and not (is_compiled or parts.strategy.splits_weights)
     parts.skipper = Skipper(run, parts.model, parts.inputs, labels, parts.readers, applies)

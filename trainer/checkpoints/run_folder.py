@@ -34,9 +34,14 @@ class Stamp(NamedTuple):
 OUR_STAMP = Stamp(r"(?P<time>\d{4}-\d\d-\d\d-\d{6})(?:-(?P<number>\d+))?", "%Y-%m-%d-%H%M%S")
 
 
+def without_forbidden(name: str) -> str:
+    """Without the characters that any system forbids in a file's name."""
+    return re.sub(r'[/\\:<>"|?*\x00-\x1f]', "_", name)
+
+
 def safe_name(run_name: str) -> str:
     """The name as a folder's can hold it, beside the stamp."""
-    return re.sub(r"[/\\:\x00-\x1f]", "_", run_name).encode(errors="replace")[:230].decode(errors="ignore")
+    return without_forbidden(run_name).encode(errors="replace")[:230].decode(errors="ignore")
 
 
 def stamped_name(run_name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainer.checkpoints.branch import UNFINISHED
 from trainer.checkpoints.outbox import all_numbered_files
-from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, Stamp, recorded_in, safe_name
+from trainer.checkpoints.run_folder import CONFIG_FILE, LAUNCH_FILE, Stamp, recorded_in, safe_name, without_forbidden
 from trainer.core import storage
 
 
@@ -63,7 +63,7 @@ def _newest_step(path: str) -> int:
 def _time_in(folder_name: str, run_name: str, stamps: Sequence[Stamp]) -> float | None:
     """It is local time, to the second. Runs that share one are numbered."""
     for stamp in stamps:
-        if match := re.fullmatch(f"{re.escape(safe_name(run_name))}-{stamp.pattern}", folder_name):
+        if match := re.fullmatch(f"{re.escape(safe_name(run_name))}-{stamp.pattern}", without_forbidden(folder_name)):
             with contextlib.suppress(ValueError, OverflowError):
                 seconds = datetime.datetime.strptime(match["time"], stamp.time_format).timestamp()
                 return seconds + int(match.groupdict().get("number") or 0) / 10_000

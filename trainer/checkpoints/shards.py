@@ -56,8 +56,9 @@ def save(state: dict[str, Any], run_folder: str, name: str, processes: Processes
 
     encoded: dict[str, Any] = serialization.encode(state, "checkpoint", refer)
     folder = storage.join(run_folder, name)
+    writer = torch_internals.shard_writer(folder)
     try:
-        dcp.save(sharded, checkpoint_id=folder, planner=Planner(), process_group=processes.group)  # type: ignore[attr-defined]
+        dcp.save(sharded, storage_writer=writer, planner=Planner(), process_group=processes.group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise CheckpointError(f"The shards in {name} could not be written: {error}") from None
     index = storage.read_bytes(storage.join(folder, _INDEX_FILE)) if processes.is_main else b""

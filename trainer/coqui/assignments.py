@@ -82,7 +82,7 @@ class Assignments(LoopHook):
         if name == "criterion":
             self._use_criterion(value)
         elif name == "format_batch":
-            self._parts.readers.has_user_code = True
+            self._parts.readers.formats_batches = True
         elif name == "get_criterion":
             self._trainer().criterion = value()
         elif name in ("keep_avg_train", "keep_avg_eval") and self._resets_means(value):

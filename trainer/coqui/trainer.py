@@ -81,7 +81,7 @@ class Trainer(BaseTrainer):
         front.means = Means(parts.run, parts.reporter, parts.evaluations)
         front.manual_steps = ManualSteps(parts, front.means)
         front.script.check_all()
-        parts.readers.has_user_code |= front.script.own("format_batch") is not None
+        parts.readers.formats_batches |= front.script.own("format_batch") is not None
         front.assignments = Assignments(parts, front.script, front.means, front.manual_steps)
         for hook in (front.means, front.manual_steps, front.assignments):
             parts.hooks.attach(hook, first=True)

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from trainer.core.notices import Notices
 from trainer.core.torch_internals import buffers_of, copy_each, entry_of, unsaved_buffer_names, version_of
-from trainer.core.weights import plain_name
+from trainer.core.weights import by_kind, kind_of, plain_name
 
 Place = tuple[nn.Module, str]
 
@@ -117,8 +117,9 @@ class BufferSnapshot:
             self._copies = []
             return
         with torch.no_grad():
-            if [(x.shape, x.dtype) for x in live] == [(x.shape, x.dtype) for x in self._copies]:
-                copy_each(self._copies, live)
+            if [(x.shape, kind_of(x)) for x in live] == [(x.shape, kind_of(x)) for x in self._copies]:
+                for copies, values in zip(by_kind(self._copies), by_kind(live), strict=True):
+                    copy_each(copies, values)
             else:
                 self._copies = [each.clone() for each in live]
 
@@ -145,13 +146,11 @@ class BufferSnapshot:
                     yield (module, name), live
 
     def peaks(self) -> list[Tensor]:
-        """A scalar for each device, which is finite unless a buffer there holds a NaN or plus infinity."""
+        """A scalar for each device and type, which is finite unless a buffer there holds a NaN or plus infinity."""
         if not self._places:
             return []
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for _, live in self._maybe_changed():
-            by_device.setdefault(live.device, []).append(live.detach().flatten())
-        return [torch.cat(each).max().clamp(min=0) for each in by_device.values()]
+        values = [live.detach().flatten() for _, live in self._maybe_changed()]
+        return [torch.cat(alike).max().clamp(min=0) for alike in by_kind(values)]
 
     def has_gone_bad(self) -> bool:
         """Whether a buffer has more such values than at `take`. Some hold them by design, as for "nothing seen yet"."""

@@ -44,6 +44,24 @@ def isolated(undo: Undo, modules: list[nn.Module], device: torch.device = rng.CP
         yield
 
 
+@contextlib.contextmanager
+def comparable_kernels() -> Iterator[None]:
+    """For a comparison of results in eval mode: TF32 rounds too coarsely, and cuDNN has no recurrent gradient there."""
+    cudnn = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+        cudnn.enabled = False
+        try:
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        except RuntimeError:  # the script has used the newer way to set it
+            matmul = torch.backends.cuda.matmul
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
+        yield
+
+
 class AttributeSnapshot:
     """The attributes of some objects, one container or array deep. It refers to live objects, so it cannot be saved."""
 

@@ -26,26 +26,43 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+        module = torch.get_device_module(device)
+        getattr(module, "manual_seed_all", module.manual_seed)(seed)
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    state = {
+    return {
         "torch": torch.default_generator.get_state(),
         "numpy": np.random.get_state(legacy=False),
         "python": random.getstate(),
+        **_of_devices(device),
     }
-    if device != CPU:
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
+
+
+def _of_devices(device: torch.device) -> dict[str, Any]:
+    """A model may be spread over all that the process sees. Reading a generator opens no context on its device."""
+    if device.type == "cpu":
+        return {}
+    module = torch.get_device_module(device)
+    others = (index for index in range(module.device_count()) if index != device.index)
+    of_others = {f"{device.type}:{index}": module.get_rng_state(index) for index in others}
+    return {device.type: module.get_rng_state(device), **of_others}
+
+
+def _restore_devices(state: dict[str, Any], device: torch.device) -> None:
+    if device.type != "cpu" and device.type in state:
+        module = torch.get_device_module(device)
+        for index in range(module.device_count()):
+            if (name := f"{device.type}:{index}") in state:
+                module.set_rng_state(state[name], index)
+        module.set_rng_state(state[device.type], device)
 
 
 def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
+    _restore_devices(state, device)
 
 
 @contextlib.contextmanager
@@ -89,12 +106,11 @@ class TorchGenerators:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._on_cpu = torch.default_generator.get_state()
-        self._on_device = None if device == CPU else torch.get_device_module(device).get_rng_state(device)
+        self._on_devices = _of_devices(device)
 
     def restore(self) -> None:
         torch.set_rng_state(self._on_cpu)
-        if self._on_device is not None:
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+        _restore_devices(self._on_devices, self._device)
 
 
 def _is_same(state: Any, other: Any) -> bool:

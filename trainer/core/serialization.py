@@ -82,12 +82,28 @@ def decode(value: Any) -> Any:
 
 
 def copied(state: Any) -> Any:
-    """A copy that later changes do not reach. Whole tensors go to the CPU; shards stay where they are."""
+    """A copy on the CPU of a state without shards, which later changes do not reach."""
+    return kept(state)()
 
-    def clone(tensor: torch.Tensor, where: str) -> torch.Tensor:
-        return tensor.detach().clone() if hasattr(tensor, "placements") else tensor.detach().to("cpu", copy=True)
 
-    return decode(encode(state, tensor=clone))
+def kept(state: Any) -> Callable[[], Any]:
+    """A function that gives the state as it is now. Meanwhile all is on the CPU, and shards are put back in place."""
+    shards: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def keep(tensor: Any, where: str) -> Any:
+        if not hasattr(tensor, "placements"):
+            return tensor.detach().to("cpu", copy=True)
+        local = tensor.detach().to_local()
+        shards.append((local, local.to("cpu", copy=True)))
+        return tensor.detach()
+
+    def give() -> Any:
+        for live, values in shards:
+            live.copy_(values)
+        return copy
+
+    copy = decode(encode(state, tensor=keep))
+    return give
 
 
 def is_storable(value: Any) -> bool:

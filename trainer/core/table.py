@@ -38,11 +38,11 @@ class Stateful(abc.ABC):
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """Whatever the block does to this state is put back."""
-        state = serialization.copied(self.state_dict())
+        earlier = serialization.kept(self.state_dict())
         try:
             yield
         finally:
-            self.load_state_dict(state)
+            self.load_state_dict(earlier())
 
 
 class Scope(enum.Enum):

@@ -197,6 +197,15 @@ def load_shards_alone(tensors: dict[str, Tensor], folder: str) -> None:
     _load_state_dict(tensors, reader, no_dist=True)
 
 
+def shard_writer(folder: str) -> Any:
+    """For tensors on the CPU. By default it would open a stream on the thread's current GPU, which is GPU 0."""
+    from torch.distributed.checkpoint._storage_utils import _storage_setup
+
+    writer: Any = _storage_setup(None, folder)
+    writer.per_thread_copy_ahead = 0
+    return writer
+
+
 # What their index names, besides public classes
 
 SHARD_INDEX_CLASSES = ("_MEM_FORMAT_ENCODING", "_StorageInfo")

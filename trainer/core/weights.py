@@ -1,6 +1,7 @@
 """A model's tensors: their plain names, and changing them for a while."""
 
 import contextlib
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -177,3 +178,14 @@ def swapped_in(model: nn.Module, weights: Mapping[str, torch.Tensor] | None) -> 
         for parameter, value in pairs:
             parameter.detach().copy_(laid_out_like(parameter, value))
         yield
+
+
+kind_of = operator.attrgetter("device", "dtype")
+
+
+def by_kind(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Lists of one device and type. A device handles only such a list in one kernel."""
+    kinds = list(map(kind_of, tensors))
+    if len(distinct := dict.fromkeys(kinds)) == 1:
+        return [tensors]
+    return [[each for each, own in zip(tensors, kinds, strict=True) if own == kind] for kind in distinct]

@@ -27,6 +27,7 @@ class Batch:
     basis: Basis = Basis.GUESSED
     tokens: int = 0
     is_padding: bool = False  # borrowed, at weight 0, so that this process takes part in the step's collectives
+    uploaded: Any = None  # `raw` on the device, if it was sent while the last update ran
     # Where we drive a loader with a collator of the user's: makes a raw batch anew from a range of its samples.
     collate: Callable[[int, int], Any] | None = None
 

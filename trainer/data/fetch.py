@@ -1,5 +1,6 @@
 """Loading given index batches the way a user's DataLoader would, in this process or in its workers."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -52,8 +53,14 @@ class _Orders:
         return self.orders
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class _Parcel:
+    """A worker's batch. torch's pinning thread calls our method, where its own walk would change containers' types."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def pin_memory(self) -> "_Parcel":
+        return _Parcel(transfer.pinned(self.batch))
 
 
 def _whole_tensors(loader: DataLoader[Any]) -> Callable[[Sequence[Any]], Any] | None:
@@ -98,7 +105,7 @@ class Fetcher:
     def fetch(self, orders: Iterator[Order]) -> Iterator[Any]:
         if self.uses_workers:
             self._orders.orders = ((seed, list(indices)) for seed, indices in orders)  # a view cannot be pickled
-            return torch_internals.iterate(self._worker_loader())
+            return map(operator.attrgetter("batch"), torch_internals.iterate(self._worker_loader()))
         # Made anew, as a hook may have changed the dataset.
         self._load = _Load(self._loader, self.skips_bad_samples, keeps=self.can_collate_anew)
         load = _whole_tensors(self._loader) or self._load
@@ -118,13 +125,11 @@ class Fetcher:
     def _worker_loader(self) -> DataLoader[Any]:
         if self._workers is None:
             loader = self._loader
-            # torch's pinning thread may change a container's type. A collator's batch is pinned as it is uploaded.
-            is_plain = not has_own_collator(loader)
             self._workers = DataLoader(
                 _Load(loader, self.skips_bad_samples),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._orders,
-                collate_fn=_unchanged,
+                collate_fn=_Parcel,
                 num_workers=loader.num_workers,
                 worker_init_fn=StartWorker(loader.worker_init_fn),
                 # A worker that stays has a copy of the dataset, which `set_epoch` does not reach.
@@ -132,7 +137,7 @@ class Fetcher:
                 prefetch_factor=loader.prefetch_factor,
                 multiprocessing_context=loader.multiprocessing_context,
                 timeout=loader.timeout,
-                pin_memory=self._pin and (loader.pin_memory or is_plain),
+                pin_memory=self._pin,
                 generator=torch.Generator(),  # or making an iterator would draw from the training RNG
             )
         self._workers.generator.manual_seed(self._seed)

@@ -163,7 +163,7 @@ class IndexedSource(Source):
         """An epoch's indices, and the edges of its batches."""
         self._epochs_drawn = epoch + 1
         batcher = self.loader.batch_sampler
-        with rng.isolated(rng.derive_seed(self._seed, "order", epoch)):
+        with rng.isolated(rng.derive_seed(self._seed, "order", epoch)), rng.CPU:  # whatever the default device is
             self._set_epoch(epoch)
             if self.loader.generator is not None:  # iter(loader) draws the workers' seed from it first
                 torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)

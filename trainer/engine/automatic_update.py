@@ -46,6 +46,7 @@ class AutomaticUpdate(Update):
         self._propagated: list[torch.Tensor] = []  # the losses of the current pass
         self._is_only_backward = False  # of the pass, so that the exchange of gradients may overlap with it
         self._is_stepping = False
+        self._flags_of_queued = RankFlags()
         self._loss_terms: list[Term] = []  # of the current pass's first loss
         self._loss_factor: Number = 1.0
         self._totals: dict[int, Totals] = {}  # by optimizer, where a first pass or an earlier attempt has found them
@@ -196,7 +197,7 @@ class AutomaticUpdate(Update):
             return
         is_cut = (0 if is_shared else index) in self._shares
         for served in range(optimization.count) if is_shared else [index]:
-            self._losses.setdefault(served, []).append(_to_judge(loss, terms) if is_cut else loss.detach())
+            self._losses.setdefault(served, []).append(_to_judge(loss, terms if is_cut else []))
         if is_final:  # the gradients are exchanged during this pass
             factor = factor * self._settle(0)
         with optimization.without_autocast():
@@ -280,7 +281,9 @@ class AutomaticUpdate(Update):
                 for place, batch in enumerate(ahead):
                     self._run.state.enter_step(self.start, place)
                     step.is_padding = batch.is_padding
-                    self._train_batch(dataclasses.replace(batch, raw=batches.cloned(batch.raw)), is_last=False)
+                    self._train_batch(
+                        dataclasses.replace(batch, raw=batches.cloned(batch.raw), uploaded=None), is_last=False
+                    )
         finally:
             self._is_first_pass = False
             step.become(before)
@@ -295,6 +298,8 @@ class AutomaticUpdate(Update):
     # From complete gradients to changed weights
 
     def _finish(self) -> None:
+        if self.awaits_verdict:
+            return
         statuses = self._statuses
         for index in range(len(statuses), self._optimization.count):  # those that no last pass has reached
             self._run.step.optimizer_idx = index
@@ -311,13 +316,37 @@ class AutomaticUpdate(Update):
         self._is_stepping = True
         if self._watch is not None:
             self._watch.allows_steps = True
-        self._statuses.append(self._apply(index, self._run.trainer().optimization_step))
+        flags = self._complete_gradients(index)
+        if self._may_read_late(flags):
+            self._queue_step(index, flags)
+        else:
+            self._statuses.append(self._apply(index, flags, self._run.trainer().optimization_step))
         if self._watch is not None:
             self._watch.allows_steps = False
         self._is_stepping = False
 
-    def _apply(self, index: int, step_optimizer: Callable[[], object]) -> UpdateStatus:
-        """Reduce, unscale and judge one optimizer's gradients, and step. All processes come to the same status."""
+    def _may_read_late(self, flags: RankFlags) -> bool:
+        is_usual = flags.with_loss and not (flags.without_loss or flags.dropped or flags.split)
+        return bool(is_usual) and self._run.device.type != "cpu" and self._engine.may_read_late(self.window)
+
+    def _queue_step(self, index: int, flags: RankFlags) -> None:
+        """The device steps by itself unless something is unusual. `conclude` reads which it was."""
+        engine = self._engine
+        engine.hooks.tell("before_stepping", index)
+        is_unusual = engine.guard.queue(index, self._losses[index], engine.buffers)
+        self.awaits_verdict = True
+        self._flags_of_queued = flags
+        self._optimization.step_unless(index, is_unusual)
+
+    def conclude(self) -> None:
+        if self.awaits_verdict:
+            self.awaits_verdict = False
+            self._statuses.append(self._apply(0, self._flags_of_queued, self._optimization.each[0].step))
+            self._optimization.zero(0)
+        super().conclude()
+
+    def _complete_gradients(self, index: int) -> RankFlags:
+        """Reduce and unscale one optimizer's gradients, and show them to whoever listens."""
         engine, optimization = self._engine, self._optimization
         engine.reducer.finish(optimization.parameters(index))
         if optimization.scaler is not None:
@@ -326,15 +355,21 @@ class AutomaticUpdate(Update):
         if engine.adapter.edits_gradients or engine.hooks.listens("before_update"):
             flags = self._made_a_mean(index, flags)
             self._announce_gradients(index)
-            flags = flags._replace(
-                may_have_requests=self._flags(index).may_have_requests
-            )  # a listener may have made one
+            may_have_requests = self._flags(index).may_have_requests  # a listener may have made one
+            flags = flags._replace(may_have_requests=may_have_requests)
+        return flags
+
+    def _apply(self, index: int, flags: RankFlags, step_optimizer: Callable[[], object]) -> UpdateStatus:
+        """Judge one optimizer's gradients, and step. All processes come to the same status."""
+        engine, optimization = self._engine, self._optimization
         losses, step = self._losses.pop(index, []), self._run.state.steps_done
         buffers = engine.buffers if self.has_begun else None
         status = engine.guard.judge(index, losses, buffers, step, flags, engine.reducer.status_flag)
         self._was_split = engine.guard.anyone_split
         is_overridden = "optimization_step" in self._run.overridden  # it may step a schedule, and may not clear
-        if status is UpdateStatus.APPLIED:
+        if engine.guard.has_let_step_pass:
+            optimization.advance(index)
+        elif status is UpdateStatus.APPLIED:
             engine.hooks.tell("before_stepping", index)
             optimization.clip(index, norm_is_fresh=engine.guard.is_on)
             positions = optimization.positions() if is_overridden else None
@@ -392,7 +427,7 @@ class AutomaticUpdate(Update):
         self._weight_run = 1.0
         engine.reducer.prepare()
         self._optimization.shared_gradients.swap(index)
-        status = self._apply(index, self._optimization.each[index].step)
+        status = self._apply(index, self._complete_gradients(index), self._optimization.each[index].step)
         self._optimization.zero(index)
         while engine.guard.faults:  # such a loop's samples are unknown, and its steps cannot be replayed
             if not (fault := engine.guard.faults.pop()).is_routine:
@@ -416,7 +451,7 @@ def _adds_to(total: torch.Tensor, part: torch.Tensor) -> bool:
 
 def _to_judge(loss: torch.Tensor, terms: list[Term]) -> torch.Tensor:
     """The loss for the guard. A mean over no items is NaN, and has no share in the update."""
-    value = loss.detach()
+    value = loss.detach().clone()  # under CUDA graphs, the next loss lands in the same memory
     for divisor in (each.divisor for each in terms if each.is_over_batch):
         if isinstance(divisor, torch.Tensor):
             value = value.masked_fill(divisor == 0, 0)

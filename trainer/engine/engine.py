@@ -59,6 +59,7 @@ class Engine:
     has_synced_norms: bool
     has_dropout_of_cudnn: bool
     may_have_requests: Callable[[], bool]  # on several processes: whether the coming safe point needs a message
+    may_read_late: Callable[[Window], bool]  # whether the next window may be loaded before this one's verdict is read
 
     @property
     def steps_per_update(self) -> int:
@@ -72,7 +73,9 @@ class Engine:
     def prepare(self, batch: Batch, step: Callable[[Any], object]) -> Any:
         """The batch as a step gets it. `step` is tried once, to see whether it keeps packed documents apart."""
         raw = self._with_documents_apart(batch.raw, step) if self.packing.applies else batch.raw
-        prepared = self.run.trainer().prepare_input_batch(batches.own_copy(raw))
+        uploaded, batch.uploaded = batch.uploaded, None
+        given = uploaded if uploaded is not None and raw is batch.raw else raw
+        prepared = self.run.trainer().prepare_input_batch(batches.own_copy(given))
         if self.skipper.applies:
             self.skipper.expect(raw, prepared)
         return prepared

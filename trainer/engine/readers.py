@@ -3,6 +3,7 @@
 from trainer.context import RunContext
 from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
+from trainer.engine.steps import Step
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.scoring.metric_set import MetricSet
 
@@ -13,10 +14,10 @@ class Readers:
     """It goes by who could read, since a hook may look only now and then."""
 
     def __init__(
-        self, run: RunContext, hooks: Dispatcher, metrics: MetricSet, losses: Losses, labels: Labels, is_plain: bool
+        self, run: RunContext, hooks: Dispatcher, metrics: MetricSet, losses: Losses, labels: Labels, step: Step
     ) -> None:
-        """The step `is_plain` if it is the default one, and no method of the model formats or draws its batches."""
-        self.has_user_code = not (is_plain and run.overridden <= _WITHOUT_THE_STEP)
+        self.formats_batches = "prepare_input_batch" in run.overridden  # user code gets them before they are moved
+        self.has_user_code = not (step.is_default and step.evaluates_forward and run.overridden <= _WITHOUT_THE_STEP)
         self._step = run.step
         self._hooks = hooks
         self._metrics = metrics
@@ -25,7 +26,7 @@ class Readers:
 
     def may_see_steps(self) -> bool:
         """Whether code of the user's runs in a step, or gets its result."""
-        return self.has_user_code or self._hooks.may_see_steps
+        return self.has_user_code or self.formats_batches or self._hooks.may_see_steps
 
     def has_metric(self) -> bool:
         return self._metrics.reads_outputs(self._step.training)

@@ -64,6 +64,7 @@ class Update(abc.ABC):
         self.window = window
         self.start = engine.run.state.progress
         self.awaits_batches = False  # the window will grow, so its last batch is not the update's last
+        self.awaits_verdict = False  # its step is queued on a device, and the guard has not been read
         self.has_begun = False
         self._engine = engine
         self._run = engine.run
@@ -112,12 +113,16 @@ class Update(abc.ABC):
             self._run.state.enter_step(self.start, 0)
             self.abandon()
             self._engine.hooks.tell("update_was_unusual", self.window, error)
-        elif not self.awaits_batches:
-            self.result = result = self._sum_up()
-            if result.is_discarded:
-                self._engine.buffers.restore()
-            if result.is_discarded or result.split or self._engine.guard.faults:
-                self._engine.hooks.tell("update_was_unusual", self.window, result)
+        elif not (self.awaits_batches or self.awaits_verdict):
+            self.conclude()
+
+    def conclude(self) -> None:
+        """Settle the `result`. The block's end does so, unless the update `awaits_verdict`."""
+        self.result = result = self._sum_up()
+        if result.is_discarded:
+            self._engine.buffers.restore()
+        if result.is_discarded or result.split or self._engine.guard.faults:
+            self._engine.hooks.tell("update_was_unusual", self.window, result)
 
     def add(self, batch: Batch) -> None:
         """Train on the batch. The caller counts the update's last step, and fires `after_step` for that one."""
@@ -147,6 +152,7 @@ class Update(abc.ABC):
 
     def abandon(self) -> None:
         """Undo the steps so far."""
+        self._engine.guard.forget_queued()
         self._optimization.zero_all()
         self._engine.buffers.restore()
         if self._generators is not None:

@@ -46,6 +46,10 @@ def _own(hook: BaseHook, name: str) -> Any:
     return None if getattr(method, "__func__", method) is getattr(BaseHook, name, None) else method
 
 
+def _is_ours(method: object) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("trainer.hooks.")
+
+
 class Dispatcher(Stateful):
     """The listeners of each event, in the order of `ord`, and the state of the hooks among them."""
 
@@ -125,7 +129,7 @@ class Dispatcher(Stateful):
                 listener = Listener(method, label, hook.ord, main_only=main_only)
                 listener.has_state = bool(_own(hook, "state_dict"))
                 listener.only_reads = type(hook) is ProgressBarHook
-                listener.is_ours = getattr(method, "__module__", "").startswith("trainer.hooks.")
+                listener.is_ours = _is_ours(method)
                 self.listen(name, listener)
 
     def _go_on_with_copy_of(self, hook: BaseHook) -> None:
@@ -169,6 +173,13 @@ class Dispatcher(Stateful):
     def may_act_on(self, *events: str) -> bool:
         """Whether anyone listens who may do more than read."""
         return any(not each.only_reads for event in events for each in self._listeners.get(event, ()))
+
+    def needs_end_of_update(self) -> bool:
+        """Whether user code follows each update, or a loop hook waits for the safe point."""
+        listeners = (each for event in ("after_update", "after_step") for each in self._listeners.get(event, ()))
+        loop_hooks = (reference() for _, reference in self._loop_hooks["at_safe_point"])
+        is_asked = not all(_is_ours(hook.ends_run) for hook in self.enders)
+        return is_asked or any(not each.is_ours for each in listeners) or any(x and not x.is_idle for x in loop_hooks)
 
     def may_keep(self, *events: str) -> bool:
         """Whether a hook listens whose state is saved."""

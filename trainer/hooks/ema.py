@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from trainer.core import torch_internals
 from trainer.core.buffers import saved_buffers
-from trainer.core.weights import laid_out_like, local_part, plain_parameters, plain_tensors
+from trainer.core.weights import kind_of, laid_out_like, local_part, plain_parameters, plain_tensors
 from trainer.errors import SettingError
 from trainer.hooks.base import BaseHook
 
@@ -97,8 +97,11 @@ class EMAHook(BaseHook):
         if self._tracked:
             averages = [local_part(self._averages[name]) for name in self._tracked]
             weights = [local_part(each.detach()) for each in self._tracked.values()]
-            weights = [weight.to(average.dtype) for weight, average in zip(weights, averages, strict=True)]
-            torch_internals.lerp_each(averages, weights, share)
+            if list(map(kind_of, averages)) == list(map(kind_of, weights)):
+                torch_internals.lerp_each(averages, weights, share)
+            else:  # one at a time, or there would be a float32 copy of the whole model
+                for average, weight in zip(averages, weights, strict=True):
+                    average.lerp_(weight.to(average.dtype), share)
         for name, each in self._buffers_of(trainer).items() if self.buffers else ():
             average = self._averages[name]
             value = each.detach().to(average.dtype)

@@ -12,12 +12,13 @@ from trainer.config import TrainerConfig
 from trainer.core.buffers import BufferSnapshot
 from trainer.core.table import Stateful
 from trainer.errors import DivergenceError, NonFiniteError
-from trainer.optim.optimization import Optimization
+from trainer.optim.optimization import Check, Optimization
 from trainer.parallel.processes import Processes
 
 _UPDATES_BEFORE = 64
 _UPDATES_COMPARED = 1000
 _FACTOR = 10
+_MARGIN = 0.95
 _GROWTH = 2  # of the limit, with each further spike in a row
 
 
@@ -47,6 +48,11 @@ class SpikeWatch(Stateful):
         if own.count >= _UPDATES_BEFORE and norm > _FACTOR * (largest := own.peaks[0][1]) > 0:
             return largest
         return None
+
+    def safe_norm(self, index: int) -> float:
+        """Below it there is no spike, however the norm is rounded."""
+        own = self._norms[index]
+        return _MARGIN * _FACTOR * own.peaks[0][1] if own.count >= _UPDATES_BEFORE else math.inf
 
     def add_clipped(self, index: int, limit: float) -> None:
         """A lone spike leaves the limit as it is. Spikes in a row raise it, until a lasting rise is no spike."""
@@ -163,6 +169,8 @@ class Guard(Stateful):
         self.spikes = SpikeWatch(optimization.count)
         self.failures = RecentFailures(optimization.count)
         self.faults: list[Fault] = []  # the same on all processes. Whoever reports them clears the list.
+        self._queued: Check | None = None
+        self.has_let_step_pass = False  # that was queued with the verdict which was read last
         # These ride on the same message as the status.
         self.saw_bad_loss = False  # or a bad buffer
         self.anyone_split = False
@@ -191,6 +199,14 @@ class Guard(Stateful):
         total = scalars[0] if len(scalars) == 1 else torch.stack(scalars).sum()
         return total * 0 + (math.nan if is_unusual else float(flags.may_have_requests))
 
+    def queue(self, index: int, losses: list[torch.Tensor], buffers: BufferSnapshot) -> torch.Tensor:
+        """Ahead of `judge`, without a wait: a tensor that is true unless the update is sure to be a usual one."""
+        values, norms = self._optimization.queue_check(index, [*losses, *buffers.peaks()])
+        most = math.inf if self._config.on_spike == "off" else self.spikes.safe_norm(index)
+        is_unusual: torch.Tensor = ~(values.isfinite().all() & (torch.linalg.vector_norm(values[:norms]) < most))
+        self._queued = Check(torch.cat([values, is_unusual[None].to(values.dtype)]), norms)
+        return is_unusual
+
     def judge(
         self,
         index: int,
@@ -204,6 +220,7 @@ class Guard(Stateful):
         """All processes come to the same status. Unless it `blames_loss`, the losses are only looked at."""
         optimization, is_on, on_spike = self._optimization, self.is_on, self._config.on_spike
         optimization.spike_limit = 0.0
+        self.has_let_step_pass = False
         found, usual = _ALL_FINITE, None
         is_watched = on_spike == "skip" or (is_on and on_spike != "off")  # the others are not worth a wait of their own
         if is_on or is_watched or optimization.scaler is not None:
@@ -248,13 +265,20 @@ class Guard(Stateful):
         self, index: int, losses: list[torch.Tensor], buffers: BufferSnapshot | None, status_flag: torch.Tensor | None
     ) -> _Findings:
         """One read from the device, unless a buffer holds a NaN or plus infinity."""
-        peaks = [] if buffers is None else buffers.peaks()
-        is_finite, numbers = self._optimization.check(
-            index, [*losses, *peaks, *([] if status_flag is None else [status_flag])]
-        )
+        check, self._queued = self._queued, None
+        was_queued = check is not None
+        if check is None:
+            peaks = [] if buffers is None else buffers.peaks()
+            scalars = [*losses, *peaks, *([] if status_flag is None else [status_flag])]
+            check = self._optimization.queue_check(index, scalars)
+        is_finite, numbers = self._optimization.read_check(index, check)
+        self.has_let_step_pass = was_queued and not numbers.pop()
         heard = math.nan if status_flag is None else numbers.pop()
         bad_buffer = buffers is not None and not math.isfinite(sum(numbers[len(losses) :])) and buffers.has_gone_bad()
         return _Findings(not math.isfinite(sum(numbers[: len(losses)])), bad_buffer, not is_finite, heard)
+
+    def forget_queued(self) -> None:
+        self._queued = None
 
     def _named(self, what: str, index: int) -> str:
         return what + (f" of optimizer {index}" if self._optimization.count > 1 else "")

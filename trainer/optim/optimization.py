@@ -1,10 +1,11 @@
 """The optimizers with their schedules, clipping and precision."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -13,7 +14,7 @@ from trainer.config import TrainerConfig, autocast_precision
 from trainer.core import torch_internals
 from trainer.core.methods import weakly
 from trainer.core.one_or_many import OneOrMany
-from trainer.core.weights import is_sharded
+from trainer.core.weights import by_kind, is_sharded, kind_of
 from trainer.errors import SettingError
 from trainer.optim.master_weights import MasterWeights
 from trainer.optim.schedules import Schedule
@@ -21,6 +22,13 @@ from trainer.optim.several import ReachedParameters, SharedGradients
 
 _NO_AUTOCAST = contextlib.nullcontext()
 _ROUNDING = 1e-4  # by which the norm of a clipped gradient may seem to exceed the limit
+
+
+class Check(NamedTuple):
+    """Numbers on the device: some norms that make up the gradient's, and then the scalars that were asked for."""
+
+    values: torch.Tensor
+    norms: int
 
 
 class Optimization:
@@ -125,33 +133,51 @@ class Optimization:
         self.norms[index] = norm = self._norm(index)
         return norm
 
-    def check(self, index: int, scalars: list[torch.Tensor]) -> tuple[bool, list[float]]:
-        """Whether the gradients are finite, and the values of `scalars`, in one read from the device."""
-        gradients, limit = self.gradients(index), self.clip_limit(index)
+    def queue_check(self, index: int, scalars: list[torch.Tensor]) -> Check:
+        """Have the device compute what `read_check` reads."""
+        gradients = self.gradients(index)
         self.gradient_count = len(gradients)
         if not gradients:
-            parts = []
-        elif limit or type(gradients[0]) is not torch.Tensor:
-            parts = [self.measure(index)]
+            norms = []
+        elif self.clip_limit(index) or type(gradients[0]) is not torch.Tensor:
+            norms = [self.measure(index)]
         else:
             try:
-                parts = torch_internals.norm_of_each(gradients)
+                norms = [norm for alike in by_kind(gradients) for norm in torch_internals.norm_of_each(alike)]
             except NotImplementedError:  # sparse
-                parts = [self.measure(index)]
-        if not (tensors := parts + scalars):
-            self.checked_norm = 0.0
-            return True, []
-        try:
-            numbers = torch.stack(tensors).tolist()
-        except RuntimeError:  # a model that is spread over devices
-            numbers = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist()
-        norm = math.hypot(*numbers[: len(parts)])
-        self.checked_norm = norm
-        if not limit:
+                norms = [self.measure(index)]
+        return Check(_stacked(norms + scalars), len(norms))
+
+    def read_check(self, index: int, check: Check) -> tuple[bool, list[float]]:
+        """Whether the gradients are finite, and the values of the scalars, in one read from the device."""
+        numbers = check.values.tolist()
+        self.checked_norm = norm = math.hypot(*numbers[: check.norms])
+        if numbers and not self.clip_limit(index):
             self.norms[index] = norm
         # The norm can overflow although every element is finite.
-        finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, gradients)))
-        return finite, numbers[len(parts) :]
+        finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, self.gradients(index))))
+        return finite, numbers[check.norms :]
+
+    @property
+    def can_step_on_condition(self) -> bool:
+        """Fused SGD cannot: a first step that it leaves out would still start its momentum."""
+        optimizer = self.each[0]
+        is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        is_plain = self.count == 1 and self.scaler is None
+        return is_plain and is_adam and all(group["fused"] for group in optimizer.param_groups)
+
+    def step_unless(self, index: int, is_held_back: torch.Tensor) -> None:
+        """Queue the clipping and the step, which the device leaves out on that condition. The gradients stay."""
+        optimizer = self.each[index]
+        if limit := self.clip_limit(index):
+            norm = torch.as_tensor(self.norms[index]).masked_fill(is_held_back, 0)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm)
+        optimizer.found_inf = is_held_back.float()  # as a `GradScaler` tells it
+        try:
+            with self.master_weights.in_steps_of(optimizer):
+                optimizer.step()
+        finally:
+            del optimizer.found_inf
 
     def clip(self, index: int, norm_is_fresh: bool) -> None:
         if limit := min(filter(None, (self.clip_limit(index), self.spike_limit)), default=0.0):
@@ -223,6 +249,15 @@ class Optimization:
         for schedule in self.schedules:
             if schedule.unit == "evaluation" and value is not None:
                 schedule.scheduler.step(value)
+
+
+def _stacked(scalars: list[torch.Tensor]) -> torch.Tensor:
+    """In their order. Only a list of one type takes one kernel, and a model may be spread over devices."""
+    runs = [torch.stack(list(run)) for _, run in itertools.groupby(scalars, kind_of)]
+    if len(runs) < 2:
+        return runs[0] if runs else torch.empty(0, device="cpu")
+    dtype = functools.reduce(torch.promote_types, (each.dtype for each in runs))
+    return torch.cat([each.to(runs[0].device, dtype) for each in runs])
 
 
 def _refuse_half_weights(parameters: list[torch.Tensor], device: torch.device) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core import batches
-from trainer.core.isolation import Undo, isolated
+from trainer.core.isolation import Undo, comparable_kernels, isolated
 from trainer.core.problem import IGNORED_LABEL
 from trainer.padding.calls import Call, Plan, targets_of
 from trainer.padding.rows import DECODER, Rows
@@ -48,6 +48,7 @@ def judge(call: Call, rows: Rows) -> Verdict | None:
         torch.inference_mode(False),
         isolated(Undo.RNG | Undo.BUFFERS | Undo.MODES | Undo.ATTRIBUTES, [model], call.device),
         torch.autocast(call.device.type, enabled=False),
+        comparable_kernels(),
     ):
         try:
             return _judge(call, _few_short(rows))
@@ -72,15 +73,17 @@ def _few_short(rows: Rows) -> Rows:
     source = int(rows.lengths.sum(1).argmax())
     widths = [min(_WIDTH, rows.widths[0])]
     widths += [min(widths[0] - 1, each) for each in rows.widths[1:]]  # so that a width tells the side
-    lengths = torch.tensor(widths).repeat(_ROWS, 1)
+    lengths = torch.tensor(widths, device="cpu").repeat(_ROWS, 1)
     fields = {name: each[[source] * _ROWS] for name, each in rows.fields.items()}
     for name, side in rows.sides.items():
         values, padding = fields[name][0, : rows.lengths[source, side]], rows.padding_value(name)
         if name == "labels":  # all positions get a target
             known = rows.fields[name][rows.fields[name] != IGNORED_LABEL]
-            values = values.where(values != IGNORED_LABEL, known[torch.arange(len(values)) % len(known)])
+            values = values.where(values != IGNORED_LABEL, known[torch.arange(len(values), device="cpu") % len(known)])
         longest = min(len(values), widths[side] if padding is None else widths[side] * 2 // 3)
-        lengths[:, side] = longest if padding is None else (longest - torch.arange(_ROWS) % 4 * 3).clamp(1)
+        lengths[:, side] = (
+            longest if padding is None else (longest - torch.arange(_ROWS, device="cpu") % 4 * 3).clamp(1)
+        )
         widths[side] = longest if padding is None else widths[side]
         short = (torch.cat([values[: length - 1], values[-1:]]) for length in lengths[:, side].tolist())
         fields[name] = torch.stack([functional.pad(x, (0, widths[side] - len(x)), value=padding or 0) for x in short])
@@ -135,7 +138,7 @@ def _at_embeddings(model: nn.Module, rows: Rows) -> Iterator[list[Tensor]]:
 
 
 def _is_real(rows: Rows, side: int) -> Tensor:
-    return torch.arange(rows.widths[side]) < rows.lengths[:, side, None]
+    return torch.arange(rows.widths[side], device="cpu") < rows.lengths[:, side, None]
 
 
 def _real(logits: Tensor, rows: Rows) -> Tensor:
@@ -174,7 +177,7 @@ def _shifts(loss: Tensor, logits: Tensor, rows: Rows) -> bool:
 def _allows_head_at_targets(call: Call, rows: Rows, whole: Tensor, shifts: bool) -> bool:
     if whole.ndim < 3 or rows.sides["labels"] == DECODER:  # a decoder's inputs are made from its labels
         return False
-    labels = rows.fields["labels"].masked_fill(torch.arange(rows.widths[0]) % 3 == 0, IGNORED_LABEL)
+    labels = rows.fields["labels"].masked_fill(torch.arange(rows.widths[0], device="cpu") % 3 == 0, IGNORED_LABEL)
     rows = Rows(rows.fields | {"labels": labels}, rows.sides, rows.lengths, rows.widths)
     targets = targets_of(rows, shifts)
     is_target = targets != IGNORED_LABEL
@@ -188,6 +191,6 @@ def _allows_head_at_targets(call: Call, rows: Rows, whole: Tensor, shifts: bool)
 
 
 def _are_close(actual: Tensor, expected: Tensor, model: nn.Module) -> bool:
-    is_rough = any(each.itemsize < 4 for each in model.parameters()) or torch.backends.cuda.matmul.allow_tf32
+    is_rough = any(each.itemsize < 4 for each in model.parameters())
     gap = (actual - expected).abs().max()
     return actual.shape == expected.shape and bool(gap <= _TOLERANCES[is_rough] * expected.abs().max())

@@ -10,7 +10,7 @@ from trainer.errors import SettingError
 from trainer.parallel.processes import launched_count
 
 
-def choose_device(config: TrainerConfig, gpu: int | None, accelerator: Any) -> torch.device:
+def choose_device(config: TrainerConfig, gpu: int | None, accelerator: Any, may_take_mps: bool) -> torch.device:
     if config.device:
         try:
             device = torch.device(config.device)
@@ -29,14 +29,16 @@ def choose_device(config: TrainerConfig, gpu: int | None, accelerator: Any) -> t
     elif torch.cuda.is_available():
         device = torch.device("cuda")
     else:
-        device = torch.device("mps" if torch.backends.mps.is_available() and launched_count() == 1 else "cpu")
+        has_mps = may_take_mps and torch.backends.mps.is_available() and launched_count() == 1
+        device = torch.device("mps" if has_mps else "cpu")
     if device.type == "cpu":
         return torch.device("cpu")  # Accelerate's `cpu:0` equals no tensor's device
     index = device.index if device.index is not None else gpu
-    if index is None:
-        index = int(os.environ.get("LOCAL_RANK", "0"))
     module = torch.get_device_module(device)
-    if index >= (count := module.device_count() if module.is_available() else 0):
+    count = module.device_count() if module.is_available() else 0
+    if index is None:  # a launcher such as SLURM may show each process only its own
+        index = 0 if count == 1 else int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= count:
         raise SettingError(f"GPU {index} does not exist: this process sees {count} {device.type} device(s).")
     if hasattr(module, "set_device"):
         module.set_device(index)

@@ -52,7 +52,6 @@ _REFUSED_CALLS: dict[Feature, tuple[type[Exception], str]] = {
 class FsdpAlone(Strategy):
     """Sharding on one process. Nothing is split, but the job is held to the settings that several would need."""
 
-    allows_fused_kernels = False
     compiles_blocks = True
 
     def __init__(self, processes: Processes, config: TrainerConfig, device: torch.device) -> None:

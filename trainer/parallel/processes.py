@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.core import torch_internals
+from trainer.errors import SettingError
 from trainer.parallel import rendezvous
 from trainer.parallel.meetings import Meetings
 
@@ -30,6 +31,15 @@ def launched_count() -> int:
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+def _refuse_separate_tasks() -> None:
+    if (tasks := os.environ.get("SLURM_STEP_NUM_TASKS", "1")) != "1" and "WORLD_SIZE" not in os.environ:
+        raise SettingError(
+            f"srun has started {tasks} tasks, and each would train a run of its own on all the data. For one run, "
+            "start torchrun or trainer.distribute in one task per node, or set RANK, WORLD_SIZE, MASTER_ADDR and "
+            "MASTER_PORT. If they are meant to be separate, set WORLD_SIZE=1."
+        )
 
 
 def timeout_for(stall_minutes: float) -> timedelta:
@@ -53,6 +63,7 @@ class Processes:
     def join(cls, device: torch.device, gpu_backend: str, stall_minutes: float) -> "Processes":
         """Join the job that a launcher has described in the environment, if there is one."""
         if launched_count() == 1:
+            _refuse_separate_tasks()
             return cls()
         if not dist.is_initialized():
             store, rank, count = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
@@ -64,7 +75,7 @@ class Processes:
                 dist.init_process_group(
                     backend, store=store, rank=rank, world_size=count, timeout=timeout_for(stall_minutes)
                 )
-            atexit.register(_leave, backend)
+            atexit.register(_leave, backend, store, count)
         atexit.unregister(_wait_for_gloo)  # once for any number of trainers, and whoever made the group
         atexit.register(_wait_for_gloo)
         processes = cls(dist.get_rank(), dist.get_world_size(), _message_group(dist.group.WORLD))
@@ -102,7 +113,7 @@ class Processes:
     def sum(self, values: Sequence[float]) -> Sequence[float]:
         if not self.is_distributed:
             return values
-        total = torch.tensor(values, dtype=torch.float64)
+        total = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(total, group=self.group)
         return total.tolist()
 
@@ -215,10 +226,21 @@ def _is_gloo_running() -> bool:
     return False
 
 
-def _leave(backend: str) -> None:
-    # NCCL waits here for the other processes, which would hide this one's failure from the launcher.
-    if backend == "gloo" and dist.is_initialized():
+def _leave(backend: str, store: Any, count: int) -> None:
+    """NCCL waits here for the others, which would hide a failure from the launcher. So it asks if all are leaving."""
+    if dist.is_initialized() and (backend == "gloo" or _are_all_leaving(store, count)):
         dist.destroy_process_group()
+
+
+def _are_all_leaving(store: Any, count: int) -> bool:
+    with contextlib.suppress(RuntimeError):  # the store has gone with another process
+        store.add("leaving", 1)
+        for _ in range(_EXIT_PAUSES):
+            if store.add("leaving", 0) == count:
+                return True
+            time.sleep(_EXIT_PAUSE_SECONDS)
+        store.add("leaving", -1)
+    return False
 
 
 def _portable(error: Exception) -> Exception:

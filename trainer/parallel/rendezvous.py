@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -48,7 +47,7 @@ def _answer_all(store: Any, prefix: str, count: int) -> None:
 
 def refuse_shared_gpu(store: Any, rank: int, count: int, device: torch.device) -> None:
     """NCCL needs a GPU for each process, and would say so only at its first collective."""
-    own = repr([socket.gethostname(), *map(os.environ.get, ("GROUP_RANK", "CUDA_VISIBLE_DEVICES")), device.index])
+    own = str(torch.cuda.get_device_properties(device).uuid)  # under SLURM, each task may know its own as GPU 0
     store.set(f"gpu/{rank}", own)
     places = [each.decode() for each in store.multi_get([f"gpu/{other}" for other in range(count)])]
     if sharing := [other for other, place in enumerate(places) if places.count(place) > 1]:

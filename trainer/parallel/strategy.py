@@ -33,7 +33,6 @@ class Strategy:
     """One process with the whole model. A subclass changes only what it has to."""
 
     splits_weights = False  # if true, every process takes part in each pass, save and export
-    allows_fused_kernels = True  # they need plain tensors
     compiles_blocks = False  # and not the whole step
     replicas = 1  # of each shard
     mesh: Any = None  # over which a checkpoint's shards are spread as they are read

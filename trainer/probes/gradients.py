@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.core import rng
-from trainer.core.isolation import Undo, isolated
+from trainer.core.isolation import Undo, comparable_kernels, isolated
 from trainer.core.weights import local_part
 from trainer.data.batch import Batch
 from trainer.data.source import NO_DATA
@@ -47,7 +47,11 @@ class GradientMeter:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        with open_trial(self._parts, may_join=True) as self._trial, isolated(Undo.MODES, self._modules):
+        with (
+            open_trial(self._parts, may_join=True) as self._trial,
+            isolated(Undo.MODES, self._modules),
+            comparable_kernels(),
+        ):
             for module in self._modules:
                 module.eval()
             yield

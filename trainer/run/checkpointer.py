@@ -316,14 +316,14 @@ class Checkpointer:
 
     def reload(self, saved: dict[str, Any], path: str) -> None:
         """Load into a run that has already moved. A file that does not fit changes nothing."""
-        before = serialization.copied(self._table.shared_state())
+        before = serialization.kept(self._table.shared_state())
         groups = [list(each.param_groups) for each in self._optimization.optimizers]
         try:
             self._table.load_shared_state(_as_trained(saved))
         finally:
             for optimizer, own in zip(self._optimization.optimizers, groups, strict=True):
                 optimizer.param_groups[:] = own  # one that was added may have tensors without a name
-            self._table.load_shared_state(before)
+            self._table.load_shared_state(before())
         self._table.reset()
         self.load(saved, path, in_its_folder=True)
         self._processes.on_main(self.store.point_at_best)

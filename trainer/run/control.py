@@ -79,7 +79,7 @@ class Control(LoopHook):
 
     def window_done(self, window: Window, result: UpdateResult) -> None:
         crossed = self._durations.crossed
-        self._is_save_due = ("save_step" in crossed or "checkpoint_every" in crossed) and self._config.save_checkpoints
+        self._is_save_due |= ("save_step" in crossed or "checkpoint_every" in crossed) and self._config.save_checkpoints
         if ("run_eval_steps" in crossed or "evaluate_every" in crossed) and self._can_evaluate():
             self._state.evaluation_due = True
         self._has_agreed = not self._guard.anyone_may_have_requests
@@ -93,6 +93,12 @@ class Control(LoopHook):
         self._is_save_due = self._has_agreed = False
         leave = self.has_reached_limit() or self.is_stopping or self._checkpointer.to_load is not None
         return Decision(self._state.evaluation_due, save, leave)
+
+    def has_nothing_due_after(self, window: Window) -> bool:
+        """Within its update. What the clock or a request brings later waits for the next safe point but one."""
+        is_due = self._is_save_due or self._state.evaluation_due or self._durations.may_be_crossed_by(window)
+        is_last = self._state.updates_done + 1 >= self._length.most_updates or self._durations.has_trained_enough
+        return not (is_due or is_last or self.has_requests())
 
     def wants_save_after_epoch(self) -> bool:
         is_due = self._config.save_checkpoints and self._durations.is_due_after("checkpoint_every", self._state.epoch)

@@ -99,6 +99,13 @@ class Durations(LoopHook, Stateful):
         if unit is Unit.EPOCHS and self.steps_per_epoch is None:
             raise SettingError(f"{setting} is part of an epoch, but the data has no length. Choose another unit.")
 
+    def may_be_crossed_by(self, window: Window) -> bool:
+        """Within its update: whether any interval or limit ends with it, unless by the clock."""
+        gains: dict[Unit, Amount] = {Unit.TOKENS: window.total_tokens, Unit.SAMPLES: window.samples, Unit.UPDATES: 1}
+        gains[Unit.EPOCHS] = Fraction(window.steps, self.steps_per_epoch or 1)
+        stretches = ((each, before) for setting, before in self._before.items() if (each := self.of(setting)))
+        return bool(self.crossed) or any(x.crossed(before, before + gains.get(x.unit, 0)) for x, before in stretches)
+
     def window_done(self, window: Window, result: UpdateResult) -> None:
         now = self._now()
         self._seconds += now - self._mark

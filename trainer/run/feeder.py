@@ -20,6 +20,7 @@ from trainer.errors import DataError
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.control import Control
 from trainer.run.durations import Durations
+from trainer.run.late_read import LateRead
 
 log = logging.getLogger("trainer")
 
@@ -34,7 +35,10 @@ class StallSave:
     to the main one through the run folder, since their own messages are what hangs.
     """
 
-    def __init__(self, run: RunContext, checkpointer: Checkpointer, table: StateTable, folder: RunFolder) -> None:
+    def __init__(
+        self, run: RunContext, checkpointer: Checkpointer, table: StateTable, folder: RunFolder, late_read: LateRead
+    ) -> None:
+        self._late_read = late_read
         self._state = run.state
         self._processes = run.processes
         self._checkpointer = checkpointer
@@ -53,9 +57,16 @@ class StallSave:
         with self._lock:
             self._is_whole = False
 
+    def settle(self) -> None:
+        """Whichever of the two threads comes first finishes an update that awaits its verdict."""
+        with self._lock:
+            self._late_read.settle()
+
     def save(self, patience: float) -> None:
         """Each process's watchdog calls it. They wait for each other for `patience` seconds."""
         with self._lock:
+            if self._is_whole:
+                self._late_read.settle()
             if not (self._is_whole and self._checkpointer.can_save_stalled):
                 return
             step, own = self._state.steps_done, serialization.copied(self._table.rank_state())
@@ -107,6 +118,7 @@ class Feeder:
         checkpointer: Checkpointer,
         stall_save: StallSave,
         durations: Durations,
+        late_read: LateRead,
     ) -> None:
         self._engine = engine
         self._data = data
@@ -114,6 +126,7 @@ class Feeder:
         self._checkpointer = checkpointer
         self._stall_save = stall_save
         self._durations = durations
+        self._late_read = late_read
         self._generators: RngSnapshot | None = None  # from before the last window
 
     def start(self, epoch: int) -> Source:
@@ -151,6 +164,8 @@ class Feeder:
             with engine.run.clock.doing(Activity.LOADING):
                 self._stall_save.begin_wait(source, generators)
                 try:
+                    if self._late_read.is_pending:
+                        self._load_during_update(source)
                     return engine.windows.next_window(source, engine.steps_per_update, engine.hooks.may_edit_batches)
                 finally:
                     self._stall_save.end_wait()
@@ -161,3 +176,10 @@ class Feeder:
             if isinstance(error, DataError) and source.can_retake:  # all processes are here
                 self._checkpointer.finish(save=True)
             raise
+
+    def _load_during_update(self, source: Source) -> None:
+        try:
+            self._late_read.load_meanwhile(source)
+        finally:
+            with self._engine.run.clock.doing(Activity.COMPUTING):
+                self._stall_save.settle()

@@ -59,6 +59,7 @@ class Launch:
         gpu: int | None,
         accelerator: Any,
         foreign: ForeignRuns,
+        may_take_mps: bool,
     ) -> None:
         self.foreign = foreign
         self._notices = Notices()
@@ -85,7 +86,7 @@ class Launch:
         self.dry_run = self.args.dry_run if self.probe is None else None
         self._accelerator = accelerator
         gpu = gpu if self.args.gpu is None else self.args.gpu
-        self.device = environment.choose_device(self.config, gpu, accelerator)
+        self.device = environment.choose_device(self.config, gpu, accelerator, may_take_mps)
         self.processes = Processes.join(self.device, self.config.distributed_backend, self.config.stall_minutes)
         self.messages = Messages(self.processes.is_main)
         self._has_log = False

@@ -65,9 +65,12 @@ class RunLength(LoopHook):
         return max(self._config.epochs, self._state.epoch + 1) if self.is_ended_by_another_limit else self.epochs
 
     @property
+    def most_updates(self) -> float:
+        return min(self._config.max_updates or math.inf, self.cut_off_at)
+
+    @property
     def is_reached_by_updates(self) -> bool:
-        most = min(self._config.max_updates or math.inf, self.cut_off_at)
-        return self._state.updates_done >= most or self._durations.has_trained_enough
+        return self._state.updates_done >= self.most_updates or self._durations.has_trained_enough
 
     @property
     def is_ended_by_another_limit(self) -> bool:

@@ -104,11 +104,11 @@ class Weights(LoopHook, Stateful):
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """The block may change a frozen parameter too."""
-        whole = serialization.copied(trained_state(self._model))
+        whole = serialization.kept(trained_state(self._model))
         try:
             yield
         finally:
-            self.load_state_dict({"model": whole})
+            self.load_state_dict({"model": whole()})
 
 
 def completed(saved: Mapping[str, Any], model: nn.Module, thawed: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from trainer.core import batches, torch_internals
+from trainer.core import batches
 from trainer.core.problem import Problem
 from trainer.errors import SettingError, unknown
 from trainer.metrics import BY_NAME, MeanMetric, accuracy, accuracy_in, rmse
@@ -108,9 +108,8 @@ class MetricSet:
             if name in self._not_scalars:
                 continue
             if isinstance(value, torch.Tensor):
-                if value.ndim == 0:  # copied, unless the step made it: a parameter or buffer would change later
-                    fresh = value.grad_fn is not None and not torch_internals.is_view(value)
-                    terms.append((name, value.detach() if fresh else value.detach().clone(), weight, False))
+                if value.ndim == 0:  # copied: a parameter would change later, as would the output of a CUDA graph
+                    terms.append((name, value.detach().clone(), weight, False))
             elif isinstance(value, numbers.Real):
                 terms.append((name, float(value), weight, False))
         for name, entry in self._sums.items():

@@ -103,4 +103,5 @@ def _engine_for_trial(parts: Parts, strategy: Strategy) -> Engine:
         cutter=Cutter(run, parts.counter),
         buffers=BufferSnapshot(parts.modules),
         may_have_requests=lambda: True,
+        may_read_late=lambda window: False,
     )
