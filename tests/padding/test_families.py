@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from tests.kit import same
 from tests.padding import jobs
@@ -125,3 +126,27 @@ def test_so_do_these_batches(collator):
     expected = padded_loop(model, rows, collator=COLLATORS[collator])
     job(model, rows, task=LanguageModel(), data_collator=COLLATORS[collator]).fit()
     same(model, expected)
+
+
+WEIGHTS = torch.tensor([1.0, 1.0, 5.0])
+OTHER_LOSSES = {
+    "class weights": lambda logits, labels: F.cross_entropy(logits, labels, WEIGHTS),
+    "the same by hand": lambda x, y: (F.cross_entropy(x, y, reduction="none") * WEIGHTS[y]).sum() / WEIGHTS[y].sum(),
+    "an ignored class": lambda logits, labels: F.cross_entropy(logits, labels, ignore_index=0),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LOSSES)
+@pytest.mark.parametrize("first_label", [0, 1, 2])
+def test_so_does_a_model_whose_loss_treats_its_classes_differently(name, first_label):
+    class WithLoss(Own):
+        def forward(self, input_ids, attention_mask, labels):
+            logits = super().forward(input_ids, attention_mask)
+            return {"logits": logits, "loss": OTHER_LOSSES[name](logits, labels)}
+
+    rows = rows_for("classes")
+    rows[1]["labels"] = torch.tensor(first_label)  # of the longest row, from which the test's rows are made
+    trainers = [job(WithLoss(masked_mean), rows, skip_padding=each) for each in (True, False)]
+    for each in trainers:
+        each.fit()
+    same(*(each.model for each in trainers))

@@ -79,6 +79,13 @@ def test_a_loss_and_a_metric_of_the_users_get_the_whole_batch():
         same(fed[:2], fed[2:], exact=kind == "tags")
 
 
+def test_a_metric_of_torchmetrics_gets_a_taggers_classes_where_it_takes_them():
+    from torchmetrics import Accuracy
+
+    trainer, _ = both_ways("tags", metrics={"theirs": Accuracy("multiclass", num_classes=3, ignore_index=-100)})
+    assert trainer.history[0]["eval"]["theirs"] == pytest.approx(trainer.history[0]["eval"]["accuracy"])
+
+
 class Overriding(Trainer):
     def compute_loss(self, model_outputs, labels, **kwargs):
         return model_outputs.loss + model_outputs.logits.square().mean()

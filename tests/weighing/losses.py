@@ -78,6 +78,12 @@ def ctc(m, b, reduction):
     return F.ctc_loss(scores, targets, torch.full_like(lengths, 7), (lengths + 1) // 2, reduction=reduction)
 
 
+def filled(m, b):
+    terms = torch.zeros(5, dtype=torch.float64)
+    terms[0], terms[1] = kind(m, b), errors(m, b).mean()
+    return terms.sum()
+
+
 LOSSES = {
     "mean over samples": kind,
     "ignored labels": tags,
@@ -121,5 +127,12 @@ LOSSES = {
     "tokens and sentences": lambda m, b: tags(m, b) + 0.5 * kind(m, b),
     "a term that some batches lack": lambda m, b: masked(m, b) + kind(m, b, "rare"),
     "a mean and a sum": lambda m, b: masked(m, b) + 0.1 * errors(m, b).sum(),
+    "weighted terms in a stack": lambda m, b: (torch.stack([tags(m, b), kind(m, b)]) * CLASS_WEIGHTS[:2]).sum(),
+    "a vector filled with terms": filled,
+    "a sum times a reciprocal": lambda m, b: 1 / b["mask"].numel() * errors(m, b).sum(),
+    "divided, masked and summed": lambda m, b: (errors(m, b) / b["mask"].sum() * b["mask"]).sum(),
+    "with a proximal term": lambda m, b: tags(m, b) + F.mse_loss(m[2].bias, CLASS_WEIGHTS, reduction="sum"),
+    "with a group lasso": lambda m, b: tags(m, b) + m[0].weight.norm(dim=0).sum() + m[2].weight[:2].sigmoid().sum(),
+    "learnt weights by index": lambda m, b: tags(m, b) * m[2].bias[0].exp() + kind(m, b) * m[2].bias[1].exp(),
     "in float32": lambda m, b: masked(m, b).float().reshape(1),
 }

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kit import run, torchrun
+from tests.kit import fit, run, same, torchrun
+from tests.padding import jobs
 from tests.weighing import compare, losses, models
+from trainer import Classifier
 
 CUTS = {
     "in threes": {"batch_size": 3, "grad_accum_steps": 4},
@@ -50,3 +52,32 @@ def test_all_of_them_on_two_processes():
     found = json.loads(Path("found.json").read_text())
     assert len(found) > 2 * (20 + 20)
     assert [name for name, is_right in found.items() if not is_right] == []
+
+
+@pytest.mark.parametrize("experts", [2, 4, 5])
+def test_an_auxiliary_loss_of_experts_is_averaged_and_does_not_add_up(experts, caplog):
+    def trained(rows, **cut):
+        settings = {"num_local_experts": experts, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+        trainer = jobs.job(jobs.built("mixtral", "causal", **settings), rows, batch_size=4, **cut)
+        trainer.fit()
+        return trainer.model
+
+    rows = jobs.rows_for("causal", [9, 4, 7, 3])
+    same(trained(rows * 3, grad_accum_steps=3), trained(rows), exact=False)
+    assert "first forward" not in caplog.text
+
+
+def test_a_models_own_weighted_loss_beside_a_task():
+    class Weighted(torch.nn.Linear):
+        def forward(self, x, labels):
+            logits = super().forward(x)
+            return {"logits": logits, "loss": torch.nn.functional.cross_entropy(logits, labels, losses.CLASS_WEIGHTS)}
+
+    def trained(**cut):
+        torch.manual_seed(0)
+        given = {"task": Classifier(), "train_dataset": rows, "eval_dataset": rows, "shuffle": False}
+        trainer = fit(Weighted(5, 3).double(), **given, **cut)
+        return trainer.model.weight, trainer.history[0]["eval"]["loss"]
+
+    rows = [{"x": each["x"][0], "labels": each["kind"]} for each in losses.rows()]
+    same(trained(batch_size=3, grad_accum_steps=4, eval_batch_size=2), trained(batch_size=11), exact=False)

@@ -67,7 +67,7 @@ class Engine:
 
     def are_weights_exact(self, window: Window) -> bool:
         """Whether every process knows that no loss of this window has to be read."""
-        is_plain = self.step.is_default and self.losses.are_known and not self.hooks.may_act_on("after_loss")
+        is_plain = self.step.is_default and self.losses.are_counted and not self.hooks.may_act_on("after_loss")
         return is_plain and not (window.has_guesses or window.may_be_edited or self.adapter.edits_losses)
 
     def prepare(self, batch: Batch, step: Callable[[Any], object]) -> Any:

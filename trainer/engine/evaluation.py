@@ -215,7 +215,7 @@ class Evaluator:
     def _run_step(self, prepared: Any, piece: Batch) -> tuple[dict[str, Any], Noted]:
         """The result, and what its scalars are means over. There is no graph to tell that, so the step is traced."""
         engine, reader = self._engine, self._engine.losses.reader
-        is_counted = engine.step.evaluates_forward and engine.step.is_default and engine.losses.are_known
+        is_counted = engine.step.evaluates_forward and engine.step.is_default and engine.losses.are_counted
         is_known = piece.basis is Basis.STATED or (is_counted and piece.basis is Basis.COUNTED)
         trace = Trace()
         is_traced = not (is_known or reader.goes_by_samples or engine.run.has_old_maths or engine.step.joint)
@@ -264,7 +264,7 @@ class Evaluator:
 
     def _goes_across_samples(self, batch: Batch, piece_size: int) -> bool:
         engine = self._engine
-        if engine.step.is_default and engine.step.evaluates_forward and engine.losses.are_known:
+        if engine.step.is_default and engine.step.evaluates_forward and engine.losses.are_counted:
             return False
         return bool(engine.step.joint) or goes_across_samples(
             engine, batch, piece_size, self._trainer().evaluation_step

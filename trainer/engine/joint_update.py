@@ -93,6 +93,10 @@ class JointUpdate(AutomaticUpdate):
 
     def _take_gradients(self) -> None:
         joint, processes, optimization = self._engine.step.joint, self._run.processes, self._optimization
+        if len({tuple(each.shape[1:] for each in rows) for rows in self._encoded}) > 1:
+            raise ValueError(
+                "The rows that encode returns differ in shape between batches. Pool them, or pad them alike."
+            )
         own = [torch.cat(each) for each in zip(*self._encoded, strict=True)]
         self._encoded = []
         everyones = processes.gather(batches.to_cpu(own)) if processes.is_distributed else [own]

@@ -41,6 +41,8 @@ class Losses:
         self.model_has_labels = False  # it was given them in its last call
         self.criterion_wins = False  # over the model's own loss, as one that the script has given does
         self.are_known = False  # the loss is that of a built-in task, or of a criterion of torch
+        self.are_counted = False  # and no loss that the user's model makes from the labels can take its place
+        self._may_have_own_loss = task is not None and model_kinds.takes_labels_in_own_code(model)
         self._criterion = TorchCriterion(None)
         self._criterions_first_argument: str | None = None
         self._count_items: Callable[[Any], float | None] | None = None
@@ -57,6 +59,7 @@ class Losses:
         self.are_known = (is_the_loss and self._criterion.is_torchs) or bool(
             self._task_loss and self._task_loss.is_built_in
         )
+        self.are_counted = self.are_known and not self._may_have_own_loss
         if isinstance(self._task, CountingTask):
             self._count_items = self._task.count_items
         elif is_the_loss and self._criterion.is_torchs:
@@ -68,7 +71,7 @@ class Losses:
 
     def of_task(self, outputs: Any, labels: Any) -> Any:
         loss = self._task_loss and self._task_loss.compute(outputs, labels, self.model_has_labels)
-        self.reader.known_loss = loss if self.are_known else None
+        self.reader.known_loss = loss if self.are_counted else None
         return loss
 
     def of_model(self, outputs: Any, labels: Any, others: Mapping[str, Any]) -> Any:
@@ -93,7 +96,7 @@ class Losses:
         if isinstance(outputs, Mapping) and self._criterion_takes_logits(outputs):
             outputs = outputs if (logits := logits_of(outputs)) is None else logits
         loss = self._criteria[0](*self._criterion.arguments(outputs, labels, self._labels.problem))
-        self.reader.known_loss = loss if self.are_known else None
+        self.reader.known_loss = loss if self.are_counted else None
         return loss
 
     def _criterion_takes_logits(self, outputs: Any) -> bool:

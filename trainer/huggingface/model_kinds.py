@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from trainer.core.methods import parameter_names
+
 _PREDICTING_IN_PLACE = ("ForMaskedLM", "ForPreTraining", "ForTokenClassification")
 
 
@@ -17,6 +19,10 @@ def _class_in_transformers(model: nn.Module) -> str:
     """The name of the class whose `forward` runs, if that is one of Transformers'."""
     owner = next(cls for cls in type(base_of(model)).__mro__ if "forward" in vars(cls))
     return owner.__name__ if owner.__module__.startswith("transformers.") else ""
+
+
+def takes_labels_in_own_code(model: nn.Module) -> bool:
+    return not _class_in_transformers(model) and "labels" in parameter_names(base_of(model).forward)
 
 
 def guesses_its_loss(model: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from trainer.core import batches
 from trainer.core.isolation import Undo, comparable_kernels, isolated
 from trainer.core.problem import IGNORED_LABEL
+from trainer.core.torch_internals import nodes_behind, saved_by
 from trainer.padding.calls import Call, Plan, targets_of
 from trainer.padding.rows import DECODER, Rows
 from trainer.tasks import Mean, logits_of
@@ -99,6 +100,10 @@ def _judge(call: Call, rows: Rows) -> Verdict:
         logits = logits_of(outputs)
         is_per_row = "labels" not in rows.sides
         _require(logits.ndim <= 2 if is_per_row else logits.shape[:-1] == rows.fields["labels"].shape)
+        losses = (
+            nodes_behind(outputs["loss"]) if isinstance(outputs, Mapping) and outputs.get("loss") is not None else ()
+        )
+        _require(not any("NllLoss" in each.name() and saved_by(each, "weight") is not None for each in losses))
         _require_rows_apart(logits, rows, handles)
     # Statistics, or a tensor that is kept for someone to read, would be those of the last piece.
     _require(batches.versions(buffers) == versions and list(map(id, model.buffers())) == list(map(id, buffers)))
@@ -111,13 +116,25 @@ def _judge(call: Call, rows: Rows) -> Verdict:
     shifts = "loss" in named and _shifts(named["loss"], logits, rows)
     model.eval()
     with torch.no_grad():
-        whole = logits_of(call.on(rows.fields))
+        rows = _with_all_classes(rows, logits.shape[-1]) if "loss" in named else rows
+        whole = logits_of(outputs := call.on(rows.fields))
+        _require("loss" not in named or _is_cross_entropy(outputs["loss"], whole, targets_of(rows, shifts)))
         places = [[0, 4], [1, 2, 3]]
         plan = Plan(call, rows, places, [rows.take(each) for each in places], shifts, keeps_logits=True)
         _require(_are_close(_real(logits_of(plan.run()), rows), _real(whole, rows), model))
         has_head = "loss" in named and _allows_head_at_targets(call, rows, whole, shifts)
     has_others = any(isinstance(each, Tensor) for each in batches.leaves(others))  # a cache has none
     return Verdict(is_per_row, has_others, "loss" in named, shifts, has_head)
+
+
+def _with_all_classes(rows: Rows, classes: int) -> Rows:
+    """Labels from the first class to the last, in case the loss weights or ignores some. A decoder's are its inputs."""
+    if rows.sides.get("labels") == DECODER:
+        return rows
+    labels = rows.fields["labels"].clone()
+    is_target = labels != IGNORED_LABEL
+    labels[is_target] = torch.linspace(0, classes - 1, int(is_target.sum()), device="cpu").round().long()
+    return Rows(rows.fields | {"labels": labels}, rows.sides, rows.lengths, rows.widths)
 
 
 @contextlib.contextmanager

@@ -183,7 +183,9 @@ class MetricSet:
             metric = self._objects[name].metric
             if isinstance(labels, list | tuple) and _takes_several_references(metric):
                 labels = [[each] if isinstance(each, str) else each for each in labels]
-            metric.update(predictions, labels)
+            metric.update(
+                _classes_second(predictions, labels) if hasattr(metric, "num_classes") else predictions, labels
+            )
 
     def reset_objects(self) -> None:
         for entry in self._objects.values():
@@ -211,6 +213,12 @@ class MetricSet:
 def _is_built_in(entry: _Entry) -> bool:
     is_ours = entry.problem is not None or entry.metric is rmse
     return is_ours and [entry.prediction_key, entry.label_key] == _USUAL_KEYS
+
+
+def _classes_second(logits: Any, labels: Any) -> Any:
+    """As torchmetrics takes them. A tagger has them last."""
+    are_last = torch.is_tensor(logits) and logits.ndim == 3 and logits.shape[:2] == getattr(labels, "shape", None)
+    return logits.movedim(2, 1) if are_last and logits.shape[1] != logits.shape[2] else logits
 
 
 def _takes_several_references(metric: Any) -> bool:

@@ -67,10 +67,12 @@ class GraphOp:
         return float(math.prod(sizes if axes is None else [sizes[axis] for axis in axes]))
 
     def operand(self, place: int) -> Number | None:
-        if self.name != "div" or any(each is not None for each in self.inputs[1:]):
+        if self.name not in ("mul", "div") or any(each is not None for each in self.inputs[place : place + 1]):
             return None
-        divisor = saved_by(self._node, "other")
-        return None if divisor is None or (torch.is_tensor(divisor) and divisor.ndim) else as_number(divisor)
+        value = saved_by(self._node, "other" if place else "self")
+        is_number = value is not None and not (torch.is_tensor(value) and value.ndim)
+        is_wanted = is_number and (self.name == "div" or getattr(value, "is_cpu", True))  # a factor is worth no kernel
+        return as_number(value) if is_wanted else None
 
     def scale_gradient(self, factor: Number) -> None:
         """In the coming backward pass. A term without items is 0/0, and must pass on no NaN."""

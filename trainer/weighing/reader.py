@@ -23,6 +23,7 @@ log = logging.getLogger("trainer")
 Noted = dict[int, tuple[object, list[Term]]]  # by a scalar's id: the scalar, which keeps that id taken, and its terms
 
 AS_WEIGHED: list[Term] = []  # the batch's own weight stands
+_LARGEST_BY_CHANCE = 2  # half a sum over two samples is still a sum
 _SUM = [Term(None, None)]
 
 
@@ -40,6 +41,7 @@ class Reader(Stateful):
         self.goes_by_samples = False  # for good
         self.known_loss: object = None  # the last that a task or a criterion of torch has made, and can count for
         self.is_known_loss_summed = False
+        self._has_reciprocals = False  # a sum is multiplied by one over its count
         self._way: str | None = None
 
     def terms(self, value: Any, batch: Batch, trace: Trace | None = None) -> list[Term]:
@@ -71,12 +73,16 @@ class Reader(Stateful):
         counted = "labels" if batch.basis is Basis.COUNTED else "samples"
         return self._told(f"the {counted}, as the loss does not tell its divisor", AS_WEIGHED)
 
-    @staticmethod
-    def terms_of_scalar(value: Any, batch: Batch, trace: Trace | None) -> list[Term]:
+    def terms_of_scalar(self, value: Any, batch: Batch, trace: Trace | None) -> list[Term]:
         samples = max(batch.size(), 1)
         if trace is not None:
-            return trace.terms_of(value, samples)
-        return terms_in_graph(value, samples) if isinstance(value, torch.Tensor) else []
+            terms = trace.terms_of(value, samples)
+        else:
+            terms = terms_in_graph(value, samples) if isinstance(value, torch.Tensor) else []
+        self._has_reciprocals |= any(each.reciprocal > _LARGEST_BY_CHANCE for each in terms)
+        if not self._has_reciprocals:
+            return terms
+        return [each._replace(divisor=each.reciprocal) if each.reciprocal else each for each in terms]
 
     def _labels_in(self, raw: Any) -> float | None:
         labels = batches.labels_of(raw)
@@ -108,11 +114,16 @@ class Reader(Stateful):
                     noted[id(value)] = (value, terms)
 
     def state_dict(self) -> dict[str, bool]:
-        return {"first_pass": self.needs_first_pass, "by_samples": self.goes_by_samples}
+        return {
+            "first_pass": self.needs_first_pass,
+            "by_samples": self.goes_by_samples,
+            "reciprocals": self._has_reciprocals,
+        }
 
     def load_state_dict(self, state: dict[str, bool]) -> None:
         self.needs_first_pass = state["first_pass"]
         self.goes_by_samples = state["by_samples"]
+        self._has_reciprocals = state["reciprocals"]
 
 
 def _have_different_divisors(terms: list[Term]) -> bool:

@@ -3,6 +3,7 @@
 The last reduction of a term holds its divisor. The operations come from autograd's graph, or from a trace.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +21,9 @@ _ON_EACH_VALUE = {
     *("relu", "softplus", "logsigmoid", "logsoftmax", "where", "maskedfill"),
 }
 _OVER_AXES = {"sum", "mean", "var", "std"}
-_OF_PARAMETERS = _ON_EACH_VALUE | _TRANSPOSING | {"sum", "mean", "mm", "cat", "flatten"}
+# By these, data that has no gradient meets a parameter.
+_LAYERS = ("linear", "addmm", "mm", "bmm", "mv", "einsum", "conv", "embedding", "index", "gather", "native", "cudnn")
+_OF_SCALARS = ("stack", "cat")
 _MOST_LOOKS = 32  # below a reduction
 
 
@@ -45,7 +48,7 @@ class Op(Protocol):
         """What a reduction divides by. None for a sum."""
 
     def operand(self, place: int) -> Number | None:
-        """The value of an operand, if it is one number. In a graph, only a divisor without a gradient is known."""
+        """The value of an operand, if it is one number. In a graph, only one without a gradient is known."""
 
 
 class Term(NamedTuple):
@@ -55,6 +58,7 @@ class Term(NamedTuple):
     divisor: Number | None  # None for a sum
     coefficient: Number = 1.0
     is_over_batch: bool = True  # if not, it is a function of the parameters or of the batch as a whole
+    reciprocal: float = 0.0  # it is a sum times one over this, which is its number of samples or values
 
 
 def terms_of(loss: Op, samples: int) -> list[Term]:
@@ -63,11 +67,36 @@ def terms_of(loss: Op, samples: int) -> list[Term]:
     pending: list[tuple[Op, Number]] = [(loss, 1.0)]
     while pending:
         op, coefficient = pending.pop()
-        if (parts := _linear_parts(op)) is not None:
+        if (mean := _sum_times_reciprocal(op, samples)) is not None:
+            terms.append(mean._replace(coefficient=coefficient * mean.coefficient))
+        elif (weighted := _with_learnt_weight(op, samples)) is not None:
+            terms.append(weighted._replace(coefficient=coefficient))
+        elif (parts := _linear_parts(op)) is not None:
             pending += [(part, coefficient * factor) for part, factor in reversed(parts)]
         else:
             terms += [each._replace(coefficient=coefficient * each.coefficient) for each in _terms_at(op, samples)]
     return terms
+
+
+def _sum_times_reciprocal(op: Op, samples: int) -> Term | None:
+    """It may be a mean that is written as `1 / n * errors.sum()`."""
+    places = [place for place, each in enumerate(op.inputs) if each is not None] if op.name == "mul" else []
+    if len(places) != 1 or (source := op.inputs[places[0]]) is None or source.name not in ("sum", "loss"):
+        return None
+    factor, terms = op.operand(1 - places[0]), _terms_at(source, samples)
+    if not isinstance(factor, float) or len(terms) != 1 or terms[0].divisor is not None:
+        return None
+    counts = (each for each in (samples, math.prod(source.sizes)) if math.isclose(abs(factor) * each, 1, rel_tol=1e-6))
+    count = next(counts, None)
+    return None if count is None else terms[0]._replace(reciprocal=float(count), coefficient=factor)
+
+
+def _with_learnt_weight(op: Op, samples: int) -> Term | None:
+    """The product is the term, so that the weight's gradient gets the same share."""
+    if op.name != "mul" or len(op.inputs) != 2 or None in op.inputs or not (parts := _linear_parts(op)):
+        return None
+    terms = terms_of(parts[0][0], samples)
+    return terms[0]._replace(op=op) if len(terms) == 1 else None
 
 
 def _linear_parts(op: Op) -> list[tuple[Op, Number]] | None:
@@ -89,14 +118,16 @@ def _linear_parts(op: Op) -> list[tuple[Op, Number]] | None:
 def _terms_at(op: Op, samples: int) -> list[Term]:
     opaque = [Term(op, None, is_over_batch=False)]
     if op.name == "loss":
-        return opaque if _is_across_samples(op, samples) else [Term(op, op.count())]
+        is_of_batch = not (_is_across_samples(op, samples) or _is_of_parameters(op.inputs[0], op.sizes))
+        return [Term(op, op.count())] if is_of_batch else opaque
     if op.name not in ("div", "sum", "mean") or (source := op.inputs[0]) is None:
         return opaque
     if op.name == "div":
         number = op.operand(1)
         return opaque if number is None else _divided(terms_of(source, samples), op, number, samples)
-    if source.name in ("stack", "cat") and op.sizes == (len(source.inputs),):
-        terms = [term for each in source.inputs if each is not None for term in terms_of(each, samples)]
+    stacks = [each for each in _below(op) if each.name in _OF_SCALARS and op.sizes == (len(each.inputs),)]
+    if len(stacks) == 1:  # each may have a weight
+        terms = [term for each in stacks[0].inputs if each is not None for term in terms_of(each, samples)]
         return _divided(terms, op, float(op.sizes[0]), samples) if op.name == "mean" else terms
     return _reduced(op, source, samples) or opaque
 
@@ -140,15 +171,20 @@ def _reduced(op: Op, source: Op | None, samples: int) -> list[Term] | None:
     """The batch may be reduced a little earlier, as in `errors.mean(0).sum()`, or divided before it is summed."""
     if _is_of_parameters(source, op.sizes):
         return None
-    over_batch, number = op, None
+    over_batch, number, is_scaled = op, None, False
     while source is not None:
+        inputs = [each for each in source.inputs if each is not None]
         if source.name == "div" and (own := source.operand(1)) is not None:
             number = own if number is None else number * own
+        elif source.name == "mul" and len(inputs) == 1:  # as by a mask
+            is_scaled = True
         elif source.name in ("sum", "mean") and source.axes is not None and _takes_batch_away(source, samples):
+            if is_scaled and source.name == "sum":
+                return None
             over_batch = source
         elif source.name not in _SAME_VALUES and source.name != "neg":
             break
-        source = source.inputs[0]
+        source = next(iter(inputs), None)
     if _is_across_samples(over_batch, samples):
         return None
     counts = [each for each in (over_batch.count(), number) if each is not None]
@@ -180,11 +216,18 @@ def _below(op: Op) -> Iterator[Op]:
 def _is_across_samples(op: Op, samples: int) -> bool:
     """Whether it is given statistics of the batch, such as a mean or a covariance, and not values of its samples."""
     for each in _below(op):
-        if each.name in _OVER_AXES and each.axes != () and _takes_batch_away(each, samples):
+        if each.name in _OVER_AXES and each.axes != () and _may_take_batch_away(each, samples):
             return True
         if each.name == "mm" and (first := each.inputs[0]) is not None and first.name in _TRANSPOSING:
             return True
+        if each.name == "copyslices" and len(op.sizes) == 1 and op.sizes != (samples,):  # a vector filled with terms
+            return True
     return False
+
+
+def _may_take_batch_away(op: Op, samples: int) -> bool:
+    """The first axis may hold each sample's tokens, and another may be as long as the batch by chance."""
+    return _takes_batch_away(op, samples) or (0 in (op.axes or ()) and op.sizes[0] % samples == 0)
 
 
 def _is_of_parameters(op: Op | None, sizes: tuple[int, ...] | None = None) -> bool:
@@ -197,7 +240,7 @@ def _is_of_parameters(op: Op | None, sizes: tuple[int, ...] | None = None) -> bo
             continue
         if op.name == "leaf":
             has_own_shape |= op.sizes == sizes
-        elif op.name not in _OF_PARAMETERS or (op.name == "mm" and None in op.inputs):
+        elif op.name.startswith(_LAYERS) and (op.name != "mm" or None in op.inputs):
             return False
         else:
             has_own_shape |= op.name not in _ON_EACH_VALUE or op.name in _SAME_VALUES

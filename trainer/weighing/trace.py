@@ -95,7 +95,7 @@ class Trace(TorchFunctionMode):
         if result.is_nested:
             return
         self.shapes.append(result.shape)
-        if op.name in ("loss", "sum", "mean", "div") and result.numel() == 1:
+        if op.name in ("loss", "sum", "mean", "div", "mul") and result.numel() == 1:
             op.value = result.detach().clone().reshape(())  # `loss += ...` would change it
 
     def _op_for(self, function: Any, args: Any, kwargs: dict[str, Any]) -> TracedOp | None:
