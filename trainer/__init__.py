@@ -12,12 +12,15 @@ from trainer.version import __version__
 if TYPE_CHECKING:
     from trainer.base import BaseTrainer
     from trainer.config import TrainerArgs, TrainerConfig
+    from trainer.data.rollouts import Rollouts
+    from trainer.huggingface.chat import Chat
     from trainer.model import TrainerModel
     from trainer.tasks import Classifier, JointTask, LanguageModel, Mean, Regressor, Seq2Seq, Task
     from trainer.trainer import Trainer
 
 __all__ = [
     "BaseTrainer",
+    "Chat",
     "CheckpointError",
     "Classifier",
     "DataError",
@@ -27,6 +30,7 @@ __all__ = [
     "Mean",
     "NonFiniteError",
     "Regressor",
+    "Rollouts",
     "Seq2Seq",
     "SettingError",
     "Task",
@@ -40,6 +44,8 @@ __all__ = [
 _MODULES = {
     "base": ("BaseTrainer",),
     "config": ("TrainerArgs", "TrainerConfig"),
+    "data.rollouts": ("Rollouts",),
+    "huggingface.chat": ("Chat",),
     "model": ("TrainerModel",),
     "tasks": ("Classifier", "JointTask", "LanguageModel", "Mean", "Regressor", "Seq2Seq", "Task"),
     "trainer": ("Trainer",),

@@ -65,7 +65,8 @@ class BaseTrainer(abc.ABC):
         model: Any `torch.nn.Module`. It is moved to the device and trained in place.
         train_dataset: A map-style dataset, a list, or any iterable of samples.
         eval_dataset: The same for evaluation, or a dict of them by name.
-        data_collator: Makes a batch from a list of samples. The default is `dataset.data_collator`, else torch's.
+        data_collator: Makes a batch from a list of samples. The default is `dataset.data_collator`, else torch's,
+            which pads tokenized rows if there is a `preprocessor`.
         train_loader: In place of a dataset: a `DataLoader`, or any iterable of batches.
         eval_loader: The same for evaluation, or a dict of them by name.
         train_samples: In place of a dataset: what the model's `get_data_loader` is given.
@@ -479,15 +480,16 @@ class BaseTrainer(abc.ABC):
     def create_train_dataloader(self, dataset: Any) -> Any:
         """A loader for the training `dataset`, from the settings."""
         config = self.config
-        sizes = {"batch_size": config.batch_size, "workers": config.num_loader_workers}
-        return dataset_loader(dataset, self.data_collator, **sizes, shuffle=config.shuffle, drop_last=config.drop_last)
+        sizes: dict[str, Any] = {"batch_size": config.batch_size, "workers": config.num_loader_workers}
+        order = {"shuffle": config.shuffle, "drop_last": config.drop_last}
+        return dataset_loader(dataset, self.data_collator, build.default_collator(self._parts), **sizes, **order)
 
     def create_eval_dataloader(self, dataset: Any) -> Any:
         """A loader for an evaluation `dataset`, from the settings."""
         training_collator = getattr(self.train_dataset, "data_collator", None)
         collator = self.data_collator or getattr(dataset, "data_collator", training_collator)
         size, workers = self.config.eval_batch_size, self.config.num_eval_loader_workers
-        return dataset_loader(dataset, collator, batch_size=size, workers=workers)
+        return dataset_loader(dataset, collator, build.default_collator(self._parts), batch_size=size, workers=workers)
 
     def log(self, logs: dict[str, Any], step: int) -> None:
         """Write `logs`, numbers and text by name, to the metric files and dashboards at `step`. Main process only."""

@@ -23,6 +23,7 @@ from trainer.engine.compiled import Compiler
 from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.inputs import ModelInputs
+from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
 from trainer.engine.rank_local import RankLocalTensors
 from trainer.engine.readers import Readers
@@ -88,6 +89,7 @@ class Parts:
     optimizers: OneOrMany
     has_given_optimizer: bool  # as an argument
     has_named_optimizer: bool  # the trainer has built it
+    labels: Labels
     metrics: MetricSet
     target: Target
     optimization: Optimization
@@ -137,6 +139,7 @@ class Parts:
 
     def __init__(self) -> None:
         self._process_id = os.getpid()
+        self.columns: set[str] = set()  # of tokenized rows, that the default collator keeps. Empty stands for all.
 
     def settled_state(self) -> RunState:
         """For user code. A dataset may ask for the counters while the last update's verdict is still unread."""

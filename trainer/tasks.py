@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -265,21 +266,46 @@ class Regressor(Task):
         return {"rmse": rmse}
 
 
-class LanguageModel(CountingTask):
+class GeneratingTask(CountingTask):
+    """A task on text, whose evaluation may also generate."""
+
+    tokenizer: Any = None
+    generate_arguments: Mapping[str, Any] = MappingProxyType({})
+
+    def _take_tokenizer(self, tokenizer: Any, generate_arguments: dict[str, Any]) -> None:
+        if not callable(getattr(tokenizer, "batch_decode", None)):
+            raise SettingError(
+                f"{type(self).__name__} needs a tokenizer with batch_decode to generate, not {tokenizer!r:.80}."
+            )
+        self.tokenizer = tokenizer
+        self.generate_arguments = generate_arguments
+
+    def decode(self, tokens: torch.Tensor) -> list[str]:
+        """A text for each row of `tokens`, without special and ignored ones."""
+        rows = [[token for token in row if token != IGNORED_LABEL] for row in tokens.tolist()]
+        return list(self.tokenizer.batch_decode(rows, skip_special_tokens=True))
+
+
+class LanguageModel(GeneratingTask):
     """Cross-entropy and perplexity of tokens. Without labels, the inputs serve.
 
     Only the tokens that a batch's `assistant_masks` or `completion_mask` marks are trained on.
 
     Args:
+        tokenizer: With one, metric objects are fed texts as under `Seq2Seq`. An evaluation then generates from all
+            that comes before each row's last stretch of targets, which is the reference.
         shifted: Whether the labels are the next tokens already. None shifts them if they are the inputs.
+        **generate_arguments: For the model's `generate`, as under `Seq2Seq`.
     """
 
     shifted: bool | None = None  # for a subclass with a constructor of its own
 
-    def __init__(self, *, shifted: bool | None = None) -> None:
+    def __init__(self, tokenizer: Any = None, *, shifted: bool | None = None, **generate_arguments: Any) -> None:
         if not isinstance(shifted, bool | None):
             raise SettingError(f"shifted must be True, False or None, not {shifted!r:.80}.")
         self.shifted = shifted
+        if tokenizer is not None or generate_arguments:
+            self._take_tokenizer(tokenizer, generate_arguments)
 
     def _stated(self) -> Stated:
         return Stated(is_shifted=self.shifted, class_axis=-1)
@@ -310,7 +336,7 @@ class LanguageModel(CountingTask):
         return tokens.numel() if isinstance(tokens, torch.Tensor) else None
 
 
-class Seq2Seq(CountingTask):
+class Seq2Seq(GeneratingTask):
     """An encoder-decoder's own loss, as a mean over the target tokens. An evaluation also generates.
 
     Metric objects are fed the decoded `predictions` and `references`, as lists of strings.
@@ -321,18 +347,10 @@ class Seq2Seq(CountingTask):
     """
 
     def __init__(self, tokenizer: Any, **generate_arguments: Any) -> None:
-        if not callable(getattr(tokenizer, "batch_decode", None)):
-            raise SettingError(f"Seq2Seq needs a tokenizer with batch_decode, not {tokenizer!r:.80}.")
-        self.tokenizer = tokenizer
-        self.generate_arguments = generate_arguments
+        self._take_tokenizer(tokenizer, generate_arguments)
 
     def compute_loss(self, outputs: Any, labels: Any) -> torch.Tensor:
         return token_loss(_required(self, outputs, labels), labels)
 
     def count_items(self, labels: Any) -> float | None:
         return count_labels(labels) if isinstance(labels, torch.Tensor) else None
-
-    def decode(self, tokens: torch.Tensor) -> list[str]:
-        """A text for each row of `tokens`, without special and ignored ones."""
-        rows = [[token for token in row if token != IGNORED_LABEL] for row in tokens.tolist()]
-        return list(self.tokenizer.batch_decode(rows, skip_special_tokens=True))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from torch import nn
 
 from trainer.build import optimizers, placing, steps
+from trainer.build.collator import settle_columns
 from trainer.context import STEP_METHODS, RunContext
 from trainer.core import rng
 from trainer.core.one_or_many import OneOrMany
@@ -30,7 +31,7 @@ from trainer.run.length import RunLength
 from trainer.run.unused_flags import UnreadSettings
 from trainer.scoring.metric_set import MetricSet
 from trainer.scoring.target import Target
-from trainer.tasks import LanguageModel, Seq2Seq, Task
+from trainer.tasks import GeneratingTask, LanguageModel, Task
 
 if TYPE_CHECKING:
     from trainer.base import BaseTrainer
@@ -62,7 +63,6 @@ class JobFacts(NamedTuple):
     checksums: dict[str, int]  # by which a finished run is told from another job
     meta_model: MetaModel | None
     unread: UnreadSettings
-    labels: Labels
     generation: Generation | None
 
 
@@ -124,7 +124,7 @@ def make_job(parts: Parts, given: Given) -> JobFacts:
 
     unread = UnreadSettings(dict(parts.datasets.unread_settings))
     rate_flag = optimizers.make_optimizers(parts, given.optimizer, unread)
-    labels = Labels(model, parts.task, run.has_old_maths)
+    parts.labels = labels = Labels(model, parts.task, run.has_old_maths)
     parts.metrics = _metrics(parts, given.metrics, labels)
     parts.target = _target(parts)
     optimizers.make_optimization(parts, given.lr_scheduler, unread)
@@ -134,8 +134,9 @@ def make_job(parts: Parts, given: Given) -> JobFacts:
 
     generation = steps.make_step(parts, labels, given.model, given.train_step, given.eval_step, criterion_wins)
     _add_hooks(parts, given)
+    settle_columns(parts)
     steps.check_evaluation(parts)
-    return JobFacts(checksums, meta_model, unread, labels, generation)
+    return JobFacts(checksums, meta_model, unread, generation)
 
 
 def _criteria(parts: Parts, given: Any) -> OneOrMany:
@@ -150,7 +151,7 @@ def _criteria(parts: Parts, given: Any) -> OneOrMany:
 
 def _metrics(parts: Parts, given: object, labels: Labels) -> MetricSet:
     task = parts.task
-    keys = TEXT_KEYS if isinstance(task, Seq2Seq) else ()
+    keys = TEXT_KEYS if isinstance(task, GeneratingTask) and task.tokenizer is not None else ()
     is_language = isinstance(task, LanguageModel)
     return MetricSet(task and task.metrics(), given, parts.run.device, len(parts.optimizers), labels, keys, is_language)
 

@@ -11,6 +11,7 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.core import rng
 from trainer.core.buffers import BufferSnapshot
 from trainer.core.events import EventLog
+from trainer.core.methods import weakly
 from trainer.core.model_record import record_of
 from trainer.core.modes import TrainingModes
 from trainer.core.table import Part, Scope, StateTable
@@ -70,6 +71,7 @@ def make_run(parts: Parts, given: Given, job: JobFacts) -> None:
         launch.open_log()
         launch.processes.on_main(launch.write_settings)
     _make_engine(parts, job)
+    parts.datasets.generating = weakly(parts.engine.generating)
     _make_reporter(parts, given)
     _make_checkpointer(parts, job)
     _make_loop(parts, job)
@@ -102,7 +104,7 @@ def _state_table(parts: Parts, job: JobFacts, store: CheckpointStore) -> StateTa
         Part("skipping", parts.skipper, Scope.POSITION, per_rank=True),
         Part("pieces", parts.engine.cutter, Scope.POSITION, per_rank=True),
         Part("fields", parts.counter, Scope.POSITION, per_rank=True),
-        Part("problem", job.labels.problem, Scope.POSITION, per_rank=True),
+        Part("problem", parts.labels.problem, Scope.POSITION, per_rank=True),
         Part("shapes", parts.compiler, Scope.POSITION, per_rank=True),
         Part("about_model", AboutModel(parts.model, run.device), Scope.RECORD),
         Part("training_seconds", parts.durations, Scope.RECORD),
@@ -142,7 +144,7 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
     run, model, step, optimization = parts.run, parts.model, parts.step, parts.optimization
     guard, cutter = Guard(optimization, run.config, run.processes), Cutter(run, parts.counter)
     parts.incidents = Incidents(run, parts.events, guard, cutter, model, parts.launch.open_folder().path)
-    labels = job.labels
+    labels = parts.labels
     alive: Parts = weakref.proxy(parts)
 
     def preview_labels(window: Window) -> None:

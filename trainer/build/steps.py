@@ -19,13 +19,13 @@ from trainer.engine.skipping import Skipper
 from trainer.engine.steps import Step, StepFunction, for_each_optimizer, forward_step, function_step
 from trainer.errors import SettingError
 from trainer.huggingface import model_kinds
-from trainer.huggingface.generation import Generation
+from trainer.huggingface.generation import TEXT_KEYS, Generation
 from trainer.huggingface.packing import Packing
 from trainer.model import TrainerModel
 from trainer.optim import factories
 from trainer.parts import Parts
 from trainer.run.checkpointer import will_save
-from trainer.tasks import CountingTask, JointTask, Seq2Seq
+from trainer.tasks import CountingTask, GeneratingTask, JointTask, Seq2Seq
 from trainer.weighing.reader import Reader
 
 _ON_BATCHES_AND_OUTPUTS = ("format_batch_on_device", "before_backward_pass", "train_log", "eval_log")
@@ -62,8 +62,9 @@ def make_step(
     if not step.calls_forward:
         step.train = parts.strategy.around_step(model, step.train)
         step.evaluate = step.evaluate and parts.strategy.around_step(model, step.evaluate)
-    if isinstance(parts.task, Seq2Seq) and step.evaluate is not None:
-        generation = Generation(model, parts.task, parts.strategy, run.step)
+    wants_texts = isinstance(parts.task, Seq2Seq) or TEXT_KEYS[0] in parts.metrics.keys
+    if isinstance(parts.task, GeneratingTask) and parts.task.tokenizer is not None and wants_texts and step.evaluate:
+        generation = Generation(model, parts.task, labels, parts.strategy, run.step)
         step.evaluate = generation.after(step.evaluate)
     if run.config.compile and not parts.strategy.compiles_blocks:
         _compile(parts)

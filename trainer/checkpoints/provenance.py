@@ -16,6 +16,8 @@ from trainer.core.table import Stateful
 from trainer.settings.privacy import shareable_command
 from trainer.version import __version__
 
+_IF_IN_USE = ("transformers", "peft")
+
 
 def script_path() -> str | None:
     path = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -53,6 +55,9 @@ def _describe() -> dict[str, Any]:
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "steady-trainer": __version__,
+            **{
+                name: str(getattr(sys.modules[name], "__version__", "")) for name in _IF_IN_USE if sys.modules.get(name)
+            },
         },
         "host": platform.node(),
         "user": user,

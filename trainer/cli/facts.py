@@ -1,15 +1,18 @@
 """What can be told of a run from its checkpoint alone."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from trainer.checkpoints.run_folder import recorded_in
 from trainer.cli.runs import Run
 from trainer.core import storage
 from trainer.core.duration import Unit, parse_duration
 from trainer.core.state import Phase
+from trainer.export import adapters
 from trainer.export import weights as export_weights
 from trainer.export.curves import is_result
 
@@ -24,7 +27,7 @@ def describe(run: Run) -> dict[str, Any]:
     run.read_logs_if_that_is_all()
     saved, about, state = run.saved, run.part("about_model"), run.part("state")
     tensors = {name: value for name, value in saved["model"].items() if isinstance(value, torch.Tensor)}
-    best = run.part("keeper").get("best")
+    best, adapter = run.part("keeper").get("best"), _adapter(run)
     return {
         "file": run.file,
         "kind": _kind(run),
@@ -35,7 +38,8 @@ def describe(run: Run) -> dict[str, Any]:
         "trainable_parameters": about.get("trainable_parameters"),
         "tensors": len(tensors),
         "stored_values": sum({export_weights.identity(each): each.numel() for each in tensors.values()}.values()),
-        **inferred_sizes(tensors),
+        "adapter": adapter,
+        **inferred_sizes({} if adapter else tensors),
         "epochs": sum(not entry.get("partial") for entry in run.history) if state else saved.get("epoch"),
         "earlier_epochs": sum(not entry.get("partial") for entry in about.get("earlier_history", ())),
         "steps": saved.get("step"),
@@ -46,6 +50,16 @@ def describe(run: Run) -> dict[str, Any]:
         "events": run.events,
         "provenance": saved.get("provenance") or [],
     }
+
+
+def _adapter(run: Run) -> dict[str, Any] | None:
+    """By PEFT's config, in a checkpoint or beside exported weights."""
+    folder, name = storage.split(run.file)
+    if text := run.part("about_model").get("pretrained", {}).get("files", {}).get(adapters.CONFIG_FILE):
+        config = json.loads(text)
+    elif name != adapters.WEIGHTS_FILE or not (config := recorded_in(folder, adapters.CONFIG_FILE)):
+        return None
+    return {"kind": config.get("peft_type"), "base": config.get("base_model_name_or_path"), "rank": config.get("r")}
 
 
 def _kind(run: Run) -> str:

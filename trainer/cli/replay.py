@@ -12,9 +12,11 @@ from trainer.cli.script import add_script_arguments, launch, require_training
 from trainer.core import storage
 from trainer.core.events import read_events, start_before
 from trainer.core.probe_request import ProbeRequest
+from trainer.core.text import printable
 from trainer.errors import CheckpointError
 
 _SAMPLES_SHOWN = 10
+_TEXTS_SHOWN = 3
 _MATCHES = {
     True: "It came out as recorded.",
     False: "It did NOT come out as recorded. Give the script its original flags and data, or run `trainer check`.",
@@ -101,4 +103,6 @@ def _as_text(facts: dict[str, Any], saved: str | None) -> str:
         rows = [(name, each["loss"], each["grad_norm"]) for name, each in zip(names, samples, strict=True)]
         lines += ["", text.table([("Sample", "Loss", "Gradient norm"), *rows[:_SAMPLES_SHOWN]])]
         lines += [f"and {len(rows) - _SAMPLES_SHOWN} more, which --json lists."] * (len(rows) > _SAMPLES_SHOWN)
+        worst = zip(names[:_TEXTS_SHOWN], samples, strict=False)
+        lines += [printable(f"{name}: {each['text']}") for name, each in worst if "text" in each]
     return "\n".join(lines)

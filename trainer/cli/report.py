@@ -55,12 +55,17 @@ def _overview(facts: Mapping[str, Any]) -> dict[str, str | None]:
         "Kind": f"{facts['kind']}, {file_size(facts['size_bytes'])}",
         "Written": facts["date"],
         "Class": facts["class"],
+        "Adapter": facts["adapter"] and _adapter(**facts["adapter"]),
         "Parameters": parameters,
         **{side: size and "{size} {unit} (inferred from {from})".format(**size) for side, size in sizes.items()},
         "Trained": ", ".join(counts),
         "Best": best,
         "Resumes": _resume(facts["resume"]),
     }
+
+
+def _adapter(kind: str, base: str | None, rank: int | None) -> str:
+    return f"{kind}{f' of rank {rank}' if rank else ''}, for {base or 'a base without a name'}"
 
 
 def _resume(resume: Mapping[str, Any] | None) -> str:

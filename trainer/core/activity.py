@@ -8,6 +8,7 @@ class Activity(enum.StrEnum):
     """The values are the words of the closing summary."""
 
     LOADING = "waiting for data"
+    GENERATING = "generating"
     COMPUTING = "computing"
     EVALUATING = "evaluating"
     SAVING = "saving"
@@ -23,7 +24,7 @@ class ActivityClock:
 
     @property
     def training_seconds(self) -> float:
-        return self.seconds[Activity.LOADING] + self.seconds[Activity.COMPUTING]
+        return self.seconds[Activity.LOADING] + self.seconds[Activity.GENERATING] + self.seconds[Activity.COMPUTING]
 
     @property
     def now(self) -> tuple[Activity | None, float]:

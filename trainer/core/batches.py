@@ -127,6 +127,12 @@ def collate(samples: list[Any]) -> Any:
     """torch's default collation, extended to dataclasses, None and other objects."""
     try:
         return default_collate(samples)
+    except RuntimeError as error:
+        error.add_note(
+            "Samples of different sizes need a data_collator. Pass preprocessor=tokenizer to pad tokenized rows, or "
+            "data_collator=Chat(tokenizer) for conversations."
+        )
+        raise
     except TypeError:
         columns = [children_of(sample) for sample in samples]
         if any(column is None for column in columns):

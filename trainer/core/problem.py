@@ -1,7 +1,7 @@
 """What kind of problem a run's outputs and labels are. The loss and the built-in metrics all ask here."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -261,6 +261,14 @@ class Problem(Stateful):
         self._ends_in_sigmoid = state["sigmoid"]
         self._is_shifted = state["shifted"]
         self._has_settled_shift = state["shifted"] is not None
+
+
+class LabelFinder(Protocol):
+    """Finds a batch's labels as the loss does."""
+
+    problem: Problem
+
+    def of(self, batch: Any, is_prepared: bool = False) -> Any: ...
 
 
 def next_labels(labels: Tensor, ignored: int = IGNORED_LABEL) -> Tensor:

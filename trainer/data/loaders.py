@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainer.core import batches, rng
+from trainer.core import rng
 from trainer.core.signals import NO_SIGNALS, Signals
 from trainer.core.table import Stateful
 from trainer.data.content import length_of
@@ -41,8 +41,16 @@ class AsStream(IterableDataset[Any]):
 
 
 def dataset_loader(
-    dataset: Any, collator: Any, *, batch_size: int, workers: int, shuffle: bool = False, drop_last: bool = False
+    dataset: Any,
+    collator: Any,
+    default: Any,
+    *,
+    batch_size: int,
+    workers: int,
+    shuffle: bool = False,
+    drop_last: bool = False,
 ) -> DataLoader[Any]:
+    """The `default` collator serves if none is given and the dataset has none."""
     collator = collator or getattr(dataset, "data_collator", None)
     if collator is None and _is_unformatted_hugging_face(dataset):
         dataset = dataset.with_format("torch")  # or a column of lists would be collated sample-last
@@ -56,7 +64,7 @@ def dataset_loader(
         shuffle=shuffle and not isinstance(dataset, IterableDataset),
         drop_last=drop_last,
         num_workers=workers,
-        collate_fn=collator or batches.collate,
+        collate_fn=collator or default,
     )
 
 

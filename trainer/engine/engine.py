@@ -26,6 +26,7 @@ from trainer.engine.readers import Readers
 from trainer.engine.skipping import Skipper
 from trainer.engine.steps import Step
 from trainer.engine.update import Update
+from trainer.errors import SettingError
 from trainer.hooks.dispatcher import Dispatcher
 from trainer.huggingface.packing import Packing
 from trainer.optim.guard import Guard
@@ -107,6 +108,16 @@ class Engine:
             finally:
                 step.become(before)
                 self.strategy.after_evaluation(self.modules[0])
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Around the making of rollouts."""
+        if self.strategy.splits_weights:
+            raise SettingError("Rollouts cannot be combined with sharding, under which all processes must run alike.")
+        with isolated(Undo.MODES, self.modules), self.optimization.autocast():
+            for module in self.modules:
+                module.eval()
+            yield
 
     def update(self, window: Window) -> Update:
         if self.step.joint is not None:

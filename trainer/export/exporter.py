@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from trainer.checkpoints.provenance import Provenance
-from trainer.checkpoints.run_folder import RunFolder
+from trainer.checkpoints.run_folder import RunFolder, recorded_in
 from trainer.checkpoints.store import CheckpointStore
 from trainer.config import TrainerArgs, TrainerConfig
 from trainer.core import storage
@@ -205,9 +206,9 @@ class Exporter:
             "Software": f"steady-trainer {__version__}, torch {torch.__version__}",
         }
         from_transformers = any(base.__module__.startswith("transformers.") for base in type(self._model).__mro__)
-        library = "transformers" if from_transformers else "pytorch"
+        tags = {"library_name": "transformers" if from_transformers else "pytorch"} | _tags_of_adapter(folder)
         config = redact(export_folder.shareable_config(contents))
-        card = model_card.render(config, redact(without_secrets(as_data(contents.state))), facts, curve, library)
+        card = model_card.render(config, redact(without_secrets(as_data(contents.state))), facts, curve, tags)
         storage.write_bytes(folder / model_card.CARD_FILE, card.encode())
 
     def _describe_weights(self) -> str:
@@ -226,3 +227,12 @@ class Exporter:
         except OSError:
             return "The run is unchanged: push again, or call save."
         return f"The run is unchanged, and the files are kept in {storage.without_credentials(target)}"
+
+
+def _tags_of_adapter(folder: Path) -> dict[str, str]:
+    """The Hub takes only a repository's id for the base."""
+    if not (config := recorded_in(folder, adapters.CONFIG_FILE)):
+        return {}
+    base = config.get("base_model_name_or_path") or ""
+    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base) and not os.path.exists(base)
+    return {"library_name": "peft"} | ({"base_model": base} if is_id else {})

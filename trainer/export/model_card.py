@@ -16,7 +16,7 @@ CARD_FILE = "README.md"
 CURVE_FILE = "curves.svg"
 
 _MARK = "<!-- steady-trainer rewrites this card at each push, until someone edits it. {} -->"
-_FRONT = "---\nlibrary_name: {}\ntags:\n- steady-trainer\n---"
+_FRONT = "---\n{}tags:\n- steady-trainer\n---"
 _ALWAYS_SHOWN = ("epochs", "batch_size", "training_seed")
 _OF_NO_INTEREST = re.compile(r"run_name|run_description|project_name|dashboard_logger|progress|(print|plot|save)_.*")
 
@@ -31,10 +31,15 @@ def _mark(body: str) -> str:
 
 
 def render(
-    config: Mapping[str, Any], state: Mapping[str, Any], facts: Mapping[str, Any], curve: str | None, library: str
+    config: Mapping[str, Any],
+    state: Mapping[str, Any],
+    facts: Mapping[str, Any],
+    curve: str | None,
+    tags: Mapping[str, str],
 ) -> str:
     """`state` is an export's summary of the run, `facts` are rows for the table, and `curve` is a picture's path."""
-    parts = [_FRONT.format(library), f"# {_text(config['run_name'])}", _text(config.get("run_description") or "")]
+    front = _FRONT.format("".join(f"{name}: {value}\n" for name, value in tags.items()))
+    parts = [front, f"# {_text(config['run_name'])}", _text(config.get("run_description") or "")]
     length = f"{state['epoch']} epoch(s), {state['updates_done']:,} updates, {state['samples_seen']:,} samples"
     parts.append(_table(["Model", ""], {**facts, "Trained for": length}.items()))
     if state["history"]:

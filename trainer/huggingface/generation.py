@@ -1,19 +1,26 @@
-"""Generating in evaluation, for the task `Seq2Seq`."""
+"""Generating in evaluation, for the tasks `Seq2Seq` and `LanguageModel`."""
 
+import math
 import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from trainer.core import batches
 from trainer.core.methods import parameter_names
+from trainer.core.problem import IGNORED_LABEL, LabelFinder
 from trainer.core.state import StepContext
 from trainer.core.text import printable
 from trainer.errors import SettingError, nearest
-from trainer.huggingface.model_kinds import base_of
+from trainer.huggingface.collation import padding_token
+from trainer.huggingface.model_kinds import base_of, is_encoder_decoder
+from trainer.huggingface.packing import is_packed
 from trainer.parallel.strategy import Strategy
-from trainer.tasks import Seq2Seq, Task
+from trainer.tasks import GeneratingTask, Seq2Seq, Task
 
 Result = dict[str, Any]
 
@@ -25,13 +32,13 @@ _NEAR = 0.85
 
 
 def check_task(model: nn.Module, task: Task | None) -> None:
-    is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", None)
-    if isinstance(task, Seq2Seq) and (is_encoder_decoder is False or not hasattr(model, "generate")):
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", None)
+    if isinstance(task, Seq2Seq) and (has_decoder is False or not hasattr(model, "generate")):
         raise SettingError(
             f"Seq2Seq is for an encoder-decoder with a generate method, unlike {type(model).__name__}. "
             "For a causal language model, pass task=LanguageModel()."
         )
-    if isinstance(task, Seq2Seq) and (config := getattr(model, "generation_config", None)) is not None:
+    if isinstance(task, GeneratingTask) and (config := getattr(model, "generation_config", None)) is not None:
         _refuse_misspelt(task.generate_arguments, model, config)
 
 
@@ -47,11 +54,17 @@ def _refuse_misspelt(arguments: Iterable[str], model: Any, config: Any) -> None:
 class Generation:
     """Adds decoded texts to an evaluation step's result, and keeps an evaluation's first few for the dashboards."""
 
-    def __init__(self, model: Any, task: Seq2Seq, strategy: Strategy, context: StepContext) -> None:
+    def __init__(
+        self, model: Any, task: GeneratingTask, labels: LabelFinder, strategy: Strategy, context: StepContext
+    ) -> None:
+        if not hasattr(model, "generate"):
+            raise SettingError(f"A metric on text needs a model with a generate method, unlike {type(model).__name__}.")
         self._model = model
         self._task = task
+        self._labels = labels
         self._context = context
-        self._generate = strategy.around_step(model, self._generated)
+        self._has_decoder = isinstance(task, Seq2Seq) or is_encoder_decoder(model)
+        self._generate = strategy.around_step(model, self._translated if self._has_decoder else self._continued)
         self._in_step = {"synced_gpus": True} if strategy.splits_weights else {}  # each token takes a collective
         accepted = parameter_names(base_of(model).forward)
         self._inputs = {name for name in accepted if not name.startswith(("label", "decoder_"))}
@@ -59,35 +72,67 @@ class Generation:
 
     def after(self, step: Callable[[Any], Result]) -> Callable[[Any], Result]:
         def step_and_generate(batch: Any) -> Result:
-            labels = self._task.labels(batch)
-            labels = batches.labels_of(batch) if labels is None else labels
+            labels = self._labels.of(batch)
             result = step(batch)
-            generated = self._generate(batch)
+            generated, references = self._generate((batch, labels))
             first_of_each = generated[:: max(1, len(generated) // len(labels))]  # with num_return_sequences
-            texts = self._task.decode(first_of_each), self._task.decode(labels)
+            texts = self._task.decode(first_of_each), self._task.decode(references)
             if not self._context.is_padding:
                 self._examples += list(zip(*texts, strict=False))[: _EXAMPLES - len(self._examples)]
             return dict(zip(TEXT_KEYS, texts, strict=True)) | result
 
         return step_and_generate
 
-    def _generated(self, batch: Any) -> Any:
-        arguments = self._length() | self._in_step | self._task.generate_arguments
+    def _translated(self, labelled: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
+        batch, labels = labelled
+        length = {} if self._has_length() else {"max_length": _NEW_TOKENS + 1}
         if (named := batches.named_parts(batch)) is None:
-            generated = self._model.generate(batch[0], **arguments)
-        else:
-            generated = self._model.generate(**{k: v for k, v in named.items() if k in self._inputs}, **arguments)
+            return self._call(length, batch[0]), labels
+        return self._call(length | {name: value for name, value in named.items() if name in self._inputs}), labels
+
+    def _continued(self, labelled: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
+        """Each row's prompt is all before its last stretch of targets."""
+        batch, labels = labelled
+        named = batches.named_parts(batch) or {"input_ids": batch[0] if isinstance(batch, list | tuple) else batch}
+        if is_packed(named):
+            raise SettingError("Packed documents have no prompt to generate from. Pad the evaluation data.")
+        tokens, mask = named["input_ids"], named.get("attention_mask")
+        labels = labels if self._labels.problem.shifts else functional.pad(labels, (1, 0), value=IGNORED_LABEL)
+        prompts, references = [], []
+        for row, targets in enumerate(labels):
+            first = 0 if mask is None else int(mask[row].int().argmax())
+            start, end = _last_stretch(targets.ne(IGNORED_LABEL).tolist(), first + 1)
+            prompts.append(tokens[row, first:start])
+            references.append(targets[start:end])
+        padding = padding_token(self._task.tokenizer)
+        inputs = pad_sequence(prompts, True, padding, "left")
+        mask = pad_sequence([torch.ones_like(each) for each in prompts], True, 0, "left")
+        room = getattr(self._model.config, "max_position_embeddings", math.inf) - inputs.shape[1]
+        length = {} if self._has_length() else {"max_new_tokens": max(min(_NEW_TOKENS, room), 1)}
+        generated = self._call(length | {"input_ids": inputs, "attention_mask": mask, "pad_token_id": padding})
+        return generated[:, inputs.shape[1] :], pad_sequence(references, True, IGNORED_LABEL)
+
+    def _call(self, keywords: dict[str, Any], *inputs: Any) -> Any:
+        generated = self._model.generate(*inputs, **keywords | self._in_step | dict(self._task.generate_arguments))
         return getattr(generated, "sequences", generated)
 
-    def _length(self) -> dict[str, Any]:
+    def _has_length(self) -> bool:
         own = getattr(self._model, "generation_config", None)
         if own is None or self._task.generate_arguments.keys() & {"max_length", "max_new_tokens", "generation_config"}:
-            return {}
-        has_length = own.max_new_tokens or (own.max_length or 0) > _SHORT_BY_DEFAULT
-        return {} if has_length else {"max_length": _NEW_TOKENS + 1}
+            return True
+        return bool(own.max_new_tokens or (own.max_length or 0) > _SHORT_BY_DEFAULT)
 
     def take_examples(self) -> str:
         """As a code block, to which no markup applies."""
         examples, self._examples = self._examples, []
         lines = (f"generated: {printable(made)}\nreference: {printable(wanted)}" for made, wanted in examples)
         return textwrap.indent("\n\n".join(lines), "    ")
+
+
+def _last_stretch(is_target: list[bool], earliest: int) -> tuple[int, int]:
+    """Its start and its end. A prompt needs a token, so it starts no sooner than `earliest`."""
+    end = max((place + 1 for place, each in enumerate(is_target) if each), default=earliest)
+    start = end
+    while start > earliest and is_target[start - 1]:
+        start -= 1
+    return start, end

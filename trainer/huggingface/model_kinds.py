@@ -15,19 +15,19 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if is_wrapped else model
 
 
-def _class_in_transformers(model: nn.Module) -> str:
+def class_in_transformers(model: nn.Module) -> str:
     """The name of the class whose `forward` runs, if that is one of Transformers'."""
     owner = next(cls for cls in type(base_of(model)).__mro__ if "forward" in vars(cls))
     return owner.__name__ if owner.__module__.startswith("transformers.") else ""
 
 
 def takes_labels_in_own_code(model: nn.Module) -> bool:
-    return not _class_in_transformers(model) and "labels" in parameter_names(base_of(model).forward)
+    return not class_in_transformers(model) and "labels" in parameter_names(base_of(model).forward)
 
 
 def guesses_its_loss(model: nn.Module) -> bool:
     """Such a model picks its loss by the look of the labels: one logit makes it a regression. A task knows better."""
-    return _class_in_transformers(model).endswith("Classification")
+    return class_in_transformers(model).endswith("Classification")
 
 
 def is_output_of_transformers(outputs: Any) -> bool:
@@ -40,12 +40,12 @@ def is_encoder_decoder(model: nn.Module) -> bool:
 
 def predicts_in_place(model: nn.Module) -> bool:
     """Whether its output at a position is for the label at that position."""
-    return is_encoder_decoder(model) or _class_in_transformers(model).endswith(_PREDICTING_IN_PLACE)
+    return is_encoder_decoder(model) or class_in_transformers(model).endswith(_PREDICTING_IN_PLACE)
 
 
 def is_causal(model: nn.Module) -> bool:
     can_generate = getattr(base_of(model), "can_generate", None)
-    return bool(_class_in_transformers(model) and can_generate and can_generate()) and not predicts_in_place(model)
+    return bool(class_in_transformers(model) and can_generate and can_generate()) and not predicts_in_place(model)
 
 
 def stated_multilabel(model: nn.Module) -> bool | None:

@@ -4,24 +4,29 @@ import logging
 import statistics
 import sys
 import time
+import weakref
 
 import torch
 
 from trainer.core import storage
 from trainer.core.activity import Activity
-from trainer.core.text import file_size, time_span
+from trainer.core.text import file_size, printable, time_span
 from trainer.data.window import Window
 from trainer.engine.update import UpdateResult
 from trainer.hooks.loop import LoopHook
 from trainer.parts import Parts
+from trainer.probes.texts import text_of
 
 log = logging.getLogger("trainer")
+
+_CHARACTERS_SHOWN = 2000
 
 
 class DryRun(LoopHook):
     """The run ends as it would at a limit, so the loop itself evaluates and saves."""
 
     def __init__(self, parts: Parts) -> None:
+        self._parts = weakref.proxy(parts)
         self._launch = parts.launch
         self._state = parts.run.state
         self._clock = parts.run.clock
@@ -41,6 +46,8 @@ class DryRun(LoopHook):
     def window_taken(self, window: Window) -> None:
         if not self._seconds:
             self._share_before = self._length.share_done()
+            if window.batches and (text := text_of(self._parts, window.batches[0].raw, _CHARACTERS_SHOWN)):
+                log.info("The first sample, with what is trained on in [[ ]]:\n%s", printable(text))
 
     def window_done(self, window: Window, result: UpdateResult) -> None:
         self._seconds.append(self._clock.training_seconds - self._spent)

@@ -23,8 +23,10 @@ from trainer.probes.digests import digest
 from trainer.probes.exit import ProbeExit
 from trainer.probes.gradients import GradientMeter
 from trainer.probes.records import compared_rows, first_departure
+from trainer.probes.texts import text_of
 from trainer.run.control import Decision
 
+_CHARACTERS_SHOWN = 400
 _OF_AN_UPDATE = ("nonfinite", "spike")
 
 
@@ -33,6 +35,7 @@ class ReplayProbe(LoopHook):
 
     def __init__(self, probe_exit: ProbeExit, parts: Parts) -> None:
         self._exit = probe_exit
+        self._parts = parts
         self._request = probe_exit.request
         self._processes = probe_exit.processes
         self._meter = GradientMeter(parts)
@@ -83,6 +86,8 @@ class ReplayProbe(LoopHook):
                         index = places[number] if len(places) == len(singles) else None
                         norm = self._meter.norm([each for own in measured.gradients for each in own])
                         found.append({"index": index, "loss": measured.loss, "grad_norm": norm})
+                        if text := text_of(self._parts, single.raw, _CHARACTERS_SHOWN):
+                            found[-1]["text"] = text
         except (UncuttableError, RuntimeError, ValueError) as error:
             self._exit.note(note=f"The samples cannot be run one by one, in eval mode: {error}")
             return []

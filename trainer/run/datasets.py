@@ -1,5 +1,6 @@
 """From the data arguments of a trainer to its loaders."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from trainer.data.loaders import (
     has_named_sets,
     make_source,
 )
+from trainer.data.rollouts import Rollouts, RolloutSource
 from trainer.data.source import Source
 from trainer.data.stream import StreamSource
 from trainer.errors import SettingError
@@ -50,10 +52,13 @@ class GivenData(NamedTuple):
 class Datasets:
     """Owns the two loader slots. It reads datasets from the trainer and builds through it, so that changes apply."""
 
+    generating: Callable[[], contextlib.AbstractContextManager[None]]  # the engine's, once that is built
+
     def __init__(
         self, run: RunContext, launch: Launch, train: GivenData, evaluation: GivenData, model_has_loaders: bool
     ) -> None:
         self._trainer: Callable[[], Any] = run.trainer
+        self._run = run
         self._launch = launch
         self._args = launch.args
         self._config = launch.config
@@ -78,7 +83,7 @@ class Datasets:
 
     def _slot(self, kind: str, given: GivenData, model_has_data: bool) -> LazyLoader:
         dataset, loader, samples = given
-        if isinstance(dataset, DataLoader):
+        if isinstance(dataset, DataLoader | Rollouts):
             dataset, loader = None, dataset
         build: Callable[[], Any] | None = None
         settings = weakly(self._all_settings)
@@ -139,6 +144,9 @@ class Datasets:
         return as_data(self._config), self._args.small_run
 
     def _source(self, loader: Any, purpose: str, whole: bool = False) -> Source:
+        if isinstance(loader, Rollouts):
+            prompts = self._source(loader.prompts, purpose, whole)
+            return RolloutSource(loader, prompts, self._run, weakly(self._generating), purpose)
         if getattr(loader, "use_stateful_dataloader", None) is True:
             self._notices.warn("The %s loader %s", purpose, PREPARED_LOADER)
         seed = self._config.training_seed
@@ -155,6 +163,9 @@ class Datasets:
         if self._config.on_bad_sample == "skip" and purpose != "predict" and not isinstance(loader, list | Repeated):
             source.skip_bad_samples()
         return source
+
+    def _generating(self) -> contextlib.AbstractContextManager[None]:
+        return self.generating()
 
     def sources_for(self, data: Any) -> dict[str, Source]:
         """For the set or sets that are passed to `evaluate`."""

@@ -159,7 +159,7 @@ class Feeder:
     def _take(self, source: Source) -> Window | None:
         engine = self._engine
         # A checkpoint must be from before the random augmentation of the batches that did load.
-        self._generators = generators = rng.RngSnapshot(rng.CPU) if source.uses_training_rng else None
+        self._generators = generators = rng.RngSnapshot(engine.run.device) if source.uses_training_rng else None
         try:
             with engine.run.clock.doing(Activity.LOADING):
                 self._stall_save.begin_wait(source, generators)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from trainer.core.duration import Duration, Unit
 from trainer.core.state import RunState
 from trainer.data.loaders import LazyLoader
+from trainer.data.rollouts import Rollouts
 from trainer.data.window import Window
 from trainer.hooks.loop import LoopHook
 from trainer.optim.schedules import NOT_YET_KNOWN, Schedule
@@ -88,7 +89,7 @@ class RunLength(LoopHook):
         """None if the epochs will end the run."""
         config, state, duration = self._config, self._state, self._durations.of("train_for")
         steps = self._durations.steps_per_epoch
-        by_epochs = math.inf if steps is None else self.epochs * -(-steps // self._args.grad_accum_steps)
+        by_epochs = math.inf if steps is None else self.epochs * self._updates_in(steps)
         updates = config.max_updates or math.inf
         if duration and duration.unit is Unit.UPDATES:
             updates = min(updates, int(duration.amount))
@@ -161,7 +162,7 @@ class RunLength(LoopHook):
         return limit.unit is Unit.TOKENS or self._data.source.sizes() is None
 
     def _from(self, state: RunState, unit: str, allowed: int | None = None) -> int | None:
-        config, accumulation = self._config, self._args.grad_accum_steps
+        config = self._config
         steps = self._durations.steps_per_epoch if allowed is not None else self._steps_per_epoch()
         if allowed is None and (limit := self._durations.of("train_for")):
             allowed = self._updates_left(limit, state, steps)
@@ -172,12 +173,29 @@ class RunLength(LoopHook):
             return None
         if steps is None:
             return self.epochs - state.epoch if unit == "epoch" else allowed
-        per_epoch = max(1, -(-steps // accumulation))
-        done = state.epoch * per_epoch + min(per_epoch, state.batch_idx // accumulation)
+        per_epoch = max(1, self._updates_in(steps))
+        done = state.epoch * per_epoch + min(per_epoch, self._updates_before(state.batch_idx, steps))
         updates = self.epochs * per_epoch - done
         if allowed is not None:
             updates = min(updates, allowed)
         return updates if unit == "update" else -(-(updates + done % per_epoch) // per_epoch)
+
+    @property
+    def _reuse(self) -> int:
+        """How often each window comes, the epoch's short last one too."""
+        return self._data.given.reuse if isinstance(self._data.given, Rollouts) else 1
+
+    def _updates_in(self, steps: int) -> int:
+        return -(-steps // (self._reuse * self._args.grad_accum_steps)) * self._reuse
+
+    def _updates_before(self, step: int, steps: int) -> int:
+        """In an epoch of so many `steps`."""
+        accumulation = self._args.grad_accum_steps
+        short = steps // self._reuse % accumulation
+        in_whole_windows = steps - short * self._reuse
+        if self._reuse == 1 or not short or step <= in_whole_windows:
+            return step // accumulation
+        return in_whole_windows // accumulation + (step - in_whole_windows) // short
 
     def _steps_per_epoch(self) -> int | None:
         return self._data.source.length() if self._data.exists else 0

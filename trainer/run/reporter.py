@@ -262,7 +262,8 @@ class Reporter(LoopHook):
             lines.append(f"Last checkpoint: {last_checkpoint}")
         if self._clock.training_seconds:
             total = sum(seconds.values())
-            shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
+            shown = (each for each in seconds if seconds[each] or each is not Activity.GENERATING)
+            shares = ", ".join(f"{activity} {seconds[activity] / total:.0%}" for activity in shown)
             lines.append(f"Time: {total:.1f} s ({shares}).")
             if savings := self._skipper.describe_savings():
                 lines.append(savings)

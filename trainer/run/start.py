@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import zlib
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -117,6 +118,8 @@ class StartSearch:
         folder, name = storage.split(start)
         is_file = storage.is_file(stored_at(folder, name))
         path = _run_folder_of(start) if is_file else start
+        if not is_file:
+            _refuse_folder_of_transformers(start)
         if path is not None and UNFINISHED in run_folder.recorded_in(path, LAUNCH_FILE):
             raise CheckpointError(
                 f"{storage.without_credentials(path)} is a branch whose job was killed while it copied its files. "
@@ -137,6 +140,24 @@ class StartSearch:
         earlier = (path and run_folder.recorded_in(path, LAUNCH_FILE)) or self.saved.get("launch")
         own = self.folder.path if self.folder else None
         return Start(own, path if is_branching else None, chosen, stored, earlier, config)
+
+
+def _refuse_folder_of_transformers(folder: str) -> None:
+    """One of its trainer's checkpoints, or the folder that holds them."""
+    if storage.is_file(storage.join(folder, LAUNCH_FILE)):
+        return
+    numbered = sorted((each for each in storage.names(folder) if re.fullmatch(r"checkpoint-\d+", each)), key=_by_number)
+    for each in (*(storage.join(folder, name) for name in reversed(numbered)), folder):
+        if storage.is_file(storage.join(each, "trainer_state.json")):
+            shown = storage.without_credentials(each)
+            raise CheckpointError(
+                f"{shown} is a checkpoint of Transformers' trainer, whose run cannot be continued exactly. To start a "
+                f"new run from its weights, pass --restore_path '{shown}'."
+            )
+
+
+def _by_number(name: str) -> tuple[int, str]:
+    return len(name), name
 
 
 def _resolved(folder: storage.Location) -> PurePath:

@@ -7,12 +7,12 @@ import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from trainer.core import batches
-from trainer.core.problem import Problem
+from trainer.core.problem import LabelFinder, Problem
 from trainer.errors import SettingError, unknown
 from trainer.metrics import BY_NAME, MeanMetric, accuracy, accuracy_in, rmse
 from trainer.scoring import class_scores, direction
@@ -21,14 +21,6 @@ from trainer.scoring.averages import PART, Term
 OPTIMIZER_LOSS = re.compile(r"loss_\d+")
 _NESTED_TEXTS = re.compile(r"([\w.]*(Sequence|[Ll]ist)\[){2}str]]")
 _USUAL_KEYS = ["logits", "labels"]
-
-
-class LabelFinder(Protocol):
-    """Finds a batch's labels as the loss does."""
-
-    problem: Problem
-
-    def of(self, batch: Any, is_prepared: bool = False) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -69,8 +61,8 @@ class MetricSet:
         self._optimizers = optimizers
         self._sums = {name: entry for name, entry in entries.items() if isinstance(entry.metric, MeanMetric)}
         self._objects = {name: entry for name, entry in entries.items() if name not in self._sums}
-        keys = (key for entry in entries.values() for key in (entry.prediction_key, entry.label_key))
-        self._not_scalars = {"outputs", "logits", "labels", *keys}
+        self.keys = {key for entry in entries.values() for key in (entry.prediction_key, entry.label_key)}
+        self._not_scalars = {"outputs", "logits", "labels", *self.keys}
         self._direction = {name: getattr(entry.metric, "higher_is_better", None) for name, entry in entries.items()}
         for entry in self._objects.values():
             if isinstance(entry.metric, torch.nn.Module):
