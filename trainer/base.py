@@ -34,6 +34,7 @@ from trainer.installation import check_installation
 from trainer.logging import ConsoleLogger
 from trainer.logging.dashboards import RUN_IDS
 from trainer.logging.files import CSV_FILE, JSONL_FILE, read_csv, read_rows
+from trainer.logging.images import picture_of
 from trainer.logging.messages import LOG_FILE, log
 from trainer.model import TrainerModel
 from trainer.optim.schedules import public_schedulers
@@ -74,8 +75,12 @@ class BaseTrainer(abc.ABC):
         task: The loss and its metrics, such as `Classifier()`.
         train_step: In place of a task: a function of the batch and the trainer, which returns a dict with `loss`.
         eval_step: The same for evaluation. The default is the training step.
+        predict_step: A function of the batch and the trainer, whose results `predict` joins in place of `forward`'s.
+        evaluate_fn: A function of the trainer, which returns a dict of numbers or None. It is part of each evaluation.
+        stateful: Further objects with `state_dict`, by name, to save with the run. Modules go to the device.
         criterion: A loss of the outputs and the labels, which wins over the model's own.
-        metrics: A list of names such as `"f1"`, or a dict of objects with `update`, `compute` and `reset`.
+        metrics: A list of names such as `"f1"`, or a dict of functions of the predictions and the labels, or of objects
+            with `update`, `compute` and `reset`.
         optimizer: An optimizer, a list or dict of them, a name, or a function that is given the placed model.
         lr_scheduler: A scheduler, one for each optimizer, or a name.
         hooks: Objects that are told of the loop's events, and whose state is saved.
@@ -172,6 +177,9 @@ class BaseTrainer(abc.ABC):
         task: Task | None = None,
         train_step: Callable[[Any, Any], Any] | None = None,
         eval_step: Callable[[Any, Any], Any] | None = None,
+        predict_step: Callable[[Any, Any], Any] | None = None,
+        evaluate_fn: Callable[[Any], Mapping[str, Any] | None] | None = None,
+        stateful: Mapping[str, Any] | None = None,
         criterion: Any = None,
         metrics: Any = None,
         optimizer: Any = None,
@@ -195,6 +203,9 @@ class BaseTrainer(abc.ABC):
             task=task,
             train_step=train_step,
             eval_step=eval_step,
+            predict_step=predict_step,
+            evaluate_fn=evaluate_fn,
+            stateful=stateful,
             criterion=criterion,
             metrics=metrics,
             optimizer=optimizer,
@@ -580,7 +591,7 @@ class BaseTrainer(abc.ABC):
         """Load the best model's weights into `model`."""
         self._parts.checkpointer.restore_best()
 
-    def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
+    def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Measure the model. It changes nothing: no history, best model, schedule or random state.
 
         Args:
@@ -597,7 +608,7 @@ class BaseTrainer(abc.ABC):
             return means
 
     def predict(self, dataset: Any) -> Any:
-        """The outputs of `forward` for each sample of `dataset`, or of a loader, in its order, on the CPU.
+        """The outputs of `forward` or `predict_step` for each sample of a `dataset` or loader, in order, on the CPU.
 
         What is random in it, such as dropout that stays on, is drawn anew at each call.
         """
@@ -605,6 +616,23 @@ class BaseTrainer(abc.ABC):
         generators = parts.generators.callers(parts.launch.processes.rank)
         with parts.launch.messages.attached(), parts.evaluator.with_whoever_is_here("predict"), generators:
             return Predictor(parts.engine, parts.evaluator).predict(parts.datasets.source_for(dataset, "predict"))
+
+    @contextlib.contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """A block in which the model holds the weights that evaluation uses, such as those of an `EMAHook`.
+
+        A checkpoint that is asked for meanwhile waits for the next boundary.
+        """
+        with self._parts.control.not_saving(is_repeat=False), self._parts.evaluator.averaged_weights():
+            yield
+
+    def log_images(self, name: str, images: Any) -> None:
+        """Send `images` to every dashboard under `name`, at the current step. Several become one grid.
+
+        They are a tensor or an array of `[H, W]`, `[C, H, W]` or `[N, C, H, W]`, or a list of those. Floats go from 0
+        to 1, and are scaled into that if they do not. Off the main process and in a check, nothing is sent.
+        """
+        self._parts.reporter.dashboards.add_picture(name, picture_of(images), self.total_steps_done)
 
     # Tuning
 

@@ -161,6 +161,7 @@ class TrainerConfig(_Settings):
     master_weights: bool = _setting(True, "Update trained bf16 parameters through a float32 copy.")
     restore_skip: list[str] = _setting([], "Patterns of tensors that `restore_path` is meant to leave as they are.")
     skip_padding: bool = _setting(True, "Leave out work on padding and on positions without a target, where safe.")
+    optimizer_every: list[int] | None = _setting(None, "For each optimizer, the updates from one step to its next.")
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:

@@ -58,6 +58,7 @@ from trainer.run.rewind import Rewinder
 from trainer.run.scores import Scores
 from trainer.run.session import Session
 from trainer.run.start_events import StartEvents
+from trainer.run.stateful import GivenState
 from trainer.scoring.metric_set import MetricSet
 from trainer.scoring.target import Target
 from trainer.tasks import Task
@@ -83,6 +84,7 @@ class Parts:
     length: RunLength
     criteria: OneOrMany
     modules: list[nn.Module]  # the model, and those criteria that are modules
+    given_state: GivenState
     strategy: Strategy
     compiler: Compiler
     task: Task | None

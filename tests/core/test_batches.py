@@ -5,7 +5,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from tests.kit import same
 from trainer.core import batches, samples
-from trainer.engine.joining import Joiner
+from trainer.core.joining import Joiner
 
 X = torch.arange(10.0).view(5, 2)
 RAGGED = [torch.ones(n, 2) for n in (9, 1, 2, 3, 4)]

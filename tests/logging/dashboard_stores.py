@@ -24,8 +24,8 @@ def red_figure():
     return Figure(figsize=(1, 0.5), dpi=64, facecolor="red")
 
 
-def assert_media(stored, count):
-    assert len(stored.images) == len(stored.audio) == count
+def assert_media(stored, count, pictures=0):
+    assert len(stored.images) - pictures == len(stored.audio) == count
     for data in stored.images:
         image = PIL.Image.open(io.BytesIO(data)).convert("RGB")
         assert image.size == (64, 32)

@@ -13,6 +13,7 @@ import torch
 from tests.logging.dashboard_stores import EACH, TONE, VENDORS, assert_media, read, red_figure, warnings_in
 from trainer.config import TrainerConfig
 from trainer.logging.dashboards import open_dashboards
+from trainer.logging.images import picture_of
 
 ODD_NAMES = ["acc@1", "acc#1", "f1(macro) 100%", "a//b/../c/", "<b>größe</b>", "step", "x" * 300]
 
@@ -40,6 +41,7 @@ def test_every_kind_of_record_arrives_and_a_continued_run_is_the_same_run(vendor
     relay.add_text("note", "hello <script>", 1)
     relay.eval_figures(1, {"a/../plot?": red_figure()})
     relay.test_audios(1, {"a/../clip?": torch.tensor(TONE)[None]}, 8000)
+    relay.add_picture("samples", picture_of(torch.eye(3)[0, :, None, None].expand(3, 32, 64)), 1)
     relay.add_artifact(tmp_path / "notes", "folder of notes", "notes")
     relay.add_artifact(tmp_path / "notes" / "a.txt", "single", "file", ["latest", "step-1"])
     relay.finish(timeout=120)
@@ -65,7 +67,7 @@ def test_every_kind_of_record_arrives_and_a_continued_run_is_the_same_run(vendor
     assert math.isnan(stored.scalars["eval/broken"][0][1])
     for index in range(len(ODD_NAMES)):
         assert [(1, 10.5 + index)] in stored.scalars.values()
-    assert_media(stored, 1)
+    assert_media(stored, 1, pictures=1)
     assert any(("hello &lt;script&gt;" if vendor == "wandb" else "hello <script>") in text for text in stored.texts)
     assert float(stored.config["lr"]) == 0.25
     assert stored.config["output_path"] == "s3://bucket/runs"

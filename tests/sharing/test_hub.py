@@ -12,6 +12,7 @@ import yaml
 from markdown_it import MarkdownIt
 
 from tests.kit import Stepping, data, fit, loss_of, make, net, same
+from tests.language.parts import collate, llama, lora, texts
 from tests.sharing.local_hub import Repository
 from trainer import CheckpointError, Classifier, LanguageModel, Trainer, TrainerConfig
 from trainer.export.privacy import REMOVED, Redactor
@@ -213,6 +214,17 @@ def test_user_text_stays_text(hub):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("base", "is_named"), [("maker/small-1.5", True), ("base", False), ("/models/base", False)])
+def test_an_adapters_card_names_peft_and_a_base_that_is_on_the_hub(hub, base, is_named):
+    model = llama()
+    model.save_pretrained("base")
+    model.name_or_path = base
+    fit(lora(model), task=LanguageModel(), train_dataset=texts(4), data_collator=collate).push_to_hub("adapter")
+    front = yaml.safe_load(hub.repositories["tester/adapter"].files["README.md"].decode().split("---\n")[1])
+    assert (front["library_name"], front.get("base_model")) == ("peft", base if is_named else None)
+
+
+@pytest.mark.slow
 def test_a_transformers_model_opens_with_from_pretrained(hub, tmp_path, capsys):
     import transformers
     from huggingface_hub import HfApi
@@ -226,8 +238,8 @@ def test_a_transformers_model_opens_with_from_pretrained(hub, tmp_path, capsys):
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "base", source_file=f"{tmp_path}/words")
-    ema, texts = EMAHook(0.5), [{"input_ids": ids, "labels": ids} for ids in torch.randint(9, (8, 5))]
-    job = {"task": LanguageModel(), "train_dataset": texts}
+    ema, rows = EMAHook(0.5), [{"input_ids": ids, "labels": ids} for ids in torch.randint(9, (8, 5))]
+    job = {"task": LanguageModel(), "train_dataset": rows}
     trainer = fit(model, **job, hooks=[ema], preprocessor={"tokenizer": tokenizer})
     trainer.save("out")
     trainer.push_to_hub("lm")

@@ -12,6 +12,7 @@ from trainer.build import optimizers, placing, steps
 from trainer.build.collator import settle_columns
 from trainer.context import STEP_METHODS, RunContext
 from trainer.core import rng
+from trainer.core.methods import takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.engine.adapter import NOT_GIVEN
 from trainer.engine.criteria import checked_criteria
@@ -28,6 +29,7 @@ from trainer.run.datasets import Datasets, GivenData
 from trainer.run.durations import Durations
 from trainer.run.finished import describe_job
 from trainer.run.length import RunLength
+from trainer.run.stateful import GivenState
 from trainer.run.unused_flags import UnreadSettings
 from trainer.scoring.metric_set import MetricSet
 from trainer.scoring.target import Target
@@ -47,6 +49,9 @@ class Given:
     task: Any
     train_step: Any
     eval_step: Any
+    predict_step: Any
+    evaluate_fn: Any
+    stateful: Any
     criterion: Any
     metrics: Any
     optimizer: Any
@@ -69,6 +74,8 @@ class JobFacts(NamedTuple):
 def check_arguments(given: Given) -> None:
     if not isinstance(given.model, nn.Module):
         raise SettingError(f"model must be a torch.nn.Module, not {given.model!r:.80}.")
+    if given.evaluate_fn is not None and not (callable(given.evaluate_fn) and takes_positional(given.evaluate_fn, 1)):
+        raise SettingError("evaluate_fn must be a function of the trainer.")
     if given.task is not None and not isinstance(given.task, Task):
         raise SettingError(f"task must be a Task object, such as Classifier(), not {given.task!r:.80}.")
     pairs = [{name: getattr(given, name) for name in ("task", other)} for other in ("train_step", "criterion")]
@@ -113,6 +120,7 @@ def make_job(parts: Parts, given: Given) -> JobFacts:
 
     parts.criteria = _criteria(parts, given.criterion)
     parts.modules = [model, *(each.to(run.device) for each in parts.criteria if isinstance(each, nn.Module))]
+    parts.given_state = GivenState(given.stateful, model, run.device)
     base = os.fspath(run.args.restore_path or "")
     checksums = describe_job(model, given.task, parts.criteria, given.train.loader, base)  # before it is wrapped
     meta_model = placing.place_model(parts, given.optimizer)
@@ -134,8 +142,9 @@ def make_job(parts: Parts, given: Given) -> JobFacts:
 
     generation = steps.make_step(parts, labels, given.model, given.train_step, given.eval_step, criterion_wins)
     _add_hooks(parts, given)
+    steps.make_predict_step(parts, given.predict_step)
     settle_columns(parts)
-    steps.check_evaluation(parts)
+    steps.check_evaluation(parts, has_evaluate_fn=given.evaluate_fn is not None)
     return JobFacts(checksums, meta_model, unread, generation)
 
 

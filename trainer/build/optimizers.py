@@ -90,6 +90,7 @@ def make_optimization(parts: Parts, given: Any, unread: UnreadSettings) -> None:
         unread.left_to_user_code["lr_scheduler"] = "the schedule was built without it"
     made = _schedules_of_trainer(parts) if given is None else _schedules_from(parts, given)
     parts.optimization = Optimization(parts.optimizers, made, parts.run.config, parts.run.device)
+    parts.optimization.applies_layer_decay = not parts.run.has_old_maths
     parts.length.schedules = made
 
 

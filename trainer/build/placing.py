@@ -43,7 +43,8 @@ def place_model(parts: Parts, optimizer: object) -> MetaModel | None:
 
 
 def take_weights_from_main(parts: Parts) -> None:
-    tensors = (tensor for module in parts.modules for tensor in (*module.parameters(), *module.buffers()))
+    modules = [*parts.modules, *parts.given_state.modules.values()]
+    tensors = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
     parts.run.processes.broadcast_tensors(each for each in tensors if not (is_sharded(each) or each.is_meta))
 
 

@@ -74,7 +74,7 @@ def make_run(parts: Parts, given: Given, job: JobFacts) -> None:
     parts.datasets.generating = weakly(parts.engine.generating)
     _make_reporter(parts, given)
     _make_checkpointer(parts, job)
-    _make_loop(parts, job)
+    _make_loop(parts, given, job)
     _attach_loop_hooks(parts)
     _lend_state_to_model(parts)
 
@@ -95,6 +95,7 @@ def _state_table(parts: Parts, job: JobFacts, store: CheckpointStore) -> StateTa
         Part("failures", guard.failures, Scope.LEARNED),
         Part("tensors", parts.rank_local, Scope.LEARNED, per_rank=True, overlay=True),
         Part("hooks", parts.hooks.per_rank, Scope.LEARNED, per_rank=True, overlay=True),
+        Part("stateful", parts.given_state, Scope.LEARNED, per_rank=True),
         Part("state", run.state, Scope.POSITION),
         Part("rng", parts.generators, Scope.POSITION, per_rank=True),
         Part("data", parts.datasets.train, Scope.POSITION, per_rank=True),
@@ -145,6 +146,7 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
     guard, cutter = Guard(optimization, run.config, run.processes), Cutter(run, parts.counter)
     parts.incidents = Incidents(run, parts.events, guard, cutter, model, parts.launch.open_folder().path)
     labels = parts.labels
+    modules = [*parts.modules, *parts.given_state.modules.values()]
     alive: Parts = weakref.proxy(parts)
 
     def preview_labels(window: Window) -> None:
@@ -155,7 +157,7 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
     single_backward = step.shares_loss is True and not (parts.adapter.edits_losses or step.is_manual)
     parts.engine = Engine(
         run=run,
-        modules=parts.modules,
+        modules=modules,
         step=step,
         adapter=parts.adapter,
         optimization=optimization,
@@ -170,7 +172,7 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
         readers=parts.readers,
         skipper=parts.skipper,
         cutter=cutter,
-        buffers=BufferSnapshot(parts.modules),
+        buffers=BufferSnapshot(modules),
         has_synced_norms=any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()),
         has_dropout_of_cudnn=rng.has_dropout_of_cudnn(parts.modules, run.device),
         may_have_requests=functools.partial(_may_have_requests, alive),
@@ -202,9 +204,9 @@ def _make_checkpointer(parts: Parts, job: JobFacts) -> None:
     parts.model_weights = Weights(model, config)
     parts.criterion_weights = CriterionWeights(modules)
     parts.evaluation_weights = EvaluationWeights(model, parts.hooks, parts.optimizer_modes)
-    parts.held_modules = HeldModules(modules, config)
+    parts.held_modules = HeldModules(modules, parts.given_state.modules, config)
     parts.outside_parameters = OutsideParameters(modules, optimization)
-    parts.rank_local = RankLocalTensors(modules, optimization, parts.strategy)
+    parts.rank_local = RankLocalTensors(parts.engine.modules, optimization, parts.strategy)
     parts.trainable_flags = TrainableFlags(model)
     parts.provenance = Provenance()
     folder, is_sharded = parts.launch.open_folder(), parts.strategy.splits_weights
@@ -221,7 +223,7 @@ def _make_checkpointer(parts: Parts, job: JobFacts) -> None:
     )
 
 
-def _make_loop(parts: Parts, job: JobFacts) -> None:
+def _make_loop(parts: Parts, given: Given, job: JobFacts) -> None:
     run, launch, engine, hooks, datasets = parts.run, parts.launch, parts.engine, parts.hooks, parts.datasets
     checkpointer, reporter, folder = parts.checkpointer, parts.reporter, launch.open_folder()
     alive: Parts = weakref.proxy(parts)
@@ -236,7 +238,7 @@ def _make_loop(parts: Parts, job: JobFacts) -> None:
         parts.length,
         parts.durations,
         engine.guard,
-        lambda: alive.evaluations.is_on,
+        lambda: alive.evaluations.is_scheduled,
     )
     parts.finished = FinishedRun(launch, run.state, parts.length, datasets, parts.optimizer_state, job.checksums)
     parts.table.add(Part("job", parts.finished, Scope.RECORD))
@@ -244,7 +246,15 @@ def _make_loop(parts: Parts, job: JobFacts) -> None:
 
     parts.evaluator = Evaluator(engine, parts.rank_local, parts.evaluation_weights)
     parts.evaluations = EvaluationRunner(
-        engine, parts.evaluator, datasets.eval, control, checkpointer, reporter, parts.durations, job.generation
+        engine,
+        parts.evaluator,
+        datasets.eval,
+        control,
+        checkpointer,
+        reporter,
+        parts.durations,
+        job.generation,
+        given.evaluate_fn,
     )
     parts.scores = Scores(run, parts.target, parts.evaluations, parts.optimization, checkpointer, reporter)
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core import torch_internals
-from trainer.core.methods import own_method, parameter_names, weakly
+from trainer.core.methods import own_method, parameter_names, takes_positional, weakly
 from trainer.data.counter import SampleCounter
 from trainer.engine.inputs import ModelInputs
 from trainer.engine.joint_update import JointStep
@@ -142,6 +142,14 @@ def follow_criteria(parts: Parts, criterion_wins: bool) -> None:
 
 def _check_optimizers(parts: Parts) -> None:
     is_manual = parts.step.is_manual
+    if (every := parts.run.config.optimizer_every) is not None:
+        if is_manual:
+            raise SettingError("optimizer_every cannot reach into the model's optimize, which steps as it sees fit.")
+        if len(every) != parts.optimization.count or min(every) != 1:
+            raise SettingError(
+                f"optimizer_every needs a whole number for each of the {parts.optimization.count} optimizer(s), the "
+                f"smallest of them 1, such as [1, 5]. It is {every}."
+            )
     is_stepped_by_us = not (is_manual or "optimization_step" in parts.run.overridden)
     for index, each in enumerate(parts.optimizers):
         factories.refuse_other_protocols(each, is_stepped_by_us, will_save(parts.run.config))
@@ -152,10 +160,19 @@ def _check_optimizers(parts: Parts) -> None:
             )
 
 
-def check_evaluation(parts: Parts) -> None:
+def make_predict_step(parts: Parts, function: Any) -> None:
+    run = parts.run
+    if function is None:
+        return
+    if not callable(function) or not takes_positional(function, 2):
+        raise SettingError("predict_step must be a function of (batch, trainer).")
+    parts.step.predict = parts.strategy.around_step(parts.model, lambda batch: function(batch, run.trainer()))
+
+
+def check_evaluation(parts: Parts, has_evaluate_fn: bool) -> None:
     """Refuse a job whose first evaluation is known to fail."""
     run, step, data = parts.run, parts.step, parts.datasets.eval
-    may_add_numbers = run.processes.any(parts.hooks.listens("after_valid"))
+    may_add_numbers = run.processes.any(parts.hooks.listens("after_valid")) or has_evaluate_fn
     is_evaluated = (run.config.run_eval or run.config.evaluate_every) and data.exists
     if (
         not is_evaluated

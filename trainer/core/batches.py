@@ -140,6 +140,17 @@ def collate(samples: list[Any]) -> Any:
         return rebuild(samples[0], [collate(list(column)) for column in zip(*columns, strict=True)])
 
 
+class OneByOne(list[Any]):
+    """Batches of one sample each, in place of a batch whose samples differ in size."""
+
+
+def collate_for_prediction(samples: list[Any]) -> Any:
+    try:
+        return collate(samples)
+    except RuntimeError:
+        return OneByOne(collate([each]) for each in samples)
+
+
 def excerpt(leaf: Any, most: int) -> Any:
     """Of a large array, a view of at most `most` values that are spread over it. Anything else as it is."""
     is_dense = isinstance(leaf, np.ndarray) or _is_dense_tensor(leaf)

@@ -70,7 +70,7 @@ def collating_anew(collate: Callable[[Any], Any], read: Callable[[], Any]) -> Ca
 
 
 def has_own_collator(loader: DataLoader[Any]) -> bool:
-    return loader.collate_fn not in (default_collate, batches.collate)
+    return loader.collate_fn not in (default_collate, batches.collate, batches.collate_for_prediction)
 
 
 def for_one_pass(loader: Any) -> Any:

@@ -76,7 +76,7 @@ class AutomaticUpdate(Update):
         passes: list[Result] = []
         for index in range(count):
             step.optimizer_idx = index
-            passes.append(self._run_pass(prepared, index))
+            passes.append({} if self._has_own_passes and self._sits_out(index) else self._run_pass(prepared, index))
             is_last_pass = index == count - 1 or not self._has_own_passes
             # After a padding step the last one waits for `_finish`, since all that the step does to buffers is undone.
             if self._is_last_piece and not self._is_first_pass and not (self._piece.is_padding and is_last_pass):
@@ -86,6 +86,11 @@ class AutomaticUpdate(Update):
         step.result = passes[0] if len(passes) == 1 else results.merged(passes, self._engine.adapter.merge_outputs)
         if len(passes) < count:
             step.result |= {f"loss_{index}": passes[0]["loss"] for index in range(count)}
+
+    def _sits_out(self, index: int) -> bool:
+        """By `optimizer_every`, under which it takes part in the last of each so many updates."""
+        every = self._run.config.optimizer_every
+        return every is not None and (self._run.state.updates_done + 1) % every[index] != 0
 
     def _run_pass(self, prepared: Any, index: int) -> Result:
         step, watch, trainer = self._run.step, self._watch, self._run.trainer()
@@ -167,7 +172,7 @@ class AutomaticUpdate(Update):
             self._loss_terms = terms
             engine.losses.reader.note_others(self._run.step.result, self._noted, self._piece, terms)
         self._propagated.append(value)
-        if self.has_begun and not (engine.readers.may_see_steps() or engine.readers.has_metric()):
+        if self.has_begun and not engine.readers.may_read_logits():
             self._run.step.result.pop("logits", None)  # the largest tensor of a language model's step
             self._run.step.result.pop("outputs", None)
         if self._piece.weight or self._piece.is_padding:
@@ -313,6 +318,12 @@ class AutomaticUpdate(Update):
             self._settle(index)
         else:
             self._settle(0)
+        if self._sits_out(index):
+            if not self._has_own_passes:
+                self._engine.reducer.finish(self._optimization.parameters(index))
+            self._optimization.zero(index)
+            self._statuses.append(UpdateStatus.NO_LOSS)
+            return
         self._is_stepping = True
         if self._watch is not None:
             self._watch.allows_steps = True
@@ -374,7 +385,7 @@ class AutomaticUpdate(Update):
             optimization.clip(index, norm_is_fresh=engine.guard.is_on)
             positions = optimization.positions() if is_overridden else None
             try:
-                with optimization.master_weights.in_steps_of(optimization.each[index]):
+                with optimization.stepping(index):
                     step_optimizer()
             except Exception as error:
                 if not (self._run.state.updates_done or is_out_of_memory(error)):

@@ -79,8 +79,7 @@ class Evaluator:
             if seeded:
                 stack.enter_context(rng.isolated(self._config.training_seed + processes.rank, self._device))
             stack.enter_context(torch.no_grad())
-            if averaged and not self._depth:
-                stack.enter_context(swapped_in(self._modules[0], self._weights.overrides()))
+            stack.enter_context(self.averaged_weights(averaged))
             if processes.is_distributed:
                 stack.enter_context(values_kept(self._rank_local.tensors()))
                 self._rank_local.take_from_main()
@@ -90,12 +89,20 @@ class Evaluator:
                 module.eval()
             context.training = context.is_padding = context.is_predicting = False
             context.optimizer_idx = 0
+            try:
+                yield
+            finally:
+                context.become(before)
+
+    @contextlib.contextmanager
+    def averaged_weights(self, is_wanted: bool = True) -> Iterator[None]:
+        """The outermost block decides."""
+        with swapped_in(self._modules[0], self._weights.overrides() if is_wanted and not self._depth else None):
             self._depth += 1
             try:
                 yield
             finally:
                 self._depth -= 1
-                context.become(before)
 
     def windows(self, source: Source, weighted: bool = True, most: int | None = None) -> Iterator[Window]:
         """A batch per process at a time. A process without one must run the padding batch."""
@@ -136,8 +143,15 @@ class Evaluator:
             is_empty = True
             for window in self.windows(source, most=most):
                 is_empty = False
-                self._evaluate_window(window, tallies)
-                after_batch(next(steps))
+                step = next(steps)
+                try:
+                    self._evaluate_window(window, tallies)
+                except Exception as error:
+                    error.add_note(
+                        f"It was raised in step {step} of an evaluation{f', on the set {name!r}' * bool(name)}."
+                    )
+                    raise
+                after_batch(step)
             if is_empty:
                 raise ValueError(
                     f"The evaluation {f'set {name!r}' if name else 'data'} is empty. A generator can be read only "

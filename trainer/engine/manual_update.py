@@ -81,7 +81,7 @@ class ManualUpdate(Update):
             for index, optimizer in enumerate(self._optimization.optimizers):
                 if isinstance(optimizer, Optimizer):
                     self._hook_onto(optimizer, index, stack)
-                    stack.enter_context(self._optimization.master_weights.in_steps_of(optimizer))
+                    stack.enter_context(self._optimization.stepping(index))
                 else:
                     self._stepped.append(index)
             for parameter in self._optimization.all_parameters() if self._processes.is_distributed else ():

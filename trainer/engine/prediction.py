@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from trainer.core import batches, samples
+from trainer.core.joining import Joiner
 from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
 from trainer.data.source import Source
 from trainer.engine.engine import Engine
 from trainer.engine.evaluation import Evaluator
-from trainer.engine.joining import Joiner
 from trainer.huggingface.packing import has_samples_in_one_row
 
 log = logging.getLogger("trainer")
@@ -30,11 +30,16 @@ class Predictor:
         self._evaluator = evaluator
         self._processes = engine.run.processes
         self._context = engine.run.step
+        self._sample_ndim: int | None = None  # where the samples are bare tensors, which a collator may leave in a list
 
     def predict(self, source: Source) -> Any:
         own: list[list[Output]] = []
         first: Batch | None = None
         has_packed_rows = False
+        dataset = getattr(source.loader, "dataset", None)
+        self._sample_ndim = (
+            dataset[0].ndim if isinstance(dataset, list | tuple) and torch.is_tensor(dataset[0]) else None
+        )
         with self._evaluator.measuring(seeded=False):
             self._context.is_predicting = True
             for window in self._evaluator.windows(source, weighted=False):
@@ -42,11 +47,11 @@ class Predictor:
                     (batch,) = window.batches
                     first = first or batch
                     has_packed_rows = has_packed_rows or has_samples_in_one_row(batch.raw, batch.loader_samples)
-                    own.append(self._evaluator.in_pieces(batch, self._forward))
+                    own.append(self._outputs_for(batch))
                 else:
                     own.append([])
                     with self._evaluator.padding():
-                        self._forward(window.padding())
+                        self._outputs_for(window.padding())
             everyones = self._processes.gather(own)
             outputs = [output for turn in zip(*everyones, strict=True) for part in turn for output in part]
             if not outputs:
@@ -67,17 +72,35 @@ class Predictor:
             )
         return joined
 
+    def _outputs_for(self, batch: Batch) -> list[Output]:
+        if isinstance(batch.raw, batches.OneByOne):
+            return [self._forward(Batch(each, loader_samples=1)) for each in batch.raw]
+        return self._evaluator.in_pieces(batch, self._forward)
+
     def _forward(self, batch: Batch) -> Output:
-        trainer, size = self._engine.run.trainer(), samples.count(batch.raw, batch.loader_samples).samples
-        prepared = self._engine.prepare(batch, trainer.forward)
-        with self._engine.optimization.autocast(), self._engine.packing.without_cache():
-            outputs = trainer.forward(prepared)
+        engine, size = self._engine, samples.count(batch.raw, batch.loader_samples).samples
+        step = engine.step.predict or engine.run.trainer().forward
+        prepared = engine.prepare(batch, step)
+        if self._is_list_of_images(batch):
+            size = len(batch.raw)
+            is_default = engine.step.predict is None and "forward" not in engine.run.overridden
+            prepared = [prepared] if is_default else prepared  # which takes a list for the inputs and the labels
+        with engine.optimization.autocast(), engine.packing.without_cache():
+            outputs = step(prepared)
         return batches.to_cpu(_about_samples(outputs)), size
+
+    def _is_list_of_images(self, batch: Batch) -> bool:
+        is_list = batches.is_sequence(batch.raw) and len(batch.raw) == batch.loader_samples
+        return (
+            is_list
+            and self._sample_ndim is not None
+            and {getattr(x, "ndim", None) for x in batch.raw} == {self._sample_ndim}
+        )
 
     def _probe(self, first: Batch | None, lender: int) -> Output | None:
         """All batches had one size, and so have several axes. A smaller batch shows which of them is the samples'."""
         piece = None
-        if first is not None and self._processes.rank == lender:
+        if first is not None and self._processes.rank == lender and not isinstance(first.raw, batches.OneByOne):
             with contextlib.suppress(UncuttableError):
                 half, *rest = self._engine.cutter.cut(first, -(-first.size() // 2))
                 piece = Batch(batches.to_cpu(half.raw), loader_samples=half.loader_samples) if rest else None

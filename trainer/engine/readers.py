@@ -19,6 +19,7 @@ class Readers:
         self.formats_batches = "prepare_input_batch" in run.overridden  # user code gets them before they are moved
         self.has_user_code = not (step.is_default and step.evaluates_forward and run.overridden <= _WITHOUT_THE_STEP)
         self._step = run.step
+        self._state = run.state
         self._hooks = hooks
         self._metrics = metrics
         self._losses = losses
@@ -27,6 +28,10 @@ class Readers:
     def may_see_steps(self) -> bool:
         """Whether code of the user's runs in a step, or gets its result."""
         return self.has_user_code or self.formats_batches or self._hooks.may_see_steps
+
+    def may_read_logits(self) -> bool:
+        """After the loss. The first update's are also tried on the metrics of the evaluation."""
+        return self.may_see_steps() or self.has_metric() or (self._metrics.has_classes and not self._state.updates_done)
 
     def has_metric(self) -> bool:
         return self._metrics.reads_outputs(self._step.training)

@@ -53,6 +53,12 @@ def merged(results: list[dict[str, Any]], merge_outputs: Callable[[list[Any]], A
     return result
 
 
+def without_arrays(means: dict[str, Any]) -> dict[str, Any]:
+    """An array is for the caller of `evaluate` and for hooks. It is not printed, and stays out of the history."""
+    arrays = [name for name, each in means.items() if isinstance(each, list) or getattr(each, "shape", ()) != ()]
+    return {name: each for name, each in means.items() if name not in arrays}
+
+
 def as_numbers(means: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(means, dict):
         raise TypeError(f"inner_training_loop must return a dict of means, not {type(means).__name__}.")

@@ -41,6 +41,7 @@ class Step:
     shares_loss: bool | None = True
     has_own_evaluation: bool = False  # a function or an override
     evaluates_forward: bool = False  # by `forward` and `compute_loss` alone
+    predict: Callable[[Any], Any] | None = None  # in place of `forward`
     joint: "JointStep | None" = None  # the same function, under a `JointTask`
     compiled_training_step: "Callable[[BaseTrainer, Any], object] | None" = None  # of a subclass
 

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from trainer.core import batches, rng
+from trainer.core.events import listed
 from trainer.core.isolation import Undo, isolated
+from trainer.core.text import printable
 from trainer.data.batch import Batch
 from trainer.data.counter import UncuttableError
 from trainer.data.window import Window
@@ -21,6 +23,7 @@ from trainer.engine.cutting import (
     refusal_to_cut,
     release_memory,
 )
+from trainer.errors import SettingError
 from trainer.optim.guard import UpdateStatus
 from trainer.scoring.averages import Term
 from trainer.tasks import Mean
@@ -29,6 +32,7 @@ from trainer.weighing.reader import Noted, reweighed
 if TYPE_CHECKING:
     from trainer.engine.engine import Engine
 
+_SAMPLES_NAMED = 64
 _FEWEST_FOR_BATCH_NORM = 4  # samples in a piece
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WHOLE_BATCH = Batch(None)  # what a loop that was written from scratch is taken to train on
@@ -110,11 +114,24 @@ class Update(abc.ABC):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._run.step.update = None
         if error is not None:  # the caller may catch it and call `fit` again, which takes this window again
+            if isinstance(error, Exception) and type(error).__module__ != SettingError.__module__:
+                error.add_note(self._where())
             self._run.state.enter_step(self.start, 0)
             self.abandon()
             self._engine.hooks.tell("update_was_unusual", self.window, error)
         elif not (self.awaits_batches or self.awaits_verdict):
             self.conclude()
+
+    def _where(self) -> str:
+        """Rows that have been dealt may be of any of the update's batches."""
+        step, taken = self._run.state.steps_done, self.window.source.taken_indices()
+        place = step - self.start.steps_done
+        samples = [index for each in (taken if self._dealt else taken[place : place + 1]) for index in each]
+        return (
+            f"It was raised at step {step}"
+            + f", on the samples {printable(listed(samples, _SAMPLES_NAMED))}" * bool(samples)
+            + "."
+        )
 
     def conclude(self) -> None:
         """Settle the `result`. The block's end does so, unless the update `awaits_verdict`."""

@@ -1,9 +1,10 @@
 """A run's curves, and a drawing of them that needs no plotting library."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.core.text import printable
 
@@ -27,12 +28,17 @@ _WIDTH, _HEIGHT, _MOST_POINTS = 480, 300, 500
 def from_rows(rows: Iterable[Mapping[str, Any]]) -> Curves:
     """By step, from the records of `metrics.jsonl`."""
     curves: Curves = {}
+    rows = list(rows)
+    names = [column.partition("/") for column in {column for row in rows for column in row}]
+    sets = _Sets(
+        {name for scope, _, name in names if scope == "eval"}, {name for scope, _, name in names if scope != "eval"}
+    )
     for row in rows:
         for column, value in row.items():
             scope, _, name = column.partition("/")
             if column not in ("step", "epoch") and _is_number(value):
                 name, scope = (name, scope) if name and scope in ("train", "epoch", "eval") else (column, "train")
-                name, scope = _by_set(name, scope)
+                name, scope = sets.panel_and_line(name, scope)
                 curves.setdefault(name, {}).setdefault(scope, []).append((row["step"], value))
     for lines in curves.values():  # both are training values, so the denser line stands for the two
         if training := max(lines.pop("train", []), lines.pop("epoch", []), key=len):
@@ -40,10 +46,18 @@ def from_rows(rows: Iterable[Mapping[str, Any]]) -> Curves:
     return {name: dict(sorted(lines.items(), key=lambda line: line[0] != "train")) for name, lines in curves.items()}
 
 
-def _by_set(name: str, scope: str) -> tuple[str, str]:
-    """An evaluation set's metric is a line of its own in that metric's panel."""
-    of_set, _, metric = name.rpartition("/")
-    return (metric, f"eval {of_set}") if scope == "eval" and of_set else (name, scope)
+class _Sets(NamedTuple):
+    """Tells an evaluation set's name from a metric's own slash, by the names that a run has reported."""
+
+    in_evaluation: set[str]
+    in_training: set[str]
+
+    def panel_and_line(self, name: str, scope: str) -> tuple[str, str]:
+        """A set's metric is a line in the panel of the same metric over all sets."""
+        for slash in re.finditer("/", name) if scope == "eval" and name not in self.in_training else ():
+            if name[slash.end() :] in self.in_evaluation:
+                return name[slash.end() :], f"eval {name[: slash.start()]}"
+        return name, scope
 
 
 def needs_log_axis(name: str, lines: Mapping[str, Points]) -> bool:
@@ -53,11 +67,13 @@ def needs_log_axis(name: str, lines: Mapping[str, Points]) -> bool:
 def from_history(history: Iterable[Mapping[str, Any]]) -> Curves:
     """By epoch, counted from 1."""
     curves: Curves = {}
+    history = list(history)
+    sets = _Sets(*({name for entry in history for name in entry[scope]} for scope in ("eval", "train")))
     for number, entry in enumerate(history, 1):
         for scope in ("train", "eval"):
             for name, value in entry[scope].items():
                 if _is_number(value):
-                    metric, line = _by_set(name, scope)
+                    metric, line = sets.panel_and_line(name, scope)
                     curves.setdefault(metric, {}).setdefault(line, []).append((number, value))
     return curves
 
@@ -68,7 +84,7 @@ def _is_number(value: Any) -> bool:
 
 def is_result(name: str) -> bool:
     """Whether it measures the model, and not the running of the loop."""
-    return name.rstrip("_0123456789") not in _BOOKKEEPING and not name.startswith("memory/")
+    return re.sub(r"(_group|_\d+)+$", "", name) not in _BOOKKEEPING and not name.startswith("memory/")
 
 
 def as_svg(curves: Curves, unit: str, marks: Marks = ()) -> str:

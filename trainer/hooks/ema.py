@@ -25,23 +25,29 @@ class EMAHook(BaseHook):
         decay: The share of the average that an update keeps.
         warmup: Keep at most `(1 + n) / (10 + n)` at update number `n`, so that the first weights fade quickly.
         buffers: Also average the saved floating-point buffers, such as BatchNorm's statistics.
+        module: Average only this part of the model, such as a GAN's generator.
     """
 
     ord = -10
     same_on_all_processes = True
     _model: torch.nn.Module | None = None
 
-    def __init__(self, decay: float = 0.9999, warmup: bool = False, buffers: bool = False) -> None:
+    def __init__(
+        self, decay: float = 0.9999, warmup: bool = False, buffers: bool = False, module: torch.nn.Module | None = None
+    ) -> None:
         if not isinstance(decay, int | float) or not 0 <= decay <= 1:
             raise SettingError(f"decay must be a number from 0 to 1, not {decay!r}.")
         self.decay = decay
         self.warmup = warmup
         self.buffers = buffers
+        self.module = module
         if buffers:  # an epoch's start is the last moment at which no step has changed them
             vars(self)["before_epoch"] = self._buffers_of
         self._take({})
 
     def _start_afresh(self, trainer: "BaseTrainer") -> None:
+        if self.module is not None and not any(each is self.module for each in trainer.model.modules()):
+            raise SettingError(f"The module of an EMAHook must be part of the model, unlike {self.module!r:.80}.")
         averages = self._averages if self._model is None else {}  # those that the script has loaded into a new hook
         self._model = trainer.model
         self._take(averages)
@@ -69,7 +75,7 @@ class EMAHook(BaseHook):
         if self._waiting is None or moment != self._bound_at:
             self._bound_at = moment
             self._follow_new_names()
-            self._waiting, self._tracked = plain_parameters(trainer.model), {}
+            self._waiting, self._tracked = self._within_module(plain_parameters(trainer.model)), {}
             shapes = {name: each.shape for name, each in plain_tensors(trainer.model).items() if not is_lazy(each)}
             self._averages = {name: each for name, each in self._averages.items() if each.shape == shapes.get(name)}
         for name in [name for name, each in self._waiting.items() if each.requires_grad or name in self._averages]:
@@ -80,10 +86,16 @@ class EMAHook(BaseHook):
             # In half precision, steps this small would be rounded away.
             self._averages[name] = start.to(torch.promote_types(start.dtype, torch.float32), copy=True)
 
+    def _within_module(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        if self.module is None:
+            return tensors
+        own = {id(each) for each in (*self.module.parameters(), *self.module.buffers())}
+        return {name: each for name, each in tensors.items() if id(each) in own}
+
     def _buffers_of(self, trainer: "BaseTrainer") -> dict[str, torch.Tensor]:
         """Looked up each time, since a module may replace one. A new one starts its average."""
         named = {name.partition(":")[2]: each for name, each in saved_buffers([trainer.model]).items()}
-        floating = {name: each for name, each in named.items() if each.is_floating_point()}
+        floating = {name: each for name, each in self._within_module(named).items() if each.is_floating_point()}
         for name, each in floating.items():
             start = self._averages.get(name)
             if start is None or (start.shape, start.device) != (each.shape, each.device):

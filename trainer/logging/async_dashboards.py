@@ -10,12 +10,19 @@ from typing import Any
 import torch
 
 from trainer.core import storage
-from trainer.logging import media
+from trainer.logging import images, media
 from trainer.logging.base_dash_logger import BaseDashboardLogger, VendorLogger
 from trainer.logging.dashboard_queue import STATS, Call, DashboardQueue, Preparation, ask_all, brief, overrides
 from trainer.logging.tensorboard_logger import TensorboardLogger
 
 log = logging.getLogger("trainer")
+
+
+class _IdleWriter:
+    """Takes any call of a `SummaryWriter`."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments, **keywords: None
 
 
 class AsyncDashboards(BaseDashboardLogger):
@@ -36,6 +43,14 @@ class AsyncDashboards(BaseDashboardLogger):
     @property
     def public(self) -> BaseDashboardLogger:
         return self.for_models if self._public is None else self._public
+
+    @property
+    def writer(self) -> Any:
+        """TensorBoard's. Where no dashboard is open, as in a dry run or off the main process, one that does nothing."""
+        writers = (each.writer for each in self.loggers if isinstance(each, TensorboardLogger))
+        if (writer := next(writers, None)) is None and self._wanting("add_scalar"):
+            raise AttributeError("Only TensorBoard has a writer. Use trainer.log_images, or the methods of any logger.")
+        return writer or _IdleWriter()
 
     @contextlib.contextmanager
     def _forgiving(self, what: str) -> Iterator[None]:
@@ -131,6 +146,13 @@ class AsyncDashboards(BaseDashboardLogger):
 
     def add_figures(self, scope_name: str, figures: Mapping[str, Any], step: int) -> None:
         self._media("figure", scope_name, figures, step)
+
+    def add_picture(self, title: str, picture: media.Picture, step: int) -> None:
+        for channel in self._wanting("add_figure"):
+            with self._forgiving(title):
+                is_ours = str(getattr(channel.logger.add_figure, "__module__", "")).startswith("trainer.logging.")
+                figure = picture if is_ours else images.as_figure(picture)
+                channel.put(Call("add_figure", (title, figure, int(step)), media.size(figure)))
 
     def add_audio(self, title: str, audio: Any, step: int, sample_rate: int) -> None:
         self._media("audio", None, {title: audio}, step, sample_rate)

@@ -16,6 +16,7 @@ from trainer.core.methods import weakly
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import by_kind, is_sharded, kind_of
 from trainer.errors import SettingError
+from trainer.optim import timm
 from trainer.optim.master_weights import MasterWeights
 from trainer.optim.schedules import Schedule
 from trainer.optim.several import ReachedParameters, SharedGradients
@@ -60,6 +61,7 @@ class Optimization:
         self.wants_norms = False  # measure them even if no check or clipping does
         self.shared_gradients = SharedGradients(weakly(self.parameters), self.count)
         self.stepped_in_epoch = [False] * self.count
+        self.applies_layer_decay = True
         self.holds_schedules = False  # in trial updates, which are no part of the run that the schedules count
         self.reached = ReachedParameters()
         self._zero_directly = [type(each).zero_grad is Optimizer.zero_grad for each in optimizers]
@@ -158,6 +160,20 @@ class Optimization:
         finite = math.isfinite(norm) or (math.isinf(norm) and all(map(_is_finite, self.gradients(index))))
         return finite, numbers[check.norms :]
 
+    def stepping(self, index: int) -> contextlib.AbstractContextManager[None]:
+        """A block in which the optimizer's `step` goes through its master weights, and has its layer decay."""
+        optimizer = self.each[index]
+        through_copies = self.master_weights.in_steps_of(optimizer)
+        if self.applies_layer_decay and timm.SCALE in optimizer.param_groups[0] and isinstance(optimizer, Optimizer):
+            return timm.with_layer_decay(optimizer, through_copies)
+        return through_copies
+
+    def group_rates(self, index: int) -> list[float]:
+        """Those that the optimizer's next step will use."""
+        groups = self.each[index].param_groups
+        factors = timm.missing_scales(groups) if self.applies_layer_decay else [1.0] * len(groups)
+        return [float(group.get("lr") or 0.0) * factor for group, factor in zip(groups, factors, strict=True)]
+
     @property
     def can_step_on_condition(self) -> bool:
         """Fused SGD cannot: a first step that it leaves out would still start its momentum."""
@@ -174,7 +190,7 @@ class Optimization:
             torch.nn.utils.clip_grads_with_norm_(self.parameters(index), limit, norm)
         optimizer.found_inf = is_held_back.float()  # as a `GradScaler` tells it
         try:
-            with self.master_weights.in_steps_of(optimizer):
+            with self.stepping(index):
                 optimizer.step()
         finally:
             del optimizer.found_inf
@@ -248,7 +264,7 @@ class Optimization:
     def feed_plateaus(self, value: float | None) -> None:
         for schedule in self.schedules:
             if schedule.unit == "evaluation" and value is not None:
-                schedule.scheduler.step(value)
+                schedule.advance(value)
 
 
 def _stacked(scalars: list[torch.Tensor]) -> torch.Tensor:

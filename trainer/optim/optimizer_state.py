@@ -18,7 +18,7 @@ from trainer.core.serialization import is_storable
 from trainer.core.table import Stateful
 from trainer.core.weights import is_sharded, laid_out_like
 from trainer.errors import CheckpointError
-from trainer.optim import added_groups, matching
+from trainer.optim import added_groups, matching, timm
 from trainer.optim.nested import NestedState, storable_state
 from trainer.optim.optimization import Optimization
 from trainer.optim.rates import base_rate, change_rate
@@ -91,7 +91,7 @@ class OptimizerState(Stateful):
     def _follow_rate(self, lr_setting: float | list[float]) -> None:
         """Apply a `config.lr` that was changed on a live trainer, as it would be on continuing."""
         before, self._lr_setting = self._lr_setting, copy.copy(lr_setting)
-        if not self._may_read_setting:
+        if not self._may_read_setting or any(timm.is_schedule(x.scheduler) for x in self._optimization.schedules):
             self.set_rate(lr_setting)
             return
         saved, self._as_built = self.state_dict(), copy.deepcopy(self._as_built)
@@ -138,6 +138,7 @@ class OptimizerState(Stateful):
                 "nested": [each.state_dict() for each in self._nested],
                 "planned": [each.planned for each in optimization.schedules],
                 "paces": [(each.unit, each.follows_run) for each in optimization.schedules],
+                "beside": [each.state_beside_scheduler() for each in optimization.schedules],
                 "rate_factor": self._rate_factor,
                 "stepped_in_epoch": list(optimization.stepped_in_epoch),
                 "gradients": {i: p.grad for i, p in enumerate(optimization.all_parameters()) if p.grad is not None},
@@ -183,6 +184,8 @@ class OptimizerState(Stateful):
         for place, (schedule, state) in enumerate(zip(optimization.schedules, saved["scheduler"], strict=False)):
             before = earlier["scheduler_states"][place] if earlier else None
             self._load_scheduler(place, state, before)
+            if own and "beside" in own:
+                schedule.load_state_beside_scheduler(own["beside"][place])
             schedule.planned = own["planned"][place] if own else schedule.planned
             unit, schedule.follows_run = own["paces"][place] if own and "paces" in own else (schedule.unit, False)
             schedule.unit = schedule.unit if schedule.is_unit_stated else unit

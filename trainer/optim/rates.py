@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trainer.core import torch_internals
+from trainer.optim import timm
 from trainer.optim.optimization import Optimization
 from trainer.optim.units import with_inner
 
@@ -44,7 +45,7 @@ def _scale(optimization: Optimization, index: int, old: float, new: float) -> No
         group.update({key: scaled(group[key]) for key in _GROUP_RATES if key in group})
     own = (each.scheduler for each in optimization.schedules if each.optimizer_idx == index)
     for scheduler in (inner for each in own for inner in with_inner(each)):
-        for name in _SCHEDULE_RATES:
+        for name in timm.RATES if timm.is_schedule(scheduler) else _SCHEDULE_RATES:
             if isinstance(rates := vars(scheduler).get(name), list | tuple):
                 setattr(scheduler, name, type(rates)(map(scaled, rates)))
             elif isinstance(rates, float):

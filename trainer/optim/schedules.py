@@ -12,7 +12,7 @@ from trainer.core import torch_internals
 from trainer.core.methods import parameter_names, takes_positional
 from trainer.core.one_or_many import OneOrMany
 from trainer.errors import SettingError
-from trainer.optim import factories, units
+from trainer.optim import factories, timm, units
 from trainer.schedulers import WarmupConstant, WarmupLinear
 from trainer.settings.values import parse_number
 
@@ -43,15 +43,30 @@ class Schedule:
     planned: int | None = None
     remake: Callable[[], "Schedule"] | None = None  # for another length, before the run has begun
     warmup_share: float = 0.0  # of the length, where the warm-up was given so
+    count: int = 0  # its steps so far, for one of timm, which keeps no position itself
 
     def position(self) -> Any:
         return getattr(self.scheduler, "last_epoch", None)
 
-    def advance(self) -> None:
+    def advance(self, *value: float) -> None:
+        """One that follows the evaluations gets the target's `value`."""
+        if timm.is_schedule(self.scheduler):
+            self.count += 1
+            timm.move_to(self.scheduler, self.count, *value)
+            return
         # OneCycleLR raises when it is stepped past its end.
         length_argument = "total_steps" if isinstance(self.scheduler, lr_scheduler.OneCycleLR) else self.length_argument
         if not (length_argument and self.position() >= getattr(self.scheduler, length_argument)):
-            self.scheduler.step()
+            self.scheduler.step(*value)
+
+    def state_beside_scheduler(self) -> dict[str, Any]:
+        plateau = timm.plateau_in(self.scheduler)
+        return {"count": self.count, "plateau": plateau and plateau.state_dict()}
+
+    def load_state_beside_scheduler(self, state: Mapping[str, Any]) -> None:
+        self.count = state["count"]
+        if state["plateau"] and (plateau := timm.plateau_in(self.scheduler)) is not None:
+            plateau.load_state_dict(state["plateau"])
 
     def stretch(self, planned: int, remaining: int) -> None:
         """Make a filled-in length end with the run, after the run's length has changed."""
@@ -93,6 +108,8 @@ def _unit(cls: type, after_epoch: bool | None) -> str | None:
 
 
 def _with_own_unit(scheduler: Any, index: int, after_epoch: bool | None) -> Schedule:
+    if timm.is_schedule(scheduler):
+        return Schedule(scheduler, index, timm.unit_of(scheduler, after_epoch), is_unit_stated=True)
     unit = _unit(type(scheduler), after_epoch) or ("update" if units.counts_updates(scheduler) else None)
     length = None if unit else units.own_length(scheduler)
     return Schedule(scheduler, index, unit or ("update" if length else "epoch"), after_epoch is not None, length)
@@ -114,7 +131,8 @@ def _from_objects(schedulers: OneOrMany, optimizers: OneOrMany, after_epoch: boo
             )
         index = matches[0] if matches else min(place, len(optimizers) - 1)
         schedules.append(_with_own_unit(scheduler, index, after_epoch))
-        if schedules[-1].unit != "evaluation" and not takes_positional(scheduler.step, 0):
+        is_known = schedules[-1].unit == "evaluation" or timm.is_schedule(scheduler)
+        if not (is_known or takes_positional(scheduler.step, 0)):
             raise SettingError(
                 f"{type(scheduler).__name__}.step needs {parameter_names(scheduler.step)[0]!r}, which the trainer does "
                 "not know how to give. Leave lr_scheduler out, and step it from a hook that saves its state."

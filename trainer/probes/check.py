@@ -37,10 +37,10 @@ class CheckProbe(LoopHook):
         self._exit = probe_exit
         self._request = probe_exit.request
         self._meter = GradientMeter(parts) if parts.engine.steps_per_update > 1 else None
-        self._digests = Digests(parts.modules, parts.optimization, parts.hooks, parts.datasets.train)
+        self._digests = Digests(parts.engine.modules, parts.optimization, parts.hooks, parts.datasets.train)
         self._trainer = parts.run.trainer
         self._state = parts.run.state
-        self._modules = parts.modules
+        self._modules = parts.engine.modules
         self._optimization = parts.optimization
         self._hooks = parts.hooks
         self._evaluations = parts.evaluations
@@ -117,12 +117,14 @@ class CheckProbe(LoopHook):
             self._exit.note(after_evaluation=after)
 
     def _evaluate(self) -> None:
-        if self._evaluations.is_on:
+        if self._evaluations.is_scheduled:
             self._evaluations.run_extra(record=False)
         self._trainer()._run_due_test()
 
     def run_ended(self) -> NoReturn:
-        self._exit.note(records=self._records, updates=self._state.updates_done, evaluates=self._evaluations.is_on)
+        self._exit.note(
+            records=self._records, updates=self._state.updates_done, evaluates=self._evaluations.is_scheduled
+        )
         if self._request.role == "first":
             self._exit.note(learns=self._learning.finding(), stage="evaluating")
             self._evaluate()

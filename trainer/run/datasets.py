@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from trainer.context import RunContext
-from trainer.core import rng
+from trainer.core import batches, rng
 from trainer.core.methods import weakly
 from trainer.data.indexed import is_indexed
 from trainer.data.loaders import (
@@ -182,6 +182,8 @@ class Datasets:
                 data = self._trainer().get_eval_dataloader(data, verbose=False)
             elif not isinstance(data, DataLoader):
                 data = self._trainer().create_eval_dataloader(data)
+                if purpose == "predict" and getattr(data, "collate_fn", None) is batches.collate:
+                    data.collate_fn = batches.collate_for_prediction
         return self._source(data, purpose, whole=True)
 
     def limit_samples(self, size: int | None) -> None:

@@ -15,7 +15,7 @@ OLD_DEFAULTS = {
     "master_weights": False,
     "skip_padding": False,
 }
-_NEW_FIELDS = ("master_weights", "restore_skip", "skip_padding")
+_NEW_FIELDS = ("master_weights", "restore_skip", "skip_padding", "optimizer_every")
 
 
 def _left_at_default(script: Mapping[str, Any]) -> list[str]:

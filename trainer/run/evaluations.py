@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from trainer.core.activity import Activity
 from trainer.core.signals import NO_SIGNALS
@@ -50,6 +51,7 @@ class EvaluationRunner(LoopHook):
         reporter: Reporter,
         durations: Durations,
         generation: Generation | None,
+        evaluate_fn: Callable[[Any], Any] | None,
     ) -> None:
         run = engine.run
         self._trainer = run.trainer
@@ -67,18 +69,27 @@ class EvaluationRunner(LoopHook):
         self._reporter = reporter
         self._durations = durations
         self._generation = generation
+        self._evaluate_fn = evaluate_fn
         self.latest = Latest()
         self.steps_run = 0  # in this launch
         self.is_brief = False  # in a check or a dry run
 
     @property
     def has_data(self) -> bool:
+        return self._gives_loss or self._evaluate_fn is not None
+
+    @property
+    def _gives_loss(self) -> bool:
         return self._data.exists or self._trainer()._evaluates_by_itself()
 
     @property
-    def is_on(self) -> bool:
-        """Whether evaluations, and not the training means, judge the model."""
+    def is_scheduled(self) -> bool:
         return bool(self._config.run_eval or self._config.evaluate_every) and self.has_data
+
+    @property
+    def is_on(self) -> bool:
+        """Whether evaluations judge the model, and not the training means. `evaluate_fn` alone may only draw."""
+        return self.is_scheduled and (self._gives_loss or bool(self._config.target_loss))
 
     @property
     def ends_epoch(self) -> bool:
@@ -131,7 +142,7 @@ class EvaluationRunner(LoopHook):
 
     def measure_own_data(self, scheduled: bool) -> dict[str, float]:
         latest = self.latest
-        latest.means = self.measure(None, latest, scheduled)
+        latest.means = results.without_arrays(self.measure(None, latest, scheduled))
         return latest.means
 
     def run_extra(self, record: bool) -> dict[str, float]:
@@ -149,7 +160,9 @@ class EvaluationRunner(LoopHook):
         """
         shown = latest or Latest()
         shown.running = averages = Averages()
-        sources, most = (given, None) if given else (self._data.sources, self._config.max_eval_batches)
+        sources, most = given or {}, None
+        if not given and (self._data.exists or self._evaluate_fn is None):
+            sources, most = self._data.sources, self._config.max_eval_batches
         if not given and self.is_brief:
             most = min(most or BRIEF_BATCHES, BRIEF_BATCHES)
         for source in sources.values():
@@ -168,16 +181,28 @@ class EvaluationRunner(LoopHook):
             if announce:
                 self._hooks.fire("before_valid")
             with self._reporter.evaluation_bar(self._evaluator.expected_steps(sources.values(), most)):
-                means = self._evaluator.evaluate(sources, most, averages, after_batch)
+                means = self._evaluator.evaluate(sources, most, averages, after_batch) if sources else {}
             if latest and (outputs := context.result.get("outputs")) is not None:
                 self._reporter.let_model_draw(functools.partial(self._adapter.log_evaluation, context.batch, outputs))
             if self._generation and (examples := self._generation.take_examples()) and latest:
                 self._reporter.show_text("eval/generations", examples)
-            context.result = shown.means = means
+            if announce and self._evaluate_fn is not None:
+                means |= self._call_evaluate_fn(self._evaluate_fn, scheduled)
+            context.result, shown.means = means, results.without_arrays(means)
             shown.running = None
-            if announce:
-                self._hooks.fire("after_valid")
+            try:
+                if announce:
+                    self._hooks.fire("after_valid")
+            finally:
+                shown.means = results.without_arrays(means)
             return self._evaluator.agreed(results.as_numbers(means | context.result))
+
+    def _call_evaluate_fn(self, function: Callable[[Any], Any], scheduled: bool) -> Mapping[str, Any]:
+        signals = self._control.signals_in_user_code if scheduled else NO_SIGNALS
+        numbers = signals.wait_for(function, self._trainer())
+        if not isinstance(numbers, Mapping | None):
+            raise TypeError(f"evaluate_fn must return a dict of numbers, or None, not {type(numbers).__name__}.")
+        return numbers or {}
 
     def expected_steps(self) -> int | None:
         """Of one of the run's evaluations."""

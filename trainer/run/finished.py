@@ -23,7 +23,7 @@ from trainer.settings.privacy import without_secrets
 
 _DECIDING = (
     *("batch_size", "grad_accum_steps", "shuffle", "drop_last", "training_seed", "train_for"),
-    *("optimizer", "optimizer_params", "lr", "weight_decay_on", "grad_clip", "on_spike"),
+    *("optimizer", "optimizer_params", "lr", "weight_decay_on", "grad_clip", "on_spike", "optimizer_every"),
     *("lr_scheduler", "lr_scheduler_params", "scheduler_after_epoch"),
     *("mixed_precision", "precision", "master_weights"),
 )

@@ -1,4 +1,4 @@
-"""Modules that a model keeps in a plain dict or list, where its `state_dict` does not find them."""
+"""Modules that the model's `state_dict` lacks: those in a plain dict or list of it, and those in `stateful`."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,15 +17,16 @@ _DEEPEST = 3  # containers within containers
 class HeldModules(Stateful):
     """Each is saved as the model is, under the path that leads to it."""
 
-    def __init__(self, modules: Sequence[nn.Module], config: TrainerConfig) -> None:
+    def __init__(self, modules: Sequence[nn.Module], given: Mapping[str, nn.Module], config: TrainerConfig) -> None:
         self._modules = modules  # the model, then the criteria
+        self._given = {f"stateful.{name}": each for name, each in given.items()}
         self._config = config
         self._weights: dict[nn.Module, Weights] = {}
 
     def found(self) -> dict[str, nn.Module]:
         named = [pair for place, each in enumerate(self._modules) for pair in each.named_modules(prefix=str(place))]
         known = {id(module) for _, module in named}
-        found = {}
+        found = dict(self._given)
         for prefix, owner in named:  # it grows, since a held module may hold others
             attributes = {name: value for name, value in vars(owner).items() if name not in _OF_EVERY_MODULE}
             for path, module in _modules_in(attributes, prefix, _DEEPEST):

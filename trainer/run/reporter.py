@@ -66,6 +66,7 @@ class Reporter(LoopHook):
         self._plot_due = False
         self._print_due = False
         self._rates: list[float] = []
+        self._group_rates: list[list[float]] = []  # by optimizer
         self._speed_since = dict.fromkeys(("recent", "line"), (0.0, 0, 0))  # training seconds, samples and tokens
         self._epoch_began = time.perf_counter()
         self._evaluation_bar: Any = None
@@ -139,6 +140,7 @@ class Reporter(LoopHook):
         self.is_due = self._optimization.wants_norms = self._plot_due or self._print_due
         if self.is_due:
             self._rates = self._optimization.rates()  # those that this update uses, before its schedule moves on
+            self._group_rates = list(map(self._optimization.group_rates, range(self._optimization.count)))
             self._optimization.norms.clear()
 
     def window_done(self, window: Window, result: UpdateResult) -> None:
@@ -150,7 +152,13 @@ class Reporter(LoopHook):
             self.latest_record = self.latest_record | {f"train/{name}": value for name, value in values.items()}
             self._print_step(values)
         if self._plot_due:
-            self._record("train", self._take_values("recent"))
+            self._record("train", self._take_values("recent") | self._rates_of_groups())
+
+    def _rates_of_groups(self) -> dict[str, float]:
+        """Of each optimizer that has several."""
+        prefixes = ["lr"] if len(self._rates) == 1 else [f"lr_{index}" for index in range(len(self._rates))]
+        several = (each for each in zip(prefixes, self._group_rates, strict=True) if len(each[1]) > 1)
+        return {f"{prefix}_group_{place}": rate for prefix, rates in several for place, rate in enumerate(rates)}
 
     def _work_done(self) -> tuple[float, int, int]:
         return self._clock.training_seconds, self._state.samples_seen, self._state.tokens_seen

@@ -75,7 +75,7 @@ class Scores:
         train_means, eval_means = self._reporter.epoch_means(), self._state.eval_means
         value = None
         if at_limit:
-            if self._evaluations.is_on and self._state.evaluated_at != self._state.steps_done:
+            if self._evaluations.is_scheduled and self._state.evaluated_at != self._state.steps_done:
                 eval_means = self._evaluations.run_extra(record=True)
             is_required = self._evaluations.is_on and self._evaluations.must_give_target
             value = self._target.value(eval_means if self._evaluations.is_on else train_means, is_required)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 
 from trainer.core import batches
+from trainer.core.methods import takes_positional
 from trainer.core.problem import LabelFinder, Problem
 from trainer.errors import SettingError, unknown
 from trainer.metrics import BY_NAME, MeanMetric, accuracy, accuracy_in, rmse
 from trainer.scoring import class_scores, direction
 from trainer.scoring.averages import PART, Term
+from trainer.scoring.whole_set import WholeSetMetric
 
 OPTIMIZER_LOSS = re.compile(r"loss_\d+")
 _NESTED_TEXTS = re.compile(r"([\w.]*(Sequence|[Ll]ist)\[){2}str]]")
@@ -183,8 +186,8 @@ class MetricSet:
         for entry in self._objects.values():
             entry.metric.reset()
 
-    def compute_objects(self) -> dict[str, float]:
-        values: dict[str, float] = {}
+    def compute_objects(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
         for name, entry in self._objects.items():
             with _without_own_sync(entry.metric):
                 values.update(_flattened(name, entry.metric.compute()))
@@ -228,6 +231,10 @@ def _named(name: str, problem: Problem) -> Any:
     return BY_NAME[name.lower()]
 
 
+def _name_of(metric: Any) -> str:
+    return metric if isinstance(metric, str) else str(getattr(metric, "__name__", type(metric).__name__))
+
+
 def _entries(metrics: Any, runs_problem: Problem, object_keys: Sequence[str]) -> dict[str, _Entry]:
     if metrics is None:
         return {}
@@ -235,10 +242,7 @@ def _entries(metrics: Any, runs_problem: Problem, object_keys: Sequence[str]) ->
         metrics = [metrics]
     if not hasattr(metrics, "items"):
         names = {metric: name for name, metric in BY_NAME.items()}
-        metrics = {
-            each if isinstance(each, str) else names[each] if each in list(names) else type(each).__name__: each
-            for each in metrics
-        }
+        metrics = {names[each] if each in list(names) else _name_of(each): each for each in metrics}
     entries = {}
     for name, given in metrics.items():
         metric, *keys = given if isinstance(given, tuple) else (given,)
@@ -248,10 +252,12 @@ def _entries(metrics: Any, runs_problem: Problem, object_keys: Sequence[str]) ->
         elif not (keys or isinstance(metric, MeanMetric)):
             keys = list(object_keys)
         usable = all(callable(getattr(metric, method, None)) for method in ("update", "compute", "reset"))
+        if callable(metric) and not (usable or isinstance(metric, type)) and takes_positional(metric, 2):
+            metric, usable = WholeSetMetric(metric), True
         if isinstance(metric, type) or not (usable or isinstance(metric, MeanMetric)) or len(keys) not in (0, 2):
             raise SettingError(
-                f"The metric {name!r} must be an object with update, compute and reset, "
-                f"or (metric, prediction key, label key), not {given!r:.80}."
+                f"The metric {name!r} must be a function of the predictions and the labels, an object with update, "
+                f"compute and reset, or (metric, prediction key, label key), not {given!r:.80}."
             )
         is_on_classes = metric is accuracy or isinstance(metric, class_scores.ClassScore)
         metric = accuracy_in(problem) if metric is accuracy else metric
@@ -275,12 +281,18 @@ def _without_own_sync(metric: Any) -> Iterator[None]:
             vars(part)["distributed_available_fn"] = check
 
 
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _flattened(f"{name}_{key}", item)
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Numbers by name. An array stays whole."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            has_name = key == name or str(key).startswith(f"{name}_")
+            yield from _flattened(str(key) if has_name else f"{name}_{key}", item)
+    elif isinstance(value, tuple) and len(value) > 1:
+        for place, item in enumerate(value):
+            yield from _flattened(f"{name}_{place}", item)
+    elif isinstance(value, list | tuple):
+        yield from _flattened(name, value[0]) if len(value) == 1 else [(name, value)]
+    elif math.prod(getattr(value, "shape", ())) == 1:
+        yield name, float(value.item() if hasattr(value, "item") else value)
     else:
-        yield name, float(value)
+        yield name, batches.to_cpu(batches.cloned(value))

@@ -89,6 +89,7 @@ def _engine_for_trial(parts: Parts, strategy: Strategy) -> Engine:
     """It skips nothing and cuts nothing, and only the model's own methods hear its events."""
     config = copy.copy(parts.run.config)
     config.on_oom = "raise"
+    config.optimizer_every = None
     config.on_nonfinite = config.on_spike = "off"
     run = dataclasses.replace(parts.run, config=config, processes=strategy.processes)
     hooks = Dispatcher(run)
@@ -101,7 +102,7 @@ def _engine_for_trial(parts: Parts, strategy: Strategy) -> Engine:
         guard=Guard(parts.optimization, config, Processes()),
         hooks=hooks,
         cutter=Cutter(run, parts.counter),
-        buffers=BufferSnapshot(parts.modules),
+        buffers=BufferSnapshot(parts.engine.modules),
         may_have_requests=lambda: True,
         may_read_late=lambda window: False,
     )
