@@ -33,7 +33,7 @@ plugins:
 nav:
   - Home: index.md
   - Learn: [tutorial.md, recipes.md]
-  - Write a job: [steps.md, settings.md, hooks.md, language-models.md, processes.md]
+  - Write a job: [steps.md, evaluation.md, settings.md, hooks.md, language-models.md, processes.md]
   - Run it: [checks.md, resume.md, long-runs.md, dashboards.md, command-line.md, tuning.md, sharing.md]
   - Switch: [coqui.md, coming-from.md]
   - Reference:
