@@ -7,7 +7,7 @@ import soundfile
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics.text import WordErrorRate
-from transformers import AutoFeatureExtractor, AutoTokenizer, WhisperForConditionalGeneration
+from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from trainer import Seq2Seq, Trainer, TrainerArgs, TrainerConfig
 
@@ -16,8 +16,8 @@ parser.add_argument("folder", type=Path, help="English WAV files, mono at 16 kHz
 parser.add_argument("--model", default="openai/whisper-tiny")
 options, _ = parser.parse_known_args()  # the other flags are the trainer's
 
-extractor = AutoFeatureExtractor.from_pretrained(options.model)
-tokenizer = AutoTokenizer.from_pretrained(options.model, language="en", task="transcribe")
+processor = AutoProcessor.from_pretrained(options.model, language="en", task="transcribe")
+extractor, tokenizer = processor.feature_extractor, processor.tokenizer
 model = WhisperForConditionalGeneration.from_pretrained(options.model, dtype=torch.float32)
 language = {"language": "en"} if getattr(model.generation_config, "is_multilingual", False) else {}
 
@@ -41,5 +41,6 @@ trainer = Trainer(
     train_dataset=[each for number, each in enumerate(files) if number % 10],
     eval_dataset=files[::10],
     data_collator=collate,
+    preprocessor=processor,  # so an export can transcribe
 )
 trainer.fit()

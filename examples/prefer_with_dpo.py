@@ -26,7 +26,8 @@ def collate(pairs):
 
 def log_probabilities(model, batch):
     logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, :-1]
-    return -F.cross_entropy(logits.transpose(1, 2), batch["labels"][:, 1:], reduction="none").sum(1)
+    losses = F.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="none")
+    return -losses.view(len(logits), -1).sum(1)
 
 
 def step(batch, trainer):

@@ -3,8 +3,7 @@
 import argparse
 
 import torch
-from datasets import Dataset
-from torch.nn import functional as F
+from datasets import Dataset, Value
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,13 +17,14 @@ options, _ = parser.parse_known_args()  # the other flags are the trainer's
 
 GROUP, CLIP = 4, 0.2
 tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
 
 def log_probabilities(model, batch):
     """Of each new token."""
     tokens, mask, length = batch["input_ids"], batch["attention_mask"], batch["is_answer"].shape[1]
     logits = model(tokens, mask, position_ids=(mask.cumsum(1) - 1).clamp(0)).logits[:, -length - 1 : -1]
-    return -F.cross_entropy(logits.transpose(1, 2), tokens[:, -length:], reduction="none")
+    return logits.log_softmax(-1).gather(-1, tokens[:, -length:, None]).squeeze(-1)
 
 
 def generate(questions, trainer):
@@ -33,7 +33,7 @@ def generate(questions, trainer):
     sampling = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "max_new_tokens": options.new_tokens}
     tokens = trainer.model.generate(**prompts.to(trainer.device), **sampling)
     new = tokens[:, prompts["input_ids"].shape[1] :]
-    is_end = new == tokenizer.eos_token_id
+    is_end = torch.isin(new, new.new_tensor(trainer.model.generation_config.eos_token_id))
     is_answer = is_end.cumsum(1) - is_end.long() == 0  # up to the end token, and with it
     texts = tokenizer.batch_decode(new, skip_special_tokens=True)
     hits = [questions["answer"][row // GROUP] in text for row, text in enumerate(texts)]
@@ -53,14 +53,14 @@ def step(batch, trainer):
     return {"loss": loss, "reward": Mean(batch["rewards"].mean(), len(batch["rewards"]))}
 
 
-questions = DataLoader(Dataset.from_json(options.questions), batch_size=2, shuffle=True)
+questions = Dataset.from_json(options.questions).cast_column("answer", Value("string"))
 config = TrainerConfig(run_name="grpo", epochs=1, optimizer="AdamW", lr=1e-5, target_loss="reward", target_mode="max")
 trainer = Trainer(
     TrainerArgs(auto_resume=True, grad_accum_steps=2),
     config,
     model=AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
     train_step=step,
-    train_loader=Rollouts(questions, generate, reuse=2),
+    train_loader=Rollouts(DataLoader(questions, batch_size=2, shuffle=True), generate, reuse=2),
     preprocessor=tokenizer,
 )
 trainer.fit()

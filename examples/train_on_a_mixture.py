@@ -28,7 +28,7 @@ def rows_of(source, path):
 def step(batch, trainer):
     tokens, counts = batch["input_ids"], batch["attention_mask"][:, 1:]
     logits = trainer.model(tokens, attention_mask=batch["attention_mask"]).logits[:, :-1]
-    losses = F.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], reduction="none")
+    losses = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none").view_as(counts)
 
     def mean_over(counted):
         return Mean((losses * counted).sum() / counted.sum().clamp(1), counted.sum())

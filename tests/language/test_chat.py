@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.kit import fit, make, run, same, script
-from tests.language.chats import STYLES, THINKING, conversation, template, tokenizer
+from tests.language.chats import CALLS, STYLES, THINKING, conversation, template, tokenizer
 from tests.language.parts import LIBRARIES, llama, lora
 from trainer import Chat, CheckpointError, DataError, LanguageModel, SettingError
 from trainer.cli import main
@@ -51,6 +52,52 @@ def test_thoughts_and_tool_calls_are_the_assistants():
     assert trained_on(Chat(tokenizer()), row) == ["<call>add</call><|im_end|>", "last<|im_end|>"]
 
 
+def insisting(turn):
+    """Like real ones, it refuses a tool's result that follows no call."""
+    check = "{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no call') }}{% endif %}"
+    return template(check + turn, "<|im_start|>assistant\n")
+
+
+TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}" + CALLS
+WITH_TOOLS = {
+    "a turn for each": (insisting(TURN + "<|im_end|>\n"), "<call>add</call><|im_end|>"),
+    "the result inside the assistant's turn": (
+        insisting(
+            "{% if m.role == 'tool' %}{{ m.content }}<|end|>{% elif m.tool_calls %}" + TURN + "<|eot|>"
+            "{% elif loop.index0 and loop.previtem.role == 'tool' %}{{ m.content }}<|im_end|>\n"
+            "{% else %}" + TURN + "<|im_end|>\n{% endif %}"
+        ),
+        "<call>add</call><|eot|>",
+    ),
+}
+
+
+@pytest.mark.parametrize("style", WITH_TOOLS)
+def test_a_call_is_trained_on_and_its_result_is_not(style):
+    text, call = WITH_TOOLS[style]
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
+    question, answer = conversation("q", "three")["messages"]
+    row = {"messages": [question, calling, {"role": "tool", "content": "3"}, answer] * 2}
+    assert trained_on(Chat(tokenizer(text)), row) == [call, "three<|im_end|>"] * 2
+
+
+def test_the_end_token_is_trained_on_behind_a_closing_one():
+    text = template("<|im_start|>{{ m.role }}\n{{ m.content }}<|end|><|im_end|>", "<|im_start|>assistant\n")
+    assert trained_on(Chat(tokenizer(text)), conversation("q", "a", "q", "a")) == ["a<|end|><|im_end|>"] * 2
+
+
+def test_the_template_gets_a_rows_arguments():
+    chat = Chat(tokenizer("{{ mode }}{{ tools[0].name if tools }}" + STYLES["ChatML"][0]))
+    row = conversation("q", "a") | {"chat_template_kwargs": {"mode": "quick "}, "tools": '[{"name": "add"}]'}
+    assert chat.tokenizer.decode(chat([row])["input_ids"][0]).startswith("quick add<|im_start|>")
+    assert trained_on(chat, row) == ["a<|im_end|>"]
+
+
+def test_a_completion_may_repeat_the_prompt():
+    chat, whole = Chat(tokenizer()), conversation("q", "a")
+    same(chat([{"prompt": "q", "completion": whole["messages"]}]), chat([whole]))
+
+
 def test_of_a_prompt_and_a_completion_only_that_is_trained_on():
     *prompt, completion = conversation("q", "example", "q", "answer")["messages"]
     for row in ({"prompt": "q", "completion": "answer"}, {"prompt": prompt, "completion": [completion]}):
@@ -89,9 +136,10 @@ def test_a_row_that_is_no_conversation_is_refused(row):
         Chat(tokenizer())([row])
 
 
-def test_conversations_without_a_collator_are_told_of_chat():
-    with pytest.raises(RuntimeError, match="Chat"):
-        fit(model(), train_dataset=[conversation("q", "a"), conversation("q", "a", "q", "a")])
+@pytest.mark.parametrize("turns", [1, 2])
+def test_conversations_without_a_collator_are_told_of_chat(turns):
+    with pytest.raises((RuntimeError, ValueError), match=r"Chat\(tokenizer\)"):
+        fit(model(), train_dataset=[conversation("q", "a"), conversation(*["q", "a"] * turns)])
 
 
 # Tokenized rows
@@ -107,7 +155,9 @@ def tokenized(as_table):
 
 
 @pytest.mark.parametrize("as_table", [False, True])
-@pytest.mark.parametrize("more", [{}, {"lr_scheduler": "WarmupLinear"}, {"num_loader_workers": 1}])
+@pytest.mark.parametrize(
+    "more", [{}, {"lr_scheduler": "WarmupLinear"}, {"num_loader_workers": 1}, {"task": LanguageModel()}]
+)
 def test_tokenized_rows_are_padded_and_columns_that_nothing_reads_are_left_out(as_table, more):
     given = {"eval_dataset": tokenized(as_table), "preprocessor": tokenizer(), **more}
     trainer = fit(model(), train_dataset=tokenized(as_table), **given)
@@ -115,6 +165,16 @@ def test_tokenized_rows_are_padded_and_columns_that_nothing_reads_are_left_out(a
     same(trainer.model, expected.model)
     assert trainer.history == expected.history
     assert set(next(iter(trainer.train_loader))) == {"input_ids", "attention_mask", "labels"}
+
+
+@pytest.mark.parametrize("hooks", [[], [LambdaHook(after_step=lambda trainer: None)]])
+@pytest.mark.parametrize("column", [{"source": "web"}, {"query": "q"}, {"label": 1}])
+def test_a_further_column_changes_no_language_model(column, hooks):
+    rows = [{"input_ids": row["input_ids"]} for row in tokenized(False)]
+    given = {"task": LanguageModel(), "preprocessor": tokenizer(), "hooks": hooks, "optimizer": "SGD"}
+    expected = fit(model(), train_dataset=rows, **given)
+    trainer = fit(model(), train_dataset=[row | column for row in rows], **given)
+    torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict(), rtol=0, atol=1e-7)
 
 
 def test_code_of_the_users_gets_all_columns():

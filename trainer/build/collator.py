@@ -23,8 +23,9 @@ def default_collator(parts: Parts) -> Callable[[list[Any]], Any]:
 def settle_columns(parts: Parts) -> None:
     """Those that anything reads, where that is known. A model of Transformers would take any other as a keyword."""
     has_own_task = parts.task is not None and type(parts.task).__module__ != Task.__module__
-    has_own_methods = parts.run.overridden or own_method(parts.model, "compute_loss") or any(parts.own_methods.values())
+    of_model = any(own_method(parts.model, name) for name in ("compute_loss", *parts.own_methods))
+    has_own_methods = parts.run.overridden or of_model
     has_user_code = parts.readers.may_see_steps() or parts.step.predict or has_own_task or has_own_methods
     if model_kinds.class_in_transformers(parts.model) and not has_user_code:
-        of_model = parameter_names(model_kinds.base_of(parts.model).forward)
-        parts.columns.update(of_model, parts.metrics.keys, _READ_BY_THE_TRAINER)
+        inputs = parameter_names(model_kinds.base_of(parts.model).forward)
+        parts.columns.update(inputs, parts.metrics.keys, _READ_BY_THE_TRAINER)

@@ -26,6 +26,9 @@ class ModelInputs:
         self._step = step
         self._keywords = parameter_names(model.forward)
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
+        self._named_by_transformers: list[str] = []
+        if model_kinds.class_in_transformers(model):
+            self._named_by_transformers = parameter_names(model_kinds.base_of(model).forward)
         self._is_encoder_decoder = model_kinds.is_encoder_decoder(model)
         self._guesses_its_loss = model_kinds.guesses_its_loss(model)
 
@@ -45,6 +48,8 @@ class ModelInputs:
         if "label" in named and "labels" not in named and "labels" in self._keywords:
             named = {"labels" if key == "label" else key: value for key, value in named.items()}
         given = {key: value for key, value in named.items() if self._takes_any or key in self._keywords}
+        if self._named_by_transformers:
+            given = self._for_transformers(given)
         if self._withholds_labels():
             given.pop("labels", None)
         elif isinstance(self._task, LanguageModel):
@@ -60,6 +65,16 @@ class ModelInputs:
             )
         return (), given
 
+    def _for_transformers(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Its models hand any keyword on to their layers and loss, where a column of text may collide with a name."""
+        names = self._named_by_transformers
+        if not any(key in names and key != "labels" for key in given):
+            raise ValueError(
+                f"The batch has the keys {list(given)}, and none is an input of the model. Tokenize the rows, or pass "
+                "data_collator=Chat(tokenizer) for conversations."
+            )
+        return {key: value for key, value in given.items() if key in names or not _is_text(value)}
+
     def _withholds_labels(self) -> bool:
         """Only where the model would use them for nothing but a loss that is not wanted."""
         if self._task is None:
@@ -74,3 +89,7 @@ class ModelInputs:
             return {}
         labels = None if self._withholds_labels() else self._labels.of(batch)
         return {} if labels is None else {"labels": labels}
+
+
+def _is_text(column: Any) -> bool:
+    return isinstance(column, list | tuple) and any(isinstance(each, str) for each in column)

@@ -77,6 +77,8 @@ class Labels:
         """What the user's own task says, else those in the usual place, else those that the task derives."""
         if self._task is not None:
             self._lend_problem()
+        if isinstance(self._task, LanguageModel) and self.problem.stated.is_causal and _has_classes(batch):
+            batch = {name: value for name, value in batch.items() if name != "label"}
         labels = batches.labels_of(batch, self._inputs)
         if self._task is not None and (labels is None or self._task_comes_first):
             own = self._task.labels(batch)
@@ -149,6 +151,11 @@ class Labels:
             has_tags = any(problem.shows_tags(each) for each in more if isinstance(each, Tensor))
         if processes.any(bool(has_tags)):
             problem.take_as_tags()
+
+
+def _has_classes(batch: Any) -> bool:
+    """A table for classifying texts has a `label` for each row, which is none of a language model's."""
+    return isinstance(batch, Mapping) and getattr(batch.get("label"), "ndim", None) == 1
 
 
 def _tokens_beside(labels: Tensor, batch: Any) -> Tensor | None:
