@@ -120,7 +120,7 @@ def test_task_metrics_equal_the_whole_set_value():
     means = make(model, task=Classifier(), metrics=metrics, eval_batch_size=5).evaluate(held_out)
     assert means["accuracy"] == pytest.approx((model(x).argmax(1) == y).double().mean().item())
     assert means["f1"] == pytest.approx(MulticlassF1Score(3)(model(x), y).item())
-    assert means["each_2"] == pytest.approx(MulticlassF1Score(3, average=None)(model(x), y)[2].item())
+    assert means["each"][2].item() == pytest.approx(MulticlassF1Score(3, average=None)(model(x), y)[2].item())
 
     line = nn.Linear(4, 1)
     means = make(line, task=Regressor(), eval_batch_size=5).evaluate(TensorDataset(x, x.sum(1)))

@@ -178,7 +178,7 @@ def test_what_cannot_be_redone_says_so():
         fit(gan, train_dataset=data())
     with pytest.raises(RuntimeError, match="single sample"):
         fit(short_of_memory(net(), lambda size: True), task=Classifier(), train_dataset=data())
-    with pytest.raises(RuntimeError, match=r"^CUDA out of memory\.$"):
+    with pytest.raises(RuntimeError, match=r"^CUDA out of memory\.\nIt was raised at step 0"):
         fit(short_of_memory(net(), lambda size: size > 2), task=Classifier(), train_dataset=data(), on_oom="raise")
 
 

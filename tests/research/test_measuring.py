@@ -1,5 +1,6 @@
 """Evaluating by a function, metrics as functions and arrays, predictions and images."""
 
+import functools
 import io
 import json
 from pathlib import Path
@@ -199,3 +200,41 @@ def test_a_dry_run_sends_nothing_and_still_refuses_what_is_no_image():
     assert list(Path(trainer.output_path).glob("events.out*")) == []
     with pytest.raises(ValueError, match=r"\[2, 7, 5, 5\]"):
         trainer.log_images("seen", torch.zeros(2, 7, 5, 5))
+
+
+# What users hand over
+
+
+def test_objects_and_partial_functions_may_come_in_a_list():
+    from torchmetrics import MeanAbsoluteError
+
+    model, (x, _) = nn.Linear(4, 1), data().tensors
+    metrics = [MeanAbsoluteError(), functools.partial(r2_score, force_finite=True)]
+    means = make(model, task=Regressor(), metrics=metrics).evaluate(TensorDataset(x, x[:, :1]))
+    assert means["MeanAbsoluteError"] == pytest.approx((model(x) - x[:, :1]).abs().mean().item())
+    assert means["r2_score"] == pytest.approx(r2_score(x[:, :1], model(x).detach()))
+
+
+def test_two_metrics_of_one_name_are_refused():
+    with pytest.raises(SettingError, match="Pass a dict"):
+        make(net(), **JOB, metrics=[lambda x, y: 0, lambda x, y: 1])
+
+
+def test_a_function_gets_float32_in_the_shape_of_the_labels():
+    model, (x, _) = nn.Linear(4, 1), data().tensors
+    metrics = {"gap": lambda predictions, labels: np.abs(predictions.numpy() - labels.numpy()).mean()}
+    trainer = make(model, task=Regressor(), metrics=metrics, mixed_precision=True, precision="bf16")
+    expected = (model(x)[:, 0] - x[:, 0]).abs().mean().item()
+    assert trainer.evaluate(TensorDataset(x, x[:, 0]))["gap"] == pytest.approx(expected, rel=0.01)
+
+
+def test_other_data_is_measured_without_evaluate_fn():
+    trainer = make(net(), **JOB, evaluate_fn=lambda trainer: {"distance": torch.ones(1)})
+    assert trainer.evaluate() == {"distance": 1.0}
+    assert "distance" not in trainer.evaluate(data())
+
+
+def test_the_scalars_of_a_predict_step_are_kept():
+    trainer = make(net(), **JOB, predict_step=lambda batch, _: {"sum": batch[0].sum(), "id": 7}, eval_batch_size=1)
+    found = trainer.predict(data(3))
+    assert (found["sum"].tolist(), found["id"]) == (data(3).tensors[0].sum(1).tolist(), [7] * 3)

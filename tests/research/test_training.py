@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from tests import stand_ins
 from tests.kit import Crash, Gan, Optimizing, by_hand, chunks, data, fit, loss_of, make, net, run, same, torchrun
@@ -187,3 +188,71 @@ def test_an_error_in_a_step_says_where(training, words):
             eval_batch_size=12,
             grad_accum_steps=2,
         )
+
+
+# State that a step uses
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+@pytest.mark.parametrize("order", [("teacher", "student"), ("student", "teacher")])
+def test_a_step_may_take_its_targets_from_the_averaged_weights(order, has_bf16):
+    def loss(outputs, labels):
+        return F.cross_entropy(outputs["student"], labels) + F.mse_loss(outputs["student"], outputs["teacher"])
+
+    def step(batch, trainer):
+        def teach(x):
+            with torch.no_grad(), trainer.averaged_weights():
+                return trainer.model(x)
+
+        calls = {"teacher": teach, "student": trainer.model}
+        return {"loss": loss({name: calls[name](batch[0]) for name in order}, batch[1])}
+
+    precision = {"mixed_precision": has_bf16, "precision": "bf16"}
+    trainer = fit(net(), train_step=step, train_loader=chunks(data(24), 4), hooks=[EMAHook(0.5)], **precision)
+    student, teacher = net(), net().requires_grad_(False)
+    for x, y in chunks(data(24), 4):
+        with torch.autocast("cpu", enabled=has_bf16):
+            value = loss({"student": student(x), "teacher": teacher(x)}, y)
+        value.backward()
+        torch.optim.SGD(student.parameters(), lr=0.1).step()
+        student.zero_grad()
+        for average, weight in zip(teacher.parameters(), student.parameters(), strict=True):
+            average.lerp_(weight.detach(), 0.5)
+    same(trainer.model, student)
+
+
+class Memory(list):
+    def state_dict(self):
+        return {"samples": list(self)}
+
+    def load_state_dict(self, state):
+        self[:] = state["samples"]
+
+    def loss(self, model, x, y):
+        value = F.cross_entropy(model(x), y)
+        if self:
+            old_x, old_y = map(torch.stack, zip(*self[-6:], strict=True))
+            value = value + F.cross_entropy(model(old_x), old_y)
+        self.extend(zip(x, y, strict=True))
+        return value
+
+
+def test_a_replay_buffer_gets_each_batch_once_under_accumulation():
+    memory, own, plain = Memory(), Memory(), net()
+    job = {"train_step": lambda batch, t: {"loss": memory.loss(t.model, *batch)}, "train_loader": chunks(data(24), 4)}
+    trainer = fit(net(), **job, stateful={"memory": memory}, grad_accum_steps=2)
+    for number, batch in enumerate(chunks(data(24), 4)):
+        (own.loss(plain, *batch) / 2).backward()
+        if number % 2:
+            torch.optim.SGD(plain.parameters(), lr=0.1).step()
+            plain.zero_grad()
+    assert len(memory) == 24
+    torch.testing.assert_close(trainer.model.state_dict(), plain.state_dict())
+
+
+def test_a_schedule_that_spans_its_optimizers_steps_counts_those():
+    def cosine(optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+
+    job = {"train_dataset": data(24), "epochs": 2, "lr_scheduler": cosine, "optimizer_every": [1, 3]}
+    assert fit(Gan(), **job).scheduler[1].last_epoch == 4

@@ -84,6 +84,14 @@ def filled(m, b):
     return terms.sum()
 
 
+def filled_by_sample(m, b):
+    each = errors(m, b)
+    terms = torch.zeros(len(each), dtype=torch.float64)
+    for row in range(len(each)):
+        terms[row] = each[row].sum()
+    return terms.mean()
+
+
 LOSSES = {
     "mean over samples": kind,
     "ignored labels": tags,
@@ -129,6 +137,7 @@ LOSSES = {
     "a mean and a sum": lambda m, b: masked(m, b) + 0.1 * errors(m, b).sum(),
     "weighted terms in a stack": lambda m, b: (torch.stack([tags(m, b), kind(m, b)]) * CLASS_WEIGHTS[:2]).sum(),
     "a vector filled with terms": filled,
+    "a vector filled for each sample": filled_by_sample,
     "a sum times a reciprocal": lambda m, b: 1 / b["mask"].numel() * errors(m, b).sum(),
     "divided, masked and summed": lambda m, b: (errors(m, b) / b["mask"].sum() * b["mask"]).sum(),
     "with a proximal term": lambda m, b: tags(m, b) + F.mse_loss(m[2].bias, CLASS_WEIGHTS, reduction="sum"),

@@ -173,6 +173,7 @@ def _make_engine(parts: Parts, job: JobFacts) -> None:
         skipper=parts.skipper,
         cutter=cutter,
         buffers=BufferSnapshot(modules),
+        runs_steps_once=parts.given_state.may_record_steps,
         has_synced_norms=any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()),
         has_dropout_of_cudnn=rng.has_dropout_of_cudnn(parts.modules, run.device),
         may_have_requests=functools.partial(_may_have_requests, alive),

@@ -38,7 +38,8 @@ def make_step(
     is_compiled = torch_internals.COMPILED_MODULE in torch_internals.children_of(given_model)
     parts.model_call = given_model if is_compiled else model
     parts.counter = SampleCounter()
-    reader = Reader(run, isinstance(model, TrainerModel), model_kinds.is_causal(model))
+    has_no_first_pass = isinstance(model, TrainerModel) or parts.given_state.may_record_steps
+    reader = Reader(run, has_no_first_pass, model_kinds.is_causal(model))
     parts.losses = Losses(run, model, parts.task, parts.criteria, labels, reader)
     parts.packing = Packing(model)
     parts.inputs = ModelInputs(model, parts.task, labels, parts.losses, run.step)

@@ -166,18 +166,25 @@ def values_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
         yield
     finally:
         for tensor, value in zip(tensors, saved, strict=True):
-            tensor.detach().copy_(value)
+            tensor.data.copy_(value)
 
 
 @contextlib.contextmanager
 def swapped_in(model: nn.Module, weights: Mapping[str, torch.Tensor] | None) -> Iterator[None]:
-    """Give the model other values for some parameters. It goes through tensors: not every model can be copied."""
+    """Give the model other values for some parameters. It goes through tensors: not every model can be copied.
+
+    It may do so inside a step: autograd is not told of the change, and autocast forgets the weights that it has cast.
+    """
     parameters = plain_tensors(model) if weights else {}
     pairs = [(parameters[name], value) for name, value in (weights or {}).items() if name in parameters]
     with values_kept([parameter for parameter, _ in pairs]):
         for parameter, value in pairs:
-            parameter.detach().copy_(laid_out_like(parameter, value))
-        yield
+            parameter.data.copy_(laid_out_like(parameter, value))
+        torch.clear_autocast_cache()
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()
 
 
 kind_of = operator.attrgetter("device", "dtype")

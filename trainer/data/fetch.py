@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from trainer.core import rng, torch_internals, transfer
 from trainer.data.unreadable import PartialBatch, read_samples
-from trainer.data.workers import StandIn, StartWorker, collating_anew, copies_of, has_own_collator
+from trainer.data.workers import StandIn, StartWorker, collating_anew, copies_of, cpu_by_default, has_own_collator
 
 Order = tuple[int, Sequence[Any]]  # a batch's seed and its indices
 
@@ -105,7 +105,8 @@ class Fetcher:
     def fetch(self, orders: Iterator[Order]) -> Iterator[Any]:
         if self.uses_workers:
             self._orders.orders = ((seed, list(indices)) for seed, indices in orders)  # a view cannot be pickled
-            return map(operator.attrgetter("batch"), torch_internals.iterate(self._worker_loader()))
+            with cpu_by_default():
+                return map(operator.attrgetter("batch"), torch_internals.iterate(self._worker_loader()))
         # Made anew, as a hook may have changed the dataset.
         self._load = _Load(self._loader, self.skips_bad_samples, keeps=self.can_collate_anew)
         load = _whole_tensors(self._loader) or self._load

@@ -1,5 +1,6 @@
 """What the trainer adds to a user's DataLoader: the set-up of its workers, and the count of a batch's samples."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator
@@ -118,5 +119,11 @@ def workers_repeat_each_other(loader: Any) -> bool:
         timeout=loader.timeout,
         generator=torch.Generator(),  # or making an iterator would draw from the training RNG
     )
-    checksums = list(probe)
+    with cpu_by_default():
+        checksums = list(probe)
     return len(checksums) == 2 and checksums[0] == checksums[1]
+
+
+def cpu_by_default() -> contextlib.AbstractContextManager[object]:
+    """For starting workers. torch draws their seed on the default device, and our generator is the CPU's."""
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")

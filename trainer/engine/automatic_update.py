@@ -250,10 +250,10 @@ class AutomaticUpdate(Update):
         reader = self._engine.losses.reader
         finding, correction = shares.settle()
         if finding is not Finding.ONE_DIVISOR:
-            reader.goes_by_samples = finding is Finding.UNLIKE_LOSSES
-            reader.needs_first_pass = finding is Finding.SEVERAL_DIVISORS
+            reader.goes_by_samples = finding is Finding.UNLIKE_LOSSES or self._engine.runs_steps_once
+            reader.needs_first_pass = not reader.goes_by_samples
             self._totals = {index: shares.totals} if reader.needs_first_pass and shares.totals else {}
-            is_too_late = bool(self._statuses) or self._has_changed_batch()
+            is_too_late = bool(self._statuses) or self._has_changed_batch() or self._engine.runs_steps_once
             if self._redos < _MOST_REDOS and not self._run.processes.any(is_too_late):
                 self._redos += 1
                 raise Redo

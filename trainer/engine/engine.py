@@ -57,6 +57,7 @@ class Engine:
     skipper: Skipper
     cutter: Cutter
     buffers: BufferSnapshot  # as they were before the current update
+    runs_steps_once: bool  # since what they do to the job's `stateful` objects cannot be undone
     has_synced_norms: bool
     has_dropout_of_cudnn: bool
     may_have_requests: Callable[[], bool]  # on several processes: whether the coming safe point needs a message

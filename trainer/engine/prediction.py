@@ -87,7 +87,7 @@ class Predictor:
             prepared = [prepared] if is_default else prepared  # which takes a list for the inputs and the labels
         with engine.optimization.autocast(), engine.packing.without_cache():
             outputs = step(prepared)
-        return batches.to_cpu(_about_samples(outputs)), size
+        return batches.to_cpu(_about_samples(outputs, keeps_scalars=engine.step.predict is not None)), size
 
     def _is_list_of_images(self, batch: Batch) -> bool:
         is_list = batches.is_sequence(batch.raw) and len(batch.raw) == batch.loader_samples
@@ -118,11 +118,11 @@ def _joined(outputs: list[Output], *probes: Output) -> tuple[Any, Joiner]:
     return joiner.join(values), joiner
 
 
-def _about_samples(outputs: Any) -> Any:
+def _about_samples(outputs: Any, keeps_scalars: bool) -> Any:
     """Without the entries of a mapping that are not about samples, such as a loss or an attention cache."""
-    if not isinstance(outputs, Mapping):
-        return outputs
-    kinds = (torch.Tensor, np.ndarray, list, tuple, Mapping)
-    return {
-        key: value for key, value in outputs.items() if isinstance(value, kinds) and getattr(value, "ndim", None) != 0
-    }
+
+    def is_kept(value: Any) -> bool:
+        is_scalar = isinstance(value, int | float | str) or getattr(value, "ndim", None) == 0
+        return keeps_scalars if is_scalar else isinstance(value, torch.Tensor | np.ndarray | list | tuple | Mapping)
+
+    return {key: each for key, each in outputs.items() if is_kept(each)} if isinstance(outputs, Mapping) else outputs

@@ -342,6 +342,8 @@ class Update(abc.ABC):
             return
         elif not self._can_redo():
             reason = "the step has several optimizers, or runs an optimizer itself"
+        elif engine.runs_steps_once:
+            reason = "the step may have changed an object in stateful"
         elif self._has_changed_batch():
             reason = "the step has changed its batch in place"
         elif size <= 1:

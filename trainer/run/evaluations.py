@@ -186,7 +186,7 @@ class EvaluationRunner(LoopHook):
                 self._reporter.let_model_draw(functools.partial(self._adapter.log_evaluation, context.batch, outputs))
             if self._generation and (examples := self._generation.take_examples()) and latest:
                 self._reporter.show_text("eval/generations", examples)
-            if announce and self._evaluate_fn is not None:
+            if announce and self._evaluate_fn is not None and not given:
                 means |= self._call_evaluate_fn(self._evaluate_fn, scheduled)
             context.result, shown.means = means, results.without_arrays(means)
             shown.running = None
@@ -202,7 +202,10 @@ class EvaluationRunner(LoopHook):
         numbers = signals.wait_for(function, self._trainer())
         if not isinstance(numbers, Mapping | None):
             raise TypeError(f"evaluate_fn must return a dict of numbers, or None, not {type(numbers).__name__}.")
-        return numbers or {}
+        return {
+            name: each.item() if getattr(each, "shape", None) == (1,) else each
+            for name, each in (numbers or {}).items()
+        }
 
     def expected_steps(self) -> int | None:
         """Of one of the run's evaluations."""

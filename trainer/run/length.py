@@ -120,6 +120,8 @@ class RunLength(LoopHook):
         for each in schedules:
             if each.own_length and (updates is not None or not self._is_estimated()):
                 run = [self._from(RunState(), unit, updates) for unit in ("epoch", "update")]
+                if run[1] and (every := self._config.optimizer_every):
+                    run[1] //= every[each.optimizer_idx]
                 is_cut_short = each.own_length != run[1] and each.own_length in self._launch.stated_epochs
                 each.unit = "epoch" if is_cut_short else nearer_unit(each.scheduler, each.own_length, *run)
 

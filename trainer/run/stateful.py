@@ -31,6 +31,11 @@ class GivenState(Stateful):
         self._others = {name: each for name, each in given.items() if name not in self.modules}
         self._device = device
 
+    @property
+    def may_record_steps(self) -> bool:
+        """Whether it has objects that a step may change. They can be too large to copy for each update."""
+        return bool(self._others)
+
     def state_dict(self) -> dict[str, Any]:
         states = {name: each.state_dict() for name, each in self._others.items()}
         return {"states": states, "on_device": [] if self._device.type == "cpu" else transfer.on_device(states)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import math
 import numbers
@@ -232,7 +233,20 @@ def _named(name: str, problem: Problem) -> Any:
 
 
 def _name_of(metric: Any) -> str:
-    return metric if isinstance(metric, str) else str(getattr(metric, "__name__", type(metric).__name__))
+    if isinstance(metric, str):
+        return metric
+    if isinstance(metric, functools.partial):
+        return _name_of(metric.func)
+    built_in = (name for name, each in BY_NAME.items() if each is metric)
+    return next(built_in, str(getattr(metric, "__name__", type(metric).__name__)))
+
+
+def _by_name(metrics: Sequence[Any]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for each in metrics:
+        if named.setdefault(name := _name_of(each), each) is not each and not isinstance(each, str):
+            raise SettingError(f"Two metrics are called {name!r}. Pass a dict, with a name for each.")
+    return named
 
 
 def _entries(metrics: Any, runs_problem: Problem, object_keys: Sequence[str]) -> dict[str, _Entry]:
@@ -241,8 +255,7 @@ def _entries(metrics: Any, runs_problem: Problem, object_keys: Sequence[str]) ->
     if isinstance(metrics, str) or not (hasattr(metrics, "items") or isinstance(metrics, list | tuple)):
         metrics = [metrics]
     if not hasattr(metrics, "items"):
-        names = {metric: name for name, metric in BY_NAME.items()}
-        metrics = {names[each] if each in list(names) else _name_of(each): each for each in metrics}
+        metrics = _by_name(metrics)
     entries = {}
     for name, given in metrics.items():
         metric, *keys = given if isinstance(given, tuple) else (given,)
@@ -292,6 +305,8 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _flattened(f"{name}_{place}", item)
     elif isinstance(value, list | tuple):
         yield from _flattened(name, value[0]) if len(value) == 1 else [(name, value)]
+    elif isinstance(value, str):
+        raise TypeError(f"The metric {name!r} must return numbers, not text. Many have an option such as output_dict.")
     elif math.prod(getattr(value, "shape", ())) == 1:
         yield name, float(value.item() if hasattr(value, "item") else value)
     else:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from trainer.core import batches, samples
 from trainer.core.joining import Joiner
 from trainer.core.methods import parameter_names
@@ -20,7 +22,9 @@ class WholeSetMetric:
         self._pairs: list[Any] = []
 
     def update(self, predictions: Any, labels: Any) -> None:
-        self._pairs.append(batches.cloned(batches.to_cpu([predictions, labels])))
+        if isinstance(predictions, Tensor) and isinstance(labels, Tensor) and predictions.shape == (*labels.shape, 1):
+            predictions = predictions.squeeze(-1)  # or their difference would broadcast to a square
+        self._pairs.append(batches.cloned(batches.to_cpu([_widened(predictions), _widened(labels)])))
 
     def compute(self) -> Any:
         if not self._pairs:
@@ -34,6 +38,11 @@ class WholeSetMetric:
 
     def reset(self) -> None:
         self._pairs = []
+
+
+def _widened(value: Any) -> Any:
+    """NumPy has no bf16, and a sum over a whole set overflows fp16."""
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4 else value
 
 
 def _joined(column: tuple[Any, ...], sizes: list[int]) -> Any:

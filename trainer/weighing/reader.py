@@ -33,9 +33,9 @@ class Reader(Stateful):
     The first that applies: `Mean`, `batch_weight`, a task's or criterion's count, the loss, the labels, the samples.
     """
 
-    def __init__(self, run: RunContext, keeps_coquis_meaning: bool, is_causal: bool) -> None:
+    def __init__(self, run: RunContext, has_no_first_pass: bool, is_causal: bool) -> None:
         self._run = run
-        self._keeps_coquis_meaning = keeps_coquis_meaning  # a loss of several divisors goes by samples
+        self._has_no_first_pass = has_no_first_pass  # a loss of several divisors goes by samples
         self._first_label = 1 if is_causal else 0
         self.needs_first_pass = False  # the terms have different divisors, whose totals must be known beforehand
         self.goes_by_samples = False  # for good
@@ -56,9 +56,9 @@ class Reader(Stateful):
         if (value is known and batch.basis is Basis.COUNTED) or self._run.has_old_maths:
             return AS_WEIGHED
         terms = AS_WEIGHED if self.goes_by_samples else self.terms_of_scalar(value, batch, trace)
-        if len(terms) > 1 and self._keeps_coquis_meaning and _have_different_divisors(terms):
+        if len(terms) > 1 and self._has_no_first_pass and _have_different_divisors(terms):
             self.goes_by_samples |= trace is None
-            return self._told("the samples, as under Coqui's trainer", AS_WEIGHED)
+            return self._told("the samples, as the loss has several divisors", AS_WEIGHED)
         if self.goes_by_samples:
             return self._told("the samples", AS_WEIGHED)
         if any(each.is_over_batch for each in terms):

@@ -154,8 +154,10 @@ def _divided(terms: list[Term], op: Op, number: Number, samples: int) -> list[Te
 
 def _has_one_for_each_sample(terms: list[Term], samples: int) -> bool:
     """Whether the loss loops over the samples. A few terms of the whole batch may just be as many."""
-    if not terms or len(terms) % samples:
-        return False
+    return bool(terms) and not len(terms) % samples and _are_of_single_samples(terms, samples)
+
+
+def _are_of_single_samples(terms: list[Term], samples: int) -> bool:
     if samples == 1:
         return True
     is_taken_apart = (any(_is_sample(each) for each in _below(term.op)) for term in terms)
@@ -220,9 +222,15 @@ def _is_across_samples(op: Op, samples: int) -> bool:
             return True
         if each.name == "mm" and (first := each.inputs[0]) is not None and first.name in _TRANSPOSING:
             return True
-        if each.name == "copyslices" and len(op.sizes) == 1 and op.sizes != (samples,):  # a vector filled with terms
+        if each.name == "copyslices" and len(op.sizes) == 1 and _fills_in_terms(each, op.sizes[0], samples):
             return True
     return False
+
+
+def _fills_in_terms(filling: Op, length: int, samples: int) -> bool:
+    """Whether a vector is filled with terms of the whole batch, of which it may have as many as there are samples."""
+    last = filling.inputs[-1]
+    return length != samples or (last is not None and not _are_of_single_samples(terms_of(last, samples), samples))
 
 
 def _may_take_batch_away(op: Op, samples: int) -> bool:
