@@ -6,14 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainer.core.problem import Problem, in_one_shape
 
 __all__ = ["MeanMetric", "accuracy", "perplexity", "rmse"]
-
-_FEW = 1024  # on so few values, the cost of a call decides, and NumPy's is lower
 
 
 @dataclass(frozen=True)
@@ -32,14 +29,7 @@ class MeanMetric:
 
 
 def _hits(problem: Problem | None, logits: torch.Tensor, labels: torch.Tensor) -> tuple[Any, Any]:
-    problem = problem or Problem()
-    is_usual = logits.ndim == 2 and logits.shape[:1] == labels.shape and logits.shape[1] > 1 and len(labels) <= _FEW
-    if is_usual and logits.is_cpu and logits.dtype is torch.float32 and labels.dtype is torch.int64:
-        classes = np.from_dlpack(labels)
-        is_class = (classes.view(np.uint64) < logits.shape[1]) & (classes != problem.stated.ignore_index)
-        hits = (np.from_dlpack(logits).argmax(1) == classes) & is_class
-        return int(np.count_nonzero(hits)), int(np.count_nonzero(is_class))
-    predicted, true, counted, _ = problem.decisions(logits, labels)
+    predicted, true, counted, _ = (problem or Problem()).decisions(logits, labels)
     return ((predicted == true) & counted).sum(), counted.sum()
 
 

@@ -170,6 +170,7 @@ class AutomaticUpdate(Update):
         terms = self._terms_of(loss if type(loss) is Mean else value)
         if not self._propagated and terms:
             self._loss_terms = terms
+            self._noted[id(value)] = (value, terms)
             engine.losses.reader.note_others(self._run.step.result, self._noted, self._piece, terms)
         self._propagated.append(value)
         if self.has_begun and not engine.readers.may_read_logits():
