@@ -56,7 +56,6 @@ class MetricSet:
         """
         self.is_default_step = False  # whose result has the labels as the batch has them
         self._labels = labels
-        self._text_key = object_keys[0] if object_keys else None
         self._shifts_for_all = shifts_for_all
         own = _entries(given, labels.problem, object_keys)
         self._entries = entries = _entries(from_task, labels.problem, object_keys) | own
@@ -66,6 +65,10 @@ class MetricSet:
         self._sums = {name: entry for name, entry in entries.items() if isinstance(entry.metric, MeanMetric)}
         self._objects = {name: entry for name, entry in entries.items() if name not in self._sums}
         self.keys = {key for entry in entries.values() for key in (entry.prediction_key, entry.label_key)}
+        on_outputs = [each for each in entries.values() if each.prediction_key not in object_keys[:1]]
+        self._fed_in_evaluation = [each for each in on_outputs if getattr(each.metric, "terms", True)]
+        self._fed_in_training = [each for each in self._fed_in_evaluation if isinstance(each.metric, MeanMetric)]
+        self.has_classes = any(entry.problem is labels.problem for entry in entries.values())
         self._not_scalars = {"outputs", "logits", "labels", *self.keys}
         self._direction = {name: getattr(entry.metric, "higher_is_better", None) for name, entry in entries.items()}
         for entry in self._objects.values():
@@ -76,17 +79,10 @@ class MetricSet:
     def has_objects(self) -> bool:
         return bool(self._objects)
 
-    @property
-    def has_classes(self) -> bool:
-        return any(entry.problem is self._labels.problem for entry in self._entries.values())
-
     def reads_outputs(self, training: bool, built_in: bool = True) -> bool:
         """Whether any metric does, or any that is not `built_in`. Generated texts are no outputs of the step."""
-        entries = [*self._sums.values(), *([] if training else self._objects.values())]
-        fed = [
-            each for each in entries if getattr(each.metric, "terms", True) and each.prediction_key != self._text_key
-        ]
-        return any(built_in or not _is_built_in(each) for each in fed)
+        fed = self._fed_in_training if training else self._fed_in_evaluation
+        return bool(fed) if built_in else not all(map(_is_built_in, fed))
 
     def try_out(self, result: dict[str, Any], batch: Any) -> None:
         """On a training step's result, with its graph: a built-in metric refuses now what it could not measure."""
