@@ -20,6 +20,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from trainer import Classifier, Trainer, TrainerArgs, TrainerConfig, TrainerModel
 from trainer.hooks import BaseHook, LambdaHook
+from trainer.run.restore import read_restored
 
 ROOT = Path(__file__).parents[1]
 STILL = 1e-30  # a rate at which no weight moves. One of 0 is refused.
@@ -178,6 +179,10 @@ def same(actual, expected, exact=True):
 
     tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-5, "atol": 1e-6}
     torch.testing.assert_close(values(actual), values(expected), **tolerance)
+
+
+def read_weights(path):
+    return dict(read_restored(path)["model"])
 
 
 def outcome(trainer):

@@ -96,11 +96,10 @@ def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def count_labels(labels: torch.Tensor, ignored: int = IGNORED_LABEL) -> int:
-    if labels.ndim == 1 and labels.is_cpu:
-        return len(values := labels.tolist()) - values.count(
-            ignored
-        )  # on so few, a tenth of the time of torch's kernels
-    if labels.ndim == 1 and not labels.is_cpu and ignored == IGNORED_LABEL:
+    if labels.ndim == 1 and labels.is_cpu:  # on so few, a list takes a tenth of the time of torch's kernels
+        values = labels.tolist()
+        return len(values) - values.count(ignored)
+    if labels.ndim == 1 and ignored == IGNORED_LABEL:
         return labels.numel()  # counting would wait for the device at each step, and a sample's label is seldom ignored
     return int((labels.to(torch.promote_types(labels.dtype, torch.int32)) != ignored).sum())
 

@@ -12,11 +12,10 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from tests.kit import Gan, data, fit, make, net, run, same, script
+from tests.kit import Gan, data, fit, make, net, read_weights, run, same, script
 from trainer import CheckpointError, Classifier, SettingError, Trainer, TrainerConfig, TrainerModel
 from trainer.core import storage
 from trainer.hooks import EMAHook
-from trainer.run.restore import read_weights
 
 
 def trained(model=None, **given):

@@ -11,14 +11,13 @@ import torch
 import yaml
 from markdown_it import MarkdownIt
 
-from tests.kit import Stepping, data, fit, loss_of, make, net, same
+from tests.kit import Stepping, data, fit, loss_of, make, net, read_weights, same
 from tests.language.parts import collate, llama, lora, texts
 from tests.sharing.local_hub import Repository
 from trainer import CheckpointError, Classifier, LanguageModel, Trainer, TrainerConfig
 from trainer.export.privacy import REMOVED, Redactor
 from trainer.hooks import EMAHook
 from trainer.hub import HubError
-from trainer.run.restore import read_weights
 
 JOB = {"task": Classifier(), "train_dataset": data(), "eval_dataset": data(8)}
 

@@ -237,7 +237,8 @@ class AutomaticUpdate(Update):
 
     def _weigh(self, terms: list[Term]) -> Number:
         """The factor for the current loss."""
-        weight, is_sum = self._piece.weight, any(each.is_over_batch and each.divisor is None for each in terms)
+        weight = self._piece.weight
+        is_sum = any(each.adds_up for each in terms)
         self._has_sums |= is_sum
         if (shares := self._shares_of(self._run.step.optimizer_idx if self._has_own_passes else 0)) is not None:
             return shares.factor(terms, weight, self._per_weight())

@@ -14,25 +14,14 @@ def is_torchs(optimizer: object) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
-class MasterWeights:
-    """The optimizer steps the copies, and the model gets them rounded. The model itself stays in bf16 throughout."""
-
-    def __init__(self, is_on: bool) -> None:
-        self._is_on = is_on
-
-    def copied_by(self, optimizer: Any) -> list[Tensor]:
-        """The parameters that get a copy at their first update. Other libraries' optimizers may keep their own."""
-        if not self._is_on or not is_torchs(optimizer) or isinstance(optimizer, torch.optim.LBFGS):
-            return []
-        return [each for group in optimizer.param_groups for each in group["params"] if each.dtype is torch.bfloat16]
-
-    def in_steps_of(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
-        """A block in which `optimizer.step()` goes through the copies, whoever calls it."""
-        return _stepping_copies(optimizer) if self.copied_by(optimizer) else contextlib.nullcontext()
+def can_step_copies(optimizer: object) -> bool:
+    """Other libraries' optimizers may keep their own."""
+    return is_torchs(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
 
 
 @contextlib.contextmanager
-def _stepping_copies(optimizer: Any) -> Iterator[None]:
+def stepping_copies(optimizer: Any) -> Iterator[None]:
+    """In this block `optimizer.step()` steps the copies, whoever calls it, and the model gets them rounded."""
     swapped: list[tuple[list[Tensor], int, Tensor]] = []  # a group's parameters, a place in them, and its own
 
     def swap_in(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -16,12 +16,11 @@ from trainer.core.methods import weakly
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.weights import by_kind, is_sharded, kind_of
 from trainer.errors import SettingError
-from trainer.optim import timm
-from trainer.optim.master_weights import MasterWeights
+from trainer.optim import master_weights, timm
 from trainer.optim.schedules import Schedule
 from trainer.optim.several import ReachedParameters, SharedGradients
 
-_NO_AUTOCAST = contextlib.nullcontext()
+_NOTHING = contextlib.nullcontext()
 _ROUNDING = 1e-4  # by which the norm of a clipped gradient may seem to exceed the limit
 
 
@@ -46,7 +45,7 @@ class Optimization:
         self.device = device
         self._device_type = device.type
         self.dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, None: None}[autocast_precision(config)]
-        self.master_weights = MasterWeights(config.master_weights)
+        self._steps_copies = [config.master_weights and master_weights.can_step_copies(each) for each in optimizers]
         scaled = config.use_grad_scaler or self.dtype is torch.float16
         self.scaler = torch.amp.GradScaler(device.type) if scaled else None
         self._scaler_has_news = False
@@ -80,9 +79,15 @@ class Optimization:
     def gradients(self, index: int) -> list[torch.Tensor]:
         return [gradient for each in self.parameters(index) if (gradient := each.grad) is not None]
 
+    def with_master_weights(self, index: int) -> list[torch.Tensor]:
+        """The parameters that get a float32 copy at their first update."""
+        if not self._steps_copies[index]:
+            return []
+        return [each for each in self.parameters(index) if each.dtype is torch.bfloat16]
+
     @property
     def has_master_weights(self) -> bool:
-        return any(each.requires_grad for own in self.each for each in self.master_weights.copied_by(own))
+        return any(each.requires_grad for index in range(self.count) for each in self.with_master_weights(index))
 
     def have_parameters_in_common(self) -> bool:
         return len(self.all_parameters()) < sum(len(self.parameters(index)) for index in range(self.count))
@@ -93,11 +98,11 @@ class Optimization:
 
     def autocast(self, cache: bool = True) -> contextlib.AbstractContextManager[Any]:
         if self.dtype is None:
-            return _NO_AUTOCAST
+            return _NOTHING
         return torch.autocast(self._device_type, self.dtype, cache_enabled=cache)
 
     def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return _NO_AUTOCAST if self.dtype is None else torch.autocast(self._device_type, enabled=False)
+        return _NOTHING if self.dtype is None else torch.autocast(self._device_type, enabled=False)
 
     def unscale(self, holder: Any) -> None:
         """Unscale the gradients of anything with `param_groups`. The scaler tells holders apart by identity."""
@@ -163,7 +168,7 @@ class Optimization:
     def stepping(self, index: int) -> contextlib.AbstractContextManager[None]:
         """A block in which the optimizer's `step` goes through its master weights, and has its layer decay."""
         optimizer = self.each[index]
-        through_copies = self.master_weights.in_steps_of(optimizer)
+        through_copies = master_weights.stepping_copies(optimizer) if self.with_master_weights(index) else _NOTHING
         if self.applies_layer_decay and timm.SCALE in optimizer.param_groups[0] and isinstance(optimizer, Optimizer):
             return timm.with_layer_decay(optimizer, through_copies)
         return through_copies

@@ -210,7 +210,7 @@ class OptimizerState(Stateful):
             state = {**state, "param_groups": groups}
         optimizer.load_state_dict(_sharded_for(optimizer, state))
         matching.check_moments(optimizer)
-        matching.restore_precision(optimizer, state, self._optimization.master_weights.copied_by(optimizer))
+        matching.restore_precision(optimizer, state, self._optimization.with_master_weights(index))
         for parameter, moments in getattr(optimizer, "state", {}).items():
             for name, value in moments.items() if isinstance(parameter, torch.Tensor) else ():
                 if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:

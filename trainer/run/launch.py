@@ -42,9 +42,8 @@ class ForeignRuns:
 
     stamp: run_folder.Stamp
     extra_settings: tuple[str, ...]  # in its `config.json`, and no settings
-    upgrade: Callable[
-        [dict[str, Any], str, int, Target], dict[str, Any]
-    ]  # a file, its path, the optimizers, the target
+    # It is given a file's content and path, the number of optimizers, and the target.
+    upgrade: Callable[[dict[str, Any], str, int, Target], dict[str, Any]]
     best_in: Callable[[dict[str, Any]], float | None]
 
 

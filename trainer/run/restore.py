@@ -59,7 +59,7 @@ def _without_wrappers(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[
     return plain
 
 
-def _read(path: str, strategy: Strategy | None = None) -> dict[str, Any]:
+def read_restored(path: str, strategy: Strategy | None = None) -> dict[str, Any]:
     """What `restore_path` names: a checkpoint, a run, an export, a safetensors file or a Hub repository.
 
     For a `strategy` that shards, each process reads only its own part.
@@ -75,10 +75,6 @@ def _read(path: str, strategy: Strategy | None = None) -> dict[str, Any]:
     return checkpoint_format.read(file, mesh=mesh)
 
 
-def read_weights(path: str) -> dict[str, Any]:
-    return dict(_read(path)["model"])
-
-
 def best_to_beat(path: str, target: Target, foreign_best: Callable[[dict[str, Any]], float | None]) -> dict[str, Any]:
     """The best result of another run, as this run's starting record."""
     saved = checkpoint_format.read(checkpoint_format.locate(path, prefer_best=True), with_shards=False, mapped=True)
@@ -92,7 +88,7 @@ def restore_weights(
     model: nn.Module, path: str, skipped: TensorNames, strategy: Strategy, needed: Collection[str] = ()
 ) -> None:
     """`needed` names the tensors that have no values of their own, having been built on the meta device."""
-    file, shown = _read(path, strategy), storage.without_credentials(os.fspath(path))
+    file, shown = read_restored(path, strategy), storage.without_credentials(os.fspath(path))
     saved, left_out = file["model"], file.get("frozen", {}).get("checksums", {})
     if needed and left_out:
         raise SettingError(_NEEDS_ITS_BASE.format(shown))

@@ -140,12 +140,11 @@ class MetricSet:
         for place, key in enumerate(keys):
             if pair[place] is None:
                 outputs = result.get("outputs")
-                named = {**(batches.named_parts(batch) or {}), **(batches.named_parts(outputs) or {}), **result}
+                named_outputs = batches.named_parts(outputs) or {}
+                named = {**(batches.named_parts(batch) or {}), **named_outputs, **result}
                 usual = {"labels": self._labels.of(batch), "logits": outputs if torch.is_tensor(outputs) else None}
-                own_labels = (
-                    key == "labels" and usual[key] is not None and key not in (batches.named_parts(outputs) or {})
-                )  # as the loss finds them
-                pair[place] = usual.get(key) if own_labels or named.get(key) is None else named[key]
+                are_labels_of_loss = key == "labels" and usual[key] is not None and key not in named_outputs
+                pair[place] = usual.get(key) if are_labels_of_loss or named.get(key) is None else named[key]
                 if pair[place] is None:
                     if required:
                         raise ValueError(f"The metric {name!r} cannot be fed. " + unknown("result key", key, named))

@@ -31,13 +31,16 @@ class GraphOp:
 
     def __init__(self, node: Any) -> None:
         self._node = node
+        self._inputs: list[Op | None] | None = None  # `cached_property` takes a lock in Python 3.11
         self.kind = self.name = _name_of(type(node).__name__)
         if ("loss" in self.name or "entropy" in self.name) and saved_by(node, "reduction") not in (None, _NO_REDUCTION):
             self.name = "loss"
 
-    @functools.cached_property
+    @property
     def inputs(self) -> list[Op | None]:
-        return [None if node is None else GraphOp(node) for node, _ in self._node.next_functions]
+        if self._inputs is None:
+            self._inputs = [None if node is None else GraphOp(node) for node, _ in self._node.next_functions]
+        return self._inputs
 
     @property
     def sizes(self) -> tuple[int, ...]:

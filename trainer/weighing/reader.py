@@ -102,15 +102,13 @@ class Reader(Stateful):
         self, result: dict[str, Any], noted: Noted, batch: Batch, loss: list[Term], trace: Trace | None = None
     ) -> None:
         """Note the terms of the result's other scalars. They are read only where those of its `loss` were."""
-        is_read = any(each.op is not None for each in loss)
-        adds_up = any(each.is_over_batch and each.divisor is None for each in loss)
         for name, value in result.items():
             if type(value) is Mean:
                 result[name] = value.value
                 noted.setdefault(id(value.value), (value.value, [Term(None, as_number(value.count))]))
-            elif is_read and id(value) not in noted and (type(value) is float or getattr(value, "ndim", None) == 0):
+            elif loss and id(value) not in noted and _is_scalar(value) and any(each.op is not None for each in loss):
                 terms = self.terms_of_scalar(value, batch, trace)
-                if adds_up or all(each.divisor is not None for each in terms if each.is_over_batch):
+                if any(each.adds_up for each in loss) or not any(each.adds_up for each in terms):
                     noted[id(value)] = (value, terms)
 
     def state_dict(self) -> dict[str, bool]:
@@ -124,6 +122,10 @@ class Reader(Stateful):
         self.needs_first_pass = state["first_pass"]
         self.goes_by_samples = state["by_samples"]
         self._has_reciprocals = state["reciprocals"]
+
+
+def _is_scalar(value: object) -> bool:
+    return type(value) is float or getattr(value, "ndim", None) == 0
 
 
 def _have_different_divisors(terms: list[Term]) -> bool:

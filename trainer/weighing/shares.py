@@ -59,7 +59,7 @@ class Shares:
         `per_weight` is the factor for each unit of `weight`, were the weights the divisors.
         """
         means: list[Any] = [each for each in terms if each.is_over_batch and each.divisor is not None]
-        sums = [each for each in terms if each.is_over_batch and each.divisor is None]
+        sums = [each for each in terms if each.adds_up]
         first, self._place = self._place, self._place + len(means)
         self._find_unit(means[0].divisor if means and not sums else None, weight)
         if not weight:

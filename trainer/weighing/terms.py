@@ -60,6 +60,11 @@ class Term(NamedTuple):
     is_over_batch: bool = True  # if not, it is a function of the parameters or of the batch as a whole
     reciprocal: float = 0.0  # it is a sum times one over this, which is its number of samples or values
 
+    @property
+    def adds_up(self) -> bool:
+        """Whether it is a sum over the batch."""
+        return self.is_over_batch and self.divisor is None
+
 
 def terms_of(loss: Op, samples: int) -> list[Term]:
     """In the order in which the loss adds them."""
@@ -125,10 +130,12 @@ def _terms_at(op: Op, samples: int) -> list[Term]:
     if op.name == "div":
         number = op.operand(1)
         return opaque if number is None else _divided(terms_of(source, samples), op, number, samples)
-    stacks = [each for each in _below(op) if each.name in _OF_SCALARS and op.sizes == (len(each.inputs),)]
+    sizes = op.sizes
+    below = _below(op) if len(sizes) == 1 else ()
+    stacks = [each for each in below if each.name in _OF_SCALARS and len(each.inputs) == sizes[0]]
     if len(stacks) == 1:  # each may have a weight
         terms = [term for each in stacks[0].inputs if each is not None for term in terms_of(each, samples)]
-        return _divided(terms, op, float(op.sizes[0]), samples) if op.name == "mean" else terms
+        return _divided(terms, op, float(sizes[0]), samples) if op.name == "mean" else terms
     return _reduced(op, source, samples) or opaque
 
 
