@@ -20,7 +20,6 @@ from torch.utils.data import Dataset, TensorDataset
 
 from trainer import Classifier, Trainer, TrainerArgs, TrainerConfig, TrainerModel
 from trainer.hooks import BaseHook, LambdaHook
-from trainer.run.restore import read_restored
 
 ROOT = Path(__file__).parents[1]
 STILL = 1e-30  # a rate at which no weight moves. One of 0 is refused.
@@ -182,6 +181,8 @@ def same(actual, expected, exact=True):
 
 
 def read_weights(path):
+    from trainer.run.restore import read_restored  # not at the top, since `tests/released` runs this file on old code
+
     return dict(read_restored(path)["model"])
 
 
