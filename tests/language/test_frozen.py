@@ -143,6 +143,15 @@ def test_embeddings_that_were_resized_belong_to_the_adapter(tied):
     exported_logits_match(fit(lora(resized()), **job, max_updates=4, continue_path=stopped.output_path), resized())
 
 
+def test_a_base_that_is_saved_anew_under_its_name_is_read_anew():
+    for size in (20, 24):
+        base = llama()
+        base.resize_token_embeddings(size, mean_resizing=False)
+        base.save_pretrained("base")
+        trainer = fit(lora(type(base).from_pretrained(os.path.abspath("base"))), **TEXT, save_frozen=False)
+        assert all("lora" in name for name in torch.load(trainer.last_checkpoint)["model"])
+
+
 def test_a_new_head_under_peft_needs_no_seed():
     def with_a_new_head():
         model = llama()

@@ -1,7 +1,6 @@
 """Which of a PEFT model's tensors make up its adapters, and under which names PEFT reads them."""
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -85,10 +84,11 @@ def _as_json(value: Any) -> Any:
 def _is_resized(model: Any, base: str | None) -> bool:
     """Whether the embeddings have rows that the base lacks. PEFT's own test would ask the Hub at each save."""
     size = getattr(getattr(model, "config", None), "vocab_size", None)
-    return bool(size and base) and _vocabulary_size(base) not in (None, size)
+    if not size or not base:
+        return False
+    return _vocabulary_size(base) not in (None, size)
 
 
-@functools.cache
 def _vocabulary_size(base: str) -> int | None:
     from transformers import PretrainedConfig
 
