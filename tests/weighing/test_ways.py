@@ -1,6 +1,7 @@
 """Stating a weight, what reading it costs, and how it goes with the rest of the trainer."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
-from tests.kit import fit, make, outcome, same
+from tests.kit import fit, make, outcome, run, same, torchrun
 from tests.weighing import compare, losses
 from tests.weighing.losses import errors, kind, masked, tags
 from trainer import Mean, Trainer, TrainerModel
@@ -205,6 +206,90 @@ def test_one_with_several_keeps_coquis_meaning_at_no_cost():
     same(trainer.model.inner, expected, exact=False)
     by_samples = sum(loss(expected, each).item() * len(each["x"]) / 11 for each in pieces)
     assert (trainer.model.calls, trainer.history[0]["eval"]["loss"]) == (4, pytest.approx(by_samples))
+
+
+class Adversaries(TrainerModel):
+    """As in VITS, each optimizer has a loss of its own."""
+
+    def __init__(self, own_losses):
+        super().__init__()
+        self.parts = nn.ModuleList(losses.model() for _ in own_losses)
+        self.own_losses, self.calls = own_losses, 0
+
+    def get_optimizer(self):
+        return [torch.optim.SGD(each.parameters(), lr=0.1) for each in self.parts]
+
+    def train_step(self, batch, criterion, optimizer_idx):
+        self.calls += self.training
+        return {}, {"loss": self.own_losses[optimizer_idx](self.parts[optimizer_idx], batch)}
+
+
+def two_alike(model, batch):
+    return masked(model, batch) + tags(model, batch)
+
+
+def tokens_and_sentences(model, batch):
+    return tags(model, batch) + kind(model, batch)
+
+
+def by_samples_in_a_loop(loss, pieces, per_update):
+    """The model after an epoch, and the epoch's mean loss."""
+    model, total = losses.model(), 0.0
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for first in range(0, len(pieces), per_update):
+        window = pieces[first : first + per_update]
+        summed = sum(loss(model, each) * len(each["x"]) for each in window)
+        (summed / sum(len(each["x"]) for each in window)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        total += summed.item()
+    return model, total / sum(len(each["x"]) for each in pieces)
+
+
+@pytest.mark.parametrize("per_update", [1, 2, 4])
+@pytest.mark.parametrize("other", [masked, two_alike, tokens_and_sentences])
+@pytest.mark.parametrize("place", [0, 1])
+def test_and_so_do_the_losses_of_its_other_optimizers(place, other, per_update, caplog):
+    own_losses = [other]
+    own_losses.insert(place, tokens_and_sentences)
+    pieces = [default_collate(losses.rows()[first : first + 3]) for first in range(0, 11, 3)]
+    trainer = fit(Adversaries(own_losses), train_loader=pieces, grad_accum_steps=per_update)
+    for index, loss in enumerate(own_losses):
+        expected, mean = by_samples_in_a_loop(loss, pieces, per_update)
+        same(trainer.model.parts[index], expected, exact=False)
+        assert trainer.history[0]["train"][f"loss_{index}"] == pytest.approx(mean)
+    assert trainer.model.calls == 2 * len(pieces)
+    assert caplog.text.rpartition("Weight:")[2].strip().startswith("the samples")
+
+
+def test_also_if_the_first_batchs_divisors_are_alike_by_chance(caplog):
+    rows = losses.rows()
+    pieces = [default_collate([rows[each] for each in chosen]) for chosen in ([2, 7], [0, 1, 3], [4, 5], [6, 8, 9])]
+    assert pieces[0]["mask"].sum() == len(pieces[0]["kind"])
+    trainer = fit(Speech(tokens_and_sentences), train_loader=pieces, grad_accum_steps=2)
+    same(trainer.model.inner, by_samples_in_a_loop(tokens_and_sentences, pieces, 2)[0], exact=False)
+    assert "first forward pass" not in caplog.text
+
+
+def adversaries_on_two_processes():
+    """In the second order, the divisors of the first process's first batch are alike.
+
+    Only the second part is compared: the first may step once, by its own divisor, before the other's loss is seen.
+    """
+    own_losses = [two_alike, tokens_and_sentences]
+    for order in ([0, 1, 2, 3, 4, 5, 6, 7], [2, 7, 0, 1, 3, 4, 5, 6]):
+        rows = [losses.rows()[each] for each in order]
+        pieces = [default_collate(rows[first : first + 2]) for first in range(0, 8, 2)]
+        for steps in (1, 2):
+            trainer = fit(Adversaries(own_losses), train_loader=pieces, grad_accum_steps=steps)
+            same(trainer.model.parts[1], by_samples_in_a_loop(own_losses[1], pieces, 2 * steps)[0], exact=False)
+
+
+@pytest.mark.slow
+def test_also_on_two_processes():
+    Path("job.py").write_text(f"from {__name__} import *\nadversaries_on_two_processes()")
+    done = run([*torchrun(2), "job.py"])
+    assert "first forward pass" not in done.stdout + done.stderr
 
 
 def test_batches_with_unlike_losses_go_by_their_samples():

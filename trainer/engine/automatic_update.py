@@ -22,6 +22,7 @@ from trainer.optim.guard import RankFlags, UpdateStatus
 from trainer.optim.optimization import gradients_set_aside
 from trainer.parallel.strategy import Feature
 from trainer.tasks import Mean
+from trainer.weighing.reader import only_stated
 from trainer.weighing.shares import Finding, Shares, Totals
 from trainer.weighing.terms import Number, Term
 
@@ -83,6 +84,8 @@ class AutomaticUpdate(Update):
                 self._step_optimizer(index)
             if is_last_pass:
                 break
+        if self._engine.losses.reader.goes_by_samples:  # a later optimizer's loss may only now have shown that
+            self._noted = only_stated(self._noted)
         step.result = passes[0] if len(passes) == 1 else results.merged(passes, self._engine.adapter.merge_outputs)
         if len(passes) < count:
             step.result |= {f"loss_{index}": passes[0]["loss"] for index in range(count)}
@@ -252,7 +255,10 @@ class AutomaticUpdate(Update):
         reader = self._engine.losses.reader
         finding, correction = shares.settle()
         if finding is not Finding.ONE_DIVISOR:
-            reader.goes_by_samples = finding is Finding.UNLIKE_LOSSES or self._engine.runs_steps_once
+            is_right = reader.goes_by_samples and shares.went_by_weights()
+            if not self._run.processes.any(not is_right):
+                return 1.0
+            reader.goes_by_samples |= finding is Finding.UNLIKE_LOSSES or reader.has_no_first_pass
             reader.needs_first_pass = not reader.goes_by_samples
             self._totals = {index: shares.totals} if reader.needs_first_pass and shares.totals else {}
             is_too_late = bool(self._statuses) or self._has_changed_batch() or self._engine.runs_steps_once

@@ -35,14 +35,14 @@ class Reader(Stateful):
 
     def __init__(self, run: RunContext, has_no_first_pass: bool, is_causal: bool) -> None:
         self._run = run
-        self._has_no_first_pass = has_no_first_pass  # a loss of several divisors goes by samples
+        self.has_no_first_pass = has_no_first_pass  # a loss of several divisors goes by samples
         self._first_label = 1 if is_causal else 0
         self.needs_first_pass = False  # the terms have different divisors, whose totals must be known beforehand
         self.goes_by_samples = False  # for good
         self.known_loss: object = None  # the last that a task or a criterion of torch has made, and can count for
         self.is_known_loss_summed = False
         self._has_reciprocals = False  # a sum is multiplied by one over its count
-        self._way: str | None = None
+        self._told_for: tuple[bool, bool] | None = None
 
     def terms(self, value: Any, batch: Batch, trace: Trace | None = None) -> list[Term]:
         """Those of a step's loss. It is `AS_WEIGHED` if none of them is over the batch."""
@@ -56,7 +56,7 @@ class Reader(Stateful):
         if (value is known and batch.basis is Basis.COUNTED) or self._run.has_old_maths:
             return AS_WEIGHED
         terms = AS_WEIGHED if self.goes_by_samples else self.terms_of_scalar(value, batch, trace)
-        if len(terms) > 1 and self._has_no_first_pass and _have_different_divisors(terms):
+        if len(terms) > 1 and self.has_no_first_pass and _have_different_divisors(terms):
             self.goes_by_samples |= trace is None
             return self._told("the samples, as the loss has several divisors", AS_WEIGHED)
         if self.goes_by_samples:
@@ -91,10 +91,10 @@ class Reader(Stateful):
         return float(count_labels(labels[..., self._first_label :] if labels.ndim > 1 else labels, IGNORED_LABEL))
 
     def _told(self, way: str, terms: list[Term]) -> list[Term]:
-        """The start-up summary's last line, which only the first loss can settle."""
-        is_news = self._way is None or ("first forward" in way and way != self._way)
-        if is_news and self._run.step.training:
-            self._way = way
+        """The start-up summary's last line, which only a loss can settle. It is said anew if later ones change it."""
+        findings = (self.needs_first_pass, self.goes_by_samples)
+        if findings != self._told_for and self._run.step.training:
+            self._told_for = findings
             log.info("%-11s%s", "Weight:", way)
         return terms
 
@@ -131,6 +131,11 @@ def _is_scalar(value: object) -> bool:
 def _have_different_divisors(terms: list[Term]) -> bool:
     divisors = [math.inf if each.divisor is None else float(each.divisor) for each in terms if each.is_over_batch]
     return len(set(divisors)) > 1
+
+
+def only_stated(noted: Noted) -> Noted:
+    """Without the divisors that were read from operations."""
+    return {key: (value, terms) for key, (value, terms) in noted.items() if all(each.op is None for each in terms)}
 
 
 def reweighed(sums: list[Sum], result: dict[str, Any], noted: Noted) -> list[Sum]:

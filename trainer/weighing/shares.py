@@ -111,6 +111,10 @@ class Shares:
         dist.all_reduce(total)
         return total
 
+    def went_by_weights(self) -> bool:
+        """Whether each of this process's losses has had the share of its batch's weight."""
+        return all(not each.has_sum and _are_close(float(each.share), each.weight) for each in self._entries)
+
     def count_totals(self) -> Totals:
         """After a first pass, on every process."""
         return _totals_of(
