@@ -18,7 +18,7 @@ from trainer.core.forwarding import Computed, Forwarded
 from trainer.core.one_or_many import OneOrMany
 from trainer.core.state import Phase, RunState
 from trainer.core.weights import unwrap
-from trainer.data.batch import Basis
+from trainer.data.batch import Basis, Batch
 from trainer.data.loaders import dataset_loader
 from trainer.data.source import Feed
 from trainer.engine.adapter import ModelAdapter
@@ -284,10 +284,7 @@ class BaseTrainer(abc.ABC):
         source = parts.feeder.start(epoch_num)
         decision = self._at_safe_point(source)  # a continued run may owe an evaluation
         while not decision.leave and (window := parts.feeder.next_window(source)):
-            with self._counted_update(parts.engine.update(window)) as update:
-                for batch in window:
-                    # before_step, prepare_input_batch, training_step; after the last batch, optimization_step
-                    update.add(batch)
+            self._run_update(parts.engine.update(window), window)
             decision = self._at_safe_point(source)
         parts.control.was_cut_short = decision.leave and self._has_more_batches(source)
         return parts.reporter.epoch_means()
@@ -312,15 +309,16 @@ class BaseTrainer(abc.ABC):
             parts.rewinder.load_if_agreed()
             return entry
 
-    @contextlib.contextmanager
-    def _counted_update(self, update: Update) -> Iterator[Update]:
-        """Make the update part of the run. Saves wait for it, and an error in it saves nothing."""
+    def _run_update(self, update: Update, batches: Iterable[Batch]) -> None:
+        """Train on the `batches`, which complete the update. Saves wait for it, and an error in it saves nothing."""
         parts, window = self._parts, update.window
         parts.control.is_whole = False
         parts.hooks.tell("window_taken", window)
         try:
             with parts.run.clock.doing(Activity.COMPUTING), update:
-                yield update
+                for batch in batches:
+                    # before_step, prepare_input_batch, training_step; after the last batch, optimization_step
+                    update.add(batch)
         except CannotCutError:
             parts.feeder.give_back(window)  # so that the run is saved on the way out
             raise
@@ -351,7 +349,7 @@ class BaseTrainer(abc.ABC):
     def _at_safe_point(self, source: Feed) -> Decision:
         """Between two updates: the processes agree, and the run evaluates or saves."""
         parts = self._parts
-        if parts.late_read.is_pending:  # which it is only if nothing is due
+        if parts.late_read.pending:  # which it is only if nothing is due
             return Decision(evaluate=False, save=False, leave=False)
         decision = parts.control.decide()
         if decision.evaluate and parts.scores.score_within_epoch(self._has_more_batches(source)):

@@ -268,7 +268,7 @@ def test_a_dataset_that_asks_for_the_counters_gets_them_up_to_date():
 def test_a_fault_in_that_load_loses_no_update(fault):
     class Failing(Noisy):
         def __getitem__(self, index):
-            if index == 17 and trainer._parts.late_read.is_pending:
+            if index == 17 and trainer._parts.late_read.pending:
                 faults[fault](trainer)
             return super().__getitem__(index)
 

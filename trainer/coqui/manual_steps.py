@@ -102,8 +102,7 @@ class ManualSteps(LoopHook):
             self._state.enter_step(update.start, 0)
         update.awaits_batches = update.window.steps < parts.engine.steps_per_update and not feed.exhausted()
         if not update.awaits_batches:
-            with parts.run.trainer()._counted_update(update):
-                update.add(batch)
+            parts.run.trainer()._run_update(update, [batch])
             return True
         control.is_whole = False
         with update:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core.one_or_many import OneOrMany
@@ -68,7 +68,7 @@ class TorchCriterion:
 
     def arguments(self, outputs: Any, labels: Any, problem: Problem) -> tuple[Any, Any]:
         """The pair in the shapes and types that it takes."""
-        if not (self.is_torchs and self._family and torch.is_tensor(outputs) and torch.is_tensor(labels)):
+        if not (self.is_torchs and self._family and isinstance(outputs, Tensor) and isinstance(labels, Tensor)):
             return outputs, labels
         if self._family is not _OVER_CLASSES:
             outputs, labels = in_one_shape(outputs, labels)
@@ -88,7 +88,7 @@ class TorchCriterion:
 
     def count_items(self, labels: Any, problem: Problem) -> float | None:
         """None if that is the batch's samples, or is not known."""
-        if self._family is not _OVER_CLASSES or not isinstance(labels, torch.Tensor):
+        if self._family is not _OVER_CLASSES or not isinstance(labels, Tensor):
             return None
         weight = None if self.is_summed else self._setting("weight", None)
         targets = labels[..., 1:] if problem.shifts else labels

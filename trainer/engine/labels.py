@@ -92,7 +92,7 @@ class Labels:
 
     def to_count(self, batch: Any) -> Any:
         """A model of Transformers takes `shift_labels` in place of the labels. They are put back by one place."""
-        shifted = batch.get("shift_labels") if isinstance(batch, Mapping) and self.problem.stated.is_causal else None
+        shifted = batch.get("shift_labels") if self.problem.stated.is_causal and isinstance(batch, Mapping) else None
         if not isinstance(shifted, Tensor):
             return self.of(batch)
         return functional.pad(shifted, (int(self.problem.shifts), 0), value=IGNORED_LABEL)

@@ -164,7 +164,7 @@ class Feeder:
             with engine.run.clock.doing(Activity.LOADING):
                 self._stall_save.begin_wait(source, generators)
                 try:
-                    if self._late_read.is_pending:
+                    if self._late_read.pending:
                         self._load_during_update(source)
                     return engine.windows.next_window(source, engine.steps_per_update, engine.hooks.may_edit_batches)
                 finally:

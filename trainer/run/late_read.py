@@ -34,11 +34,7 @@ class LateRead:
         self._engine = engine
         self._control = control
         self._reporter = reporter
-        self._rest: Callable[[], None] | None = None
-
-    @property
-    def is_pending(self) -> bool:
-        return self._rest is not None
+        self.pending: Callable[[], None] | None = None  # the rest of the update
 
     def is_possible_after(self, window: Window) -> bool:
         """Whether nothing needs the verdict, or the safe point, before the next window is loaded."""
@@ -52,7 +48,7 @@ class LateRead:
 
     def put_off(self, window: Window, rest: Callable[[], None]) -> None:
         window.source = _Committed(window.source)
-        self._rest = rest
+        self.pending = rest
 
     def load_meanwhile(self, source: Source) -> None:
         """The source keeps the batches for the window that is taken next."""
@@ -63,6 +59,6 @@ class LateRead:
 
     def settle(self) -> None:
         """Read the verdict and finish the update, if one is pending."""
-        rest, self._rest = self._rest, None
+        rest, self.pending = self.pending, None
         if rest is not None:
             rest()
