@@ -159,3 +159,32 @@ def test_the_process_that_is_behind_is_named_and_the_job_fails(fault):
     assert job.returncode != 0 and json.loads((folder / "events.jsonl").read_text())["behind"] == [1]
     log = (folder / "trainer_0_log.txt").read_text()
     assert "Behind: process 1" in log and ("in hang" in log) == ("sleep" in fault)
+
+
+@pytest.mark.slow
+@pytest.mark.preloaded
+@pytest.mark.parametrize(
+    ("event", "late", "settings"),
+    [
+        ("after_step", 1, {}),
+        ("after_epoch", 0, {}),
+        ("before_step", 1, {"sharding": "fsdp"}),
+        ("after_loss", 1, {"sharding": "hsdp", "shard_size": 2}),
+    ],
+)
+def test_it_is_named_wherever_the_others_wait_for_it(event, late, settings):
+    script(
+        f"""
+        import time
+
+        def hang(trainer):
+            if trainer.total_steps_done >= 2 and trainer.is_main == {late == 0}:
+                time.sleep(600)
+
+        settings = dict(stall_minutes=0.05, on_stall="exit", hooks=[LambdaHook({event}=hang)], **{settings})
+        fit(net(), task=Classifier(), train_dataset=data(99), **settings)
+        """
+    )
+    job = subprocess.run([*map(str, torchrun(2)), "train.py"], stderr=subprocess.DEVNULL, check=False)
+    (folder,) = Path("output").iterdir()
+    assert job.returncode != 0 and json.loads((folder / "events.jsonl").read_text())["behind"] == [late]

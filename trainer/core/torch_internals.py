@@ -171,9 +171,13 @@ def timeout_of(group: Any) -> timedelta:
     return max((each.options._timeout for each in backends), default=torch.distributed.constants.default_pg_timeout)
 
 
+def own_groups() -> list[Any]:
+    """All that this process is in."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
 def raise_timeouts(least: timedelta) -> None:
-    """Of all groups that this process is in."""
-    for group in torch.distributed.distributed_c10d._world.pg_map:
+    for group in own_groups():
         for backend in _backends_of(group):
             if backend.options._timeout < least:
                 backend._set_default_timeout(least)

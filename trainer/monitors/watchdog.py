@@ -26,13 +26,6 @@ log = logging.getLogger("trainer")
 _SECONDS_FOR_STORAGE = 5.0
 _SECONDS_TO_EXIT = (5.0, 120.0)  # at least and at most, before the process is ended from here
 _NOTES_PER_LIMIT = 8
-# Where the main thread stands while it waits for other processes.
-_WAITING_IN = (
-    "torch/distributed/",
-    "torch/autograd/graph.py",
-    "trainer/optim/optimization.py",
-    "trainer/parallel/meetings.py",
-)
 
 
 class Watchdog:
@@ -110,9 +103,7 @@ class Watchdog:
         return self._folder.file(f".process_{rank}.json")
 
     def _note(self) -> dict[str, Any]:
-        frame = sys._current_frames().get(self._thread_id)
-        file = frame.f_code.co_filename.replace(os.sep, "/") if frame else ""
-        return {"idle": self._idle, "step": self._state.steps_done, "waits": any(each in file for each in _WAITING_IN)}
+        return {"idle": self._idle, "step": self._state.steps_done, "exchanges": self._processes.exchanges_begun()}
 
     def leave_note(self) -> None:
         self._since_note = 0.0
@@ -157,11 +148,11 @@ class Watchdog:
 
     def _report(self, notes: dict[int, dict[str, Any]], frozen: list[int]) -> None:
         step, doing = self._state.steps_done, self._clock.now[0] or "running a hook or the script's own code"
-        if self._world_size > 1 and notes[self._rank]["waits"]:
+        # Whoever waits for another process has begun an exchange that the other has not.
+        places = {rank: (note.get("exchanges", 0), note["step"]) for rank, note in sorted(notes.items())}
+        behind = frozen or [rank for rank, place in places.items() if place == min(places.values())]
+        if self._rank not in behind:
             doing = f"{doing}, or waiting for the others"
-        lowest = min(note["step"] for note in notes.values())
-        busy = [rank for rank, note in sorted(notes.items()) if not note["waits"]]
-        behind = frozen or busy or [rank for rank, note in sorted(notes.items()) if note["step"] == lowest]
         detail = f"No progress for {self.limit / 60:.3g} minutes, at step {step}. Process {self._rank} is {doing}."
         if self._world_size > 1:
             detail += f" Behind: process {', '.join(map(str, behind))}{' (frozen)' * bool(frozen)}."

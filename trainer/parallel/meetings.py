@@ -44,6 +44,11 @@ class Meetings:
         self._thread.start()
         atexit.register(self._leave)
 
+    @property
+    def count(self) -> int:
+        """Of the meetings that this process has come to."""
+        return self._place.meetings
+
     def meet(self, call: str, seconds: float) -> None:
         """Wait until every process has made this call. Raise if one will not, or has not within `seconds`."""
         own = self._tell(meetings=self._place.meetings + 1, call=call, collectives=self._count_collectives())

@@ -92,6 +92,12 @@ class Processes:
         if self.is_distributed and self._meetings is not None:
             self._meetings.meet(call, torch_internals.timeout_of(self.group).total_seconds())
 
+    def exchanges_begun(self) -> int:
+        """This process's meetings, and its collectives in all groups. Any thread may ask."""
+        if self._meetings is None:
+            return 0
+        return self._meetings.count + sum(map(torch_internals.collectives_begun, torch_internals.own_groups()))
+
     def for_another_thread(self) -> "Processes":
         """The same processes, with messages that cannot be mistaken for the loop's."""
         return Processes(self.rank, self.world_size, _background_group(dist.group.WORLD))
