@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from tests.kit import Gan, Noisy, make, net, outcome, same
-from trainer import Classifier, Trainer
+from trainer import Classifier, Trainer, TrainerModel
 from trainer.context import STEP_METHODS
+from trainer.errors import SettingError
 from trainer.hooks import LambdaHook
 from trainer.hooks.base import CALLBACKS, EVENTS
 
@@ -100,6 +101,67 @@ def test_all_of_them_at_once():
     for job in JOBS:
         assert outcome(run(job, cls=calling_super(methods_of(job), calls))) == untouched(job), job
     assert calls == set(METHODS)
+
+
+class Stepping(TrainerModel):
+    def __init__(self, penalty):
+        super().__init__()
+        self.inner = net(dropout=0.2, norm=True)
+        self.penalty = penalty
+
+    def forward(self, inputs):
+        return self.inner(inputs)
+
+    def get_criterion(self):
+        return nn.CrossEntropyLoss()
+
+    def train_step(self, batch, criterion):
+        loss = criterion(self(batch[0]), batch[1])
+        return {}, {"loss": loss + self.penalty * self.inner[0].weight.square().sum()}
+
+
+class Optimizing(Stepping):
+    def optimize(self, batch, trainer):
+        raise AssertionError("An override takes its place, and it cannot be tried.")
+
+
+def with_own_step(kind, penalty, cls):
+    job = {"train_dataset": Noisy(24), "cls": cls}
+    if kind != "function":
+        return make({"train_step": Stepping, "optimize": Optimizing}[kind](penalty), **job)
+    model = Stepping(penalty)
+    return make(model, train_step=lambda batch, _: model.train_step(batch, nn.CrossEntropyLoss())[1], **job)
+
+
+@pytest.mark.parametrize("names", [["forward"], ["compute_loss"], ["forward", "compute_loss"]])
+@pytest.mark.parametrize("kind", ["function", "train_step", "optimize"])
+def test_one_that_would_drop_the_loss_of_the_jobs_own_step_is_refused(kind, names):
+    trainer = with_own_step(kind, 0.1, calling_super(names, set()))
+    with pytest.raises(SettingError, match=f"{names[-1]}.* takes the place of the job's own step"):
+        trainer.fit()
+    same(trainer.model, Stepping(0.1))
+
+
+@pytest.mark.parametrize("name", ["forward", "compute_loss"])
+@pytest.mark.parametrize("kind", ["function", "train_step"])
+def test_beside_an_own_step_with_the_default_loss_it_changes_nothing(kind, name):
+    plain, watching = with_own_step(kind, 0.0, Trainer), with_own_step(kind, 0.0, calling_super([name], set()))
+    plain.fit()
+    watching.fit()
+    same(watching.model, plain.model)
+
+
+@pytest.mark.parametrize("kind", ["function", "train_step", "optimize"])
+def test_one_with_a_loss_of_its_own_takes_the_steps_place(kind):
+    class Penalising(Trainer):
+        def compute_loss(self, model_outputs, labels, **kwargs):
+            loss = super().compute_loss(model_outputs, labels)
+            return loss + 0.3 * self.model.inner[0].weight.square().sum() if self.training else loss
+
+    overriding, expected = with_own_step(kind, 0.1, Penalising), with_own_step("train_step", 0.3, Trainer)
+    overriding.fit()
+    expected.fit()
+    same(overriding.model, expected.model)
 
 
 def read_everything(trainer):

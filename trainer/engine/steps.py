@@ -43,6 +43,7 @@ class Step:
     evaluates_forward: bool = False  # by `forward` and `compute_loss` alone
     predict: Callable[[Any], Any] | None = None  # in place of `forward`
     joint: "JointStep | None" = None  # the same function, under a `JointTask`
+    replaced: "Step | None" = None  # the job's own, where an override has taken its place
     compiled_training_step: "Callable[[BaseTrainer, Any], object] | None" = None  # of a subclass
 
 
