@@ -25,7 +25,7 @@ from trainer.engine.adapter import ModelAdapter
 from trainer.engine.cutting import CannotCutError
 from trainer.engine.prediction import Predictor
 from trainer.engine.update import Update
-from trainer.export import notebook
+from trainer.export import curves
 from trainer.export.exporter import ExportRequest
 from trainer.export.folder import Names
 from trainer.export.requests import dataset_in_use, file_names, preprocessor_in_use
@@ -843,4 +843,4 @@ class BaseTrainer(abc.ABC):
         parts = self._parts
         summary = summarise_job(parts) | {"Trained": parts.reporter.progress()}
         records = read_rows(storage.join(parts.launch.open_folder().local, JSONL_FILE))
-        return notebook.as_html(summary, self.best, records, parts.events.read())
+        return curves.as_html(summary, self.best, records, parts.events.read())

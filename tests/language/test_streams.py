@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from tests.kit import Recorder, at_step, fit, make, same
 from tests.language.parts import Numbered, stream
 from trainer import DataError, Trainer
-from trainer.data import replay_progress
+from trainer.data import stream_replay
 from trainer.hooks import LambdaHook
 
 KINDS = ["plain", "mapped", "batched map", "shuffled", "shuffled and mapped", "interleaved"]
@@ -102,7 +102,7 @@ def test_a_shuffle_buffer_is_found_inside_a_users_dataset():
 
 def test_a_replay_shows_progress_and_answers_a_signal_at_once(caplog, monkeypatch):
     caplog.set_level(logging.INFO, "trainer")
-    monkeypatch.setattr(replay_progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(stream_replay, "_SECONDS_BETWEEN_LINES", 0)
     read = []
 
     class Signalling:

@@ -16,7 +16,7 @@ import torch
 
 from trainer.checkpoints.sums import check_sums
 from trainer.core import liveness, serialization, storage, torch_internals
-from trainer.core.stored_tensor import StoredTensor
+from trainer.core.weights import StoredTensor
 from trainer.errors import CheckpointError
 from trainer.parallel.processes import Processes
 

@@ -9,8 +9,8 @@ import torch
 from trainer.checkpoints.format import BEST_FILE
 from trainer.cli.runs import Run
 from trainer.core import storage
-from trainer.core.stored_tensor import StoredTensor, whole
 from trainer.core.text import printable
+from trainer.core.weights import StoredTensor, whole
 from trainer.errors import CheckpointError
 from trainer.export import adapter_base, adapters, parts, pretrained
 from trainer.export import folder as export_folder

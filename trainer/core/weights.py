@@ -1,8 +1,9 @@
-"""A model's tensors: their plain names, and changing them for a while."""
+"""A model's tensors: their plain names, changing them for a while, and those that are still in a file."""
 
 import contextlib
+import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,7 +12,6 @@ import torch
 from torch import nn
 
 from trainer.core import torch_internals
-from trainer.core.stored_tensor import whole
 from trainer.core.torch_internals import COMPILED_MODULE, buffers_of, children_of, parameters_of
 
 
@@ -196,3 +196,23 @@ def by_kind(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     if len(distinct := dict.fromkeys(kinds)) == 1:
         return [tensors]
     return [[each for each, own in zip(tensors, kinds, strict=True) if own == kind] for kind in distinct]
+
+
+@dataclass(eq=False)
+class StoredTensor:
+    """`read` takes a slice of the first dimension, or `...` for the whole."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[Any], torch.Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, rows: Any) -> torch.Tensor:
+        return self.read(rows)
+
+
+def whole(value: Any) -> Any:
+    return value[...] if isinstance(value, StoredTensor) else value

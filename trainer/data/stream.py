@@ -15,11 +15,9 @@ from trainer.core import batches, rng, samples, torch_internals, transfer
 from trainer.core.signals import Interrupted
 from trainer.data.batch import Batch
 from trainer.data.content import length_of
-from trainer.data.replay_progress import ReplayProgress
 from trainer.data.source import Source, has_state
+from trainer.data.stream_replay import Mark, ReplayProgress, UsedBatches, mark_of, stream_units
 from trainer.data.stream_state import WorkerStream, has_shuffle_buffer, has_state_in_workers
-from trainer.data.stream_units import stream_units
-from trainer.data.used_batches import Mark, UsedBatches, mark_of
 from trainer.data.workers import Counted, collating_anew, for_one_pass, workers_repeat_each_other
 from trainer.errors import CheckpointError, DataError
 from trainer.parallel.processes import Processes

@@ -1,4 +1,4 @@
-"""A run's curves, and a drawing of them that needs no plotting library."""
+"""A run's curves, a drawing of them that needs no plotting library, and the page that a notebook shows."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
+from trainer.core.events import Event
 from trainer.core.text import printable
 
 Points = list[tuple[float, float]]
@@ -23,6 +24,7 @@ _BOOKKEEPING = (
     "tokens_per_second",
 )
 _WIDTH, _HEIGHT, _MOST_POINTS = 480, 300, 500
+_MOST_PANELS = 6
 
 
 def from_rows(rows: Iterable[Mapping[str, Any]]) -> Curves:
@@ -146,3 +148,26 @@ def _ticks(values: Sequence[float], whole: bool) -> list[float]:
     step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
     first = math.floor(low / step)
     return [index * step for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+
+
+def as_html(
+    summary: Mapping[str, str],
+    best: Mapping[str, Any] | None,
+    records: Iterable[Mapping[str, Any]],
+    events: Iterable[Event],
+) -> str:
+    lines = dict(summary)
+    if best:
+        lines["Best"] = f"{best['name']} {best['value']:.5g} at step {best['step']}"
+    rows = "".join(f"<tr>{_cell('th', name)}{_cell('td', text)}</tr>\n" for name, text in lines.items())
+    found = from_rows(records)
+    names = sorted(filter(is_result, found), key=lambda name: name != "loss")[:_MOST_PANELS]
+    marks = [(each["step"], each["kind"]) for each in events]
+    picture = as_svg({name: found[name] for name in names}, "step", marks) if names else ""
+    # Without these classes, a notebook would typeset what stands between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">\n<table>\n{rows}</table>\n{picture}</div>'
+
+
+def _cell(tag: str, text: str) -> str:
+    lines = (escape(printable(line)) for line in text.split("\n"))
+    return f'<{tag} style="text-align: left">{"<br>".join(lines)}</{tag}>'

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core import liveness
-from trainer.core.stored_tensor import whole
+from trainer.core.weights import whole
 from trainer.export import weights as export_weights
 
 LARGE = 100 << 20  # bytes. From this size on, a model is not gathered whole, and its optimizer is not exported.

@@ -13,8 +13,7 @@ import torch
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import liveness, serialization, storage
-from trainer.core.stored_tensor import StoredTensor
-from trainer.core.weights import is_sharded, local_part
+from trainer.core.weights import StoredTensor, is_sharded, local_part
 from trainer.errors import CheckpointError
 
 MODEL_FILE = "model.safetensors"

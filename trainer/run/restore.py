@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from trainer.checkpoints import format as checkpoint_format
 from trainer.core import storage, torch_internals
-from trainer.core.stored_tensor import whole
-from trainer.core.weights import TensorNames, is_sharded, load_plain_state, plain_state
+from trainer.core.weights import TensorNames, is_sharded, load_plain_state, plain_state, whole
 from trainer.errors import CheckpointError, SettingError, listed
 from trainer.export import adapter_base, adapters, hub, pretrained
 from trainer.export import weights as export_weights
