@@ -24,6 +24,7 @@ from trainer.data.source import Feed
 from trainer.engine.adapter import ModelAdapter
 from trainer.engine.cutting import CannotCutError
 from trainer.engine.prediction import Predictor
+from trainer.engine.steps import default_loss_refused
 from trainer.engine.update import Update
 from trainer.export import curves
 from trainer.export.exporter import ExportRequest
@@ -424,6 +425,8 @@ class BaseTrainer(abc.ABC):
             **kwargs: The batch's other entries.
         """
         losses = self._parts.losses
+        if replaced := self._parts.step.replaces:
+            raise default_loss_refused(replaced)
         if self._parts.task is not None:
             return losses.of_task(model_outputs, labels)
         if not losses.criterion_wins and (loss := losses.of_model(model_outputs, labels, kwargs)) is not None:

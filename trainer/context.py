@@ -28,7 +28,6 @@ class RunContext:
 
     # A weak reference. No part holds the trainer, so dropping it frees the model at once.
     trainer: "Callable[[], BaseTrainer]"
-    defaults: "type[BaseTrainer]"  # the class of ours that it derives from
     overridden: frozenset[str]  # the override points of which a subclass has its own version
     args: TrainerArgs
     config: TrainerConfig

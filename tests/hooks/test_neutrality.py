@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.kit import Gan, Noisy, make, net, outcome, same
+from tests.kit import Gan, Noisy, fit, make, net, outcome, same
 from trainer import Classifier, Trainer, TrainerModel
 from trainer.context import STEP_METHODS
 from trainer.errors import SettingError
@@ -122,7 +122,7 @@ class Stepping(TrainerModel):
 
 class Optimizing(Stepping):
     def optimize(self, batch, trainer):
-        raise AssertionError("An override takes its place, and it cannot be tried.")
+        raise AssertionError("An override takes its place.")
 
 
 def with_own_step(kind, penalty, cls):
@@ -135,33 +135,35 @@ def with_own_step(kind, penalty, cls):
 
 @pytest.mark.parametrize("names", [["forward"], ["compute_loss"], ["forward", "compute_loss"]])
 @pytest.mark.parametrize("kind", ["function", "train_step", "optimize"])
-def test_one_that_would_drop_the_loss_of_the_jobs_own_step_is_refused(kind, names):
+def test_one_that_would_put_the_default_loss_in_place_of_the_jobs_own_step_is_refused(kind, names):
     trainer = with_own_step(kind, 0.1, calling_super(names, set()))
-    with pytest.raises(SettingError, match=f"{names[-1]}.* takes the place of the job's own step"):
+    with pytest.raises(SettingError, match=f"takes the place of the job's own step .*{kind}"):
         trainer.fit()
     same(trainer.model, Stepping(0.1))
 
 
-@pytest.mark.parametrize("name", ["forward", "compute_loss"])
-@pytest.mark.parametrize("kind", ["function", "train_step"])
-def test_beside_an_own_step_with_the_default_loss_it_changes_nothing(kind, name):
-    plain, watching = with_own_step(kind, 0.0, Trainer), with_own_step(kind, 0.0, calling_super([name], set()))
-    plain.fit()
-    watching.fit()
-    same(watching.model, plain.model)
-
-
 @pytest.mark.parametrize("kind", ["function", "train_step", "optimize"])
-def test_one_with_a_loss_of_its_own_takes_the_steps_place(kind):
+def test_one_with_a_loss_of_its_own_takes_that_steps_place(kind):
     class Penalising(Trainer):
         def compute_loss(self, model_outputs, labels, **kwargs):
-            loss = super().compute_loss(model_outputs, labels)
-            return loss + 0.3 * self.model.inner[0].weight.square().sum() if self.training else loss
+            return self.criterion(model_outputs, labels) + 0.3 * self.model.inner[0].weight.square().sum()
 
     overriding, expected = with_own_step(kind, 0.1, Penalising), with_own_step("train_step", 0.3, Trainer)
     overriding.fit()
     expected.fit()
     same(overriding.model, expected.model)
+
+
+@pytest.mark.parametrize("name", ["forward", "compute_loss"])
+def test_a_model_that_has_only_an_eval_step_keeps_it(name):
+    class Evaluating(nn.Sequential):
+        def eval_step(self, batch, criterion):
+            return {}, {"loss": self(batch[0]).abs().mean()}
+
+    def trained(cls):
+        return fit(Evaluating(*net()), task=Classifier(), train_dataset=Noisy(24), eval_dataset=Noisy(7), cls=cls)
+
+    assert outcome(trained(calling_super([name], set()))) == outcome(trained(Trainer))
 
 
 def read_everything(trainer):

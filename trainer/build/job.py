@@ -90,7 +90,6 @@ def make_context(parts: Parts, trainer: "BaseTrainer") -> None:
     ours = next(each for each in cls.__mro__ if each.__module__.startswith("trainer."))
     parts.run = RunContext(
         trainer=cast("Callable[[], BaseTrainer]", weakref.ref(trainer)),
-        defaults=ours,
         overridden=frozenset(name for name in STEP_METHODS if getattr(cls, name) is not getattr(ours, name)),
         args=launch.args,
         config=launch.config,

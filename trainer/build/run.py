@@ -34,7 +34,6 @@ from trainer.monitors.heartbeat import Heartbeat
 from trainer.monitors.incidents import Incidents
 from trainer.monitors.preflight import Preflight
 from trainer.monitors.records import Records
-from trainer.monitors.replaced_step import ReplacedStep
 from trainer.monitors.rollback import Rollback
 from trainer.monitors.threads import MonitorThreads
 from trainer.monitors.watchdog import Watchdog
@@ -135,7 +134,6 @@ def _attach_loop_hooks(parts: Parts) -> None:
         _probe(parts),
         Records(engine, parts.launch, parts.length, parts.checkpointer, parts.provenance),
         Preflight(engine, parts.length),
-        ReplacedStep(engine, parts.labels, parts.step.replaced) if parts.step.replaced else None,
         parts.model_weights,
     ]
     parts.loop_hooks = [each for each in hooks if each is not None]

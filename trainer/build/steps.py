@@ -1,6 +1,5 @@
 """Choosing among the ways to write a step, and wrapping the one that is chosen."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -102,31 +101,22 @@ def _choose_step(parts: Parts, plain: StepFunction, train_step: object) -> Step:
             )
         joint = JointStep(parts.task, parts.model_call)
         return Step(joint, joint, f"the task {type(parts.task).__name__}", joint=joint)
-    if run.overridden & {"forward", "compute_loss"}:
-        return Step(plain, plain, "the trainer's overrides", calls_forward=True, replaced=_replaced(parts, train_step))
-    if step := _own_step(parts, train_step):
+    is_overridden = bool(run.overridden & {"forward", "compute_loss"})
+    of_model = (f"the model's {name}" for name in ("optimize", "train_step") if parts.adapter.has(name))
+    own = "a function" if train_step is not None else next(of_model, None)
+    if is_overridden and own:
+        replaces = None if run.has_old_maths else own
+        return Step(plain, plain, "the trainer's overrides", calls_forward=True, replaces=replaces)
+    if train_step is not None:
+        train = function_step(train_step, "train_step", run)
+        return Step(train, for_each_optimizer(train, count, run.step, parts.adapter), "a function")
+    if step := parts.adapter.step(parts.criteria, count):
         if step.is_manual and "training_step" in run.overridden:
             return Step(_refuse_super, step.evaluate, step.source)
         return step
     source = f"the task {type(parts.task).__name__}" if parts.task else "the model's forward"
+    source = "the trainer's overrides" if is_overridden else source
     return Step(plain, parts.adapter.evaluation_step(parts.criteria, count) or plain, source, calls_forward=True)
-
-
-def _own_step(parts: Parts, train_step: object) -> Step | None:
-    run, count = parts.run, parts.optimization.count
-    if train_step is None:
-        return parts.adapter.step(parts.criteria, count)
-    train = function_step(train_step, "train_step", run)
-    return Step(train, for_each_optimizer(train, count, run.step, parts.adapter), "a function")
-
-
-def _replaced(parts: Parts, train_step: object) -> Step | None:
-    """A step whose signature does not fit was not written for this trainer."""
-    with contextlib.suppress(SettingError):
-        if step := _own_step(parts, train_step):
-            step.train = parts.strategy.around_step(parts.model, step.train)
-            return step
-    return None
 
 
 def _refuse_super(batch: object) -> NoReturn:

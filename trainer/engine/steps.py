@@ -43,8 +43,16 @@ class Step:
     evaluates_forward: bool = False  # by `forward` and `compute_loss` alone
     predict: Callable[[Any], Any] | None = None  # in place of `forward`
     joint: "JointStep | None" = None  # the same function, under a `JointTask`
-    replaced: "Step | None" = None  # the job's own, where an override has taken its place
+    replaces: str | None = None  # the `source` of the job's own step, where overrides have taken its place
     compiled_training_step: "Callable[[BaseTrainer, Any], object] | None" = None  # of a subclass
+
+
+def default_loss_refused(replaced: str) -> SettingError:
+    return SettingError(
+        f"An override of forward or compute_loss takes the place of the job's own step ({replaced}), whose loss the "
+        "default compute_loss cannot give. To replace that step, write the loss in compute_loss, without super(). To "
+        "keep it, look at its loss in a hook's after_loss, and predict with predict_step=."
+    )
 
 
 def forward_step(run: RunContext, labels: Labels, losses: Losses) -> StepFunction:
