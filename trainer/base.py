@@ -21,6 +21,7 @@ from trainer.core.weights import unwrap
 from trainer.data.batch import Basis, Batch
 from trainer.data.loaders import dataset_loader
 from trainer.data.source import Feed
+from trainer.engine import results
 from trainer.engine.adapter import ModelAdapter
 from trainer.engine.cutting import CannotCutError
 from trainer.engine.prediction import Predictor
@@ -222,7 +223,6 @@ class BaseTrainer(abc.ABC):
         may_take_mps = not isinstance(parts.model, TrainerModel)  # Coqui's models are known to fail on it
         launch = Launch(args, config, parse_command_line_args, gpu, accelerator, self._foreign_runs, may_take_mps)
         parts.launch = launch
-        parts.state = RunState()
         self.args = launch.args
         self.config = launch.config
         self.device = launch.device
@@ -329,7 +329,7 @@ class BaseTrainer(abc.ABC):
             self._end_update(update)
 
     def _end_update(self, update: Update) -> None:
-        parts, state, window = self._parts, self._parts.state, update.window
+        parts, state, window = self._parts, self._parts.run.state, update.window
         if update.awaits_verdict:
             update.conclude()
         window.source.commit()
@@ -402,12 +402,21 @@ class BaseTrainer(abc.ABC):
         An override need only return that dict: unless it has called `self.backward`, the loop does. `super()` has
         called it already. With several optimizers, a step that reads `self.optimizer_idx` runs for each in turn.
         """
-        # This calls `self.forward` and `self.compute_loss`, unless the job or the model has a step of its own.
         step = self._parts.step
-        self._parts.run.step.result = result = step.train(input_batch)
+        result = step.train(input_batch)  # the job's or the model's own step, or else `_forward_and_loss`
+        self._parts.run.step.result = result
         if result.get("loss") is not None and not step.is_manual:  # a model's `optimize` has done that itself
             self.backward(result["loss"])
         return result
+
+    def _forward_and_loss(self, input_batch: Any) -> dict[str, Any]:
+        """The step of a job that has none of its own. It gives `loss`, `logits`, `labels` and `outputs`."""
+        parts = self._parts
+        labels = parts.labels.for_loss(input_batch)  # first, in case `forward` takes them out of the batch
+        others = parts.entries_for_loss(input_batch) if parts.entries_for_loss else {}
+        outputs = self.forward(input_batch)
+        loss = self.compute_loss(outputs, labels, **others)
+        return results.of_forward(loss, outputs, labels)
 
     def forward(self, input_batch: Any) -> Any:
         """Call the model on the prepared `input_batch`: in training, in evaluation and in `predict`."""
@@ -437,7 +446,8 @@ class BaseTrainer(abc.ABC):
         """Weight `loss` by the batch's share of the update, scale it for fp16, and propagate it."""
         step = self._parts.run.step
         if step.training:
-            (step.update or self._parts.engine.update_on_demand()).backward(loss)
+            update = step.update or self._parts.engine.update_on_demand()  # in an inner loop of your own there is none
+            update.backward(loss)  # after_loss, the backward pass, after_backward
         else:  # a step that serves evaluation too
             step.result["loss"] = loss
 
@@ -447,7 +457,7 @@ class BaseTrainer(abc.ABC):
         The gradients are complete, unscaled, finite and clipped. The schedule advances afterwards.
         """
         parts, update, index = self._parts, self._parts.run.step.update, self._parts.run.step.optimizer_idx
-        if update is None or not update.has_begun:
+        if update is None or not update.has_begun:  # the trainer's inner loop is not running
             return self._step_in_own_inner_loop()
         if "optimization_step" in parts.run.overridden:  # which may have raised the gradients
             parts.optimization.clip_again(index)
@@ -459,7 +469,7 @@ class BaseTrainer(abc.ABC):
 
         It runs in eval mode, without gradients.
         """
-        # This is the job's or the model's `eval_step`, or else what `training_step` calls.
+        # This is the job's or the model's `eval_step`, else its training step, else `_forward_and_loss`.
         if (evaluate := self._parts.step.evaluate) is None:
             raise ValueError("The model defines optimize and no eval_step, so it cannot be evaluated.")
         return evaluate(input_batch)
@@ -473,6 +483,7 @@ class BaseTrainer(abc.ABC):
             if (weight := of_model_or_task(batch)) is not None:
                 return cast(float, weight)
         counter, labels = self._parts.counter, self._parts.losses.count_labels(batch)
+        # An override that returns this very number has stated nothing, so the loss may still correct it.
         counter.default_weight = (counter.count(batch), Basis.GUESSED) if labels is None else (labels, Basis.COUNTED)
         return counter.default_weight[0]
 

@@ -71,7 +71,6 @@ class Parts:
     """
 
     launch: Launch
-    state: RunState
     run: RunContext
     generators: GlobalGenerators
     hooks: Dispatcher
@@ -98,6 +97,7 @@ class Parts:
     model_call: nn.Module  # the model, or the compiled wrapper that it was given in
     inputs: ModelInputs
     losses: Losses
+    entries_for_loss: Callable[[Any], dict[str, Any]] | None  # of a batch, if anyone reads them
     packing: Packing
     readers: Readers
     skipper: Skipper
@@ -147,7 +147,7 @@ class Parts:
         """For user code. A dataset may ask for the counters while the last update's verdict is still unread."""
         if "late_read" in vars(self):
             self.late_read.settle()
-        return self.state
+        return self.run.state
 
     def __del__(self) -> None:
         """End the run's threads, and leave a `TrainerModel` what its `save` needs."""

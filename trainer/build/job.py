@@ -14,6 +14,7 @@ from trainer.context import STEP_METHODS, RunContext
 from trainer.core import rng
 from trainer.core.methods import takes_positional
 from trainer.core.one_or_many import OneOrMany
+from trainer.core.state import RunState
 from trainer.engine.adapter import NOT_GIVEN
 from trainer.engine.criteria import checked_criteria
 from trainer.engine.labels import Labels
@@ -86,7 +87,7 @@ def check_arguments(given: Given) -> None:
 
 def make_context(parts: Parts, trainer: "BaseTrainer") -> None:
     """Once the launch has settled the settings."""
-    launch, state, cls = parts.launch, trainer.state, type(trainer)
+    launch, state, cls = parts.launch, RunState(), type(trainer)
     ours = next(each for each in cls.__mro__ if each.__module__.startswith("trainer."))
     parts.run = RunContext(
         trainer=cast("Callable[[], BaseTrainer]", weakref.ref(trainer)),
@@ -140,7 +141,7 @@ def make_job(parts: Parts, given: Given) -> JobFacts:
     if launch.checkpoint_path is None:
         parts.length.choose_units(parts.optimization.schedules)
 
-    generation = steps.make_step(parts, labels, given.model, given.train_step, given.eval_step, criterion_wins)
+    generation = steps.make_step(parts, given.model, given.train_step, given.eval_step, criterion_wins)
     _add_hooks(parts, given)
     steps.make_predict_step(parts, given.predict_step)
     settle_columns(parts)

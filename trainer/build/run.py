@@ -70,16 +70,16 @@ def make_run(parts: Parts, given: Given, job: JobFacts) -> None:
     if launch.checkpoint_path is None:
         launch.open_log()
         launch.processes.on_main(launch.write_settings)
-    _make_engine(parts, job)
+    _make_engine(parts)
     parts.datasets.generating = weakly(parts.engine.generating)
     _make_reporter(parts, given)
-    _make_checkpointer(parts, job)
+    _make_checkpointer(parts)
     _make_loop(parts, given, job)
     _attach_loop_hooks(parts)
     _lend_state_to_model(parts)
 
 
-def _state_table(parts: Parts, job: JobFacts, store: CheckpointStore) -> StateTable:
+def _state_table(parts: Parts, store: CheckpointStore) -> StateTable:
     """All that a checkpoint holds. A new piece of state is a `Stateful` class and a line here."""
     run, guard = parts.run, parts.engine.guard
     table = [
@@ -141,7 +141,7 @@ def _attach_loop_hooks(parts: Parts) -> None:
         parts.hooks.attach(hook)
 
 
-def _make_engine(parts: Parts, job: JobFacts) -> None:
+def _make_engine(parts: Parts) -> None:
     run, model, step, optimization = parts.run, parts.model, parts.step, parts.optimization
     guard, cutter = Guard(optimization, run.config, run.processes), Cutter(run, parts.counter)
     parts.incidents = Incidents(run, parts.events, guard, cutter, model, parts.launch.open_folder().path)
@@ -197,7 +197,7 @@ def _make_reporter(parts: Parts, given: Given) -> None:
     parts.reporter = Reporter(parts.engine, launch, parts.length, parts.durations, console, files, dashboards)
 
 
-def _make_checkpointer(parts: Parts, job: JobFacts) -> None:
+def _make_checkpointer(parts: Parts) -> None:
     may_read_rate = parts.has_named_optimizer or not parts.has_given_optimizer
     config, model, modules, optimization = parts.run.config, parts.model, parts.modules, parts.optimization
     parts.optimizer_state = OptimizerState(optimization, modules, config.lr, may_read_rate)
@@ -212,7 +212,7 @@ def _make_checkpointer(parts: Parts, job: JobFacts) -> None:
     parts.provenance = Provenance()
     folder, is_sharded = parts.launch.open_folder(), parts.strategy.splits_weights
     store = CheckpointStore(folder, config, parts.run.processes, is_sharded, parts.reporter.flush_logs)
-    parts.table = _state_table(parts, job, store)
+    parts.table = _state_table(parts, store)
     parts.checkpointer = Checkpointer(
         engine=parts.engine,
         launch=parts.launch,

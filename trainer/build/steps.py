@@ -12,11 +12,10 @@ from trainer.core.methods import own_method, parameter_names, takes_positional, 
 from trainer.data.counter import SampleCounter
 from trainer.engine.inputs import ModelInputs
 from trainer.engine.joint_update import JointStep
-from trainer.engine.labels import Labels
 from trainer.engine.losses import Losses
 from trainer.engine.readers import Readers
 from trainer.engine.skipping import Skipper
-from trainer.engine.steps import Step, StepFunction, for_each_optimizer, forward_step, function_step
+from trainer.engine.steps import Step, StepFunction, for_each_optimizer, function_step, other_entries_for
 from trainer.errors import SettingError
 from trainer.huggingface import model_kinds
 from trainer.huggingface.generation import TEXT_KEYS, Generation
@@ -32,9 +31,9 @@ _ON_BATCHES_AND_OUTPUTS = ("format_batch_on_device", "before_backward_pass", "tr
 
 
 def make_step(
-    parts: Parts, labels: Labels, given_model: nn.Module, train_step: object, eval_step: object, criterion_wins: bool
+    parts: Parts, given_model: nn.Module, train_step: object, eval_step: object, criterion_wins: bool
 ) -> Generation | None:
-    run, model, overridden = parts.run, parts.model, parts.run.overridden
+    run, model, labels, overridden = parts.run, parts.model, parts.labels, parts.run.overridden
     is_compiled = torch_internals.COMPILED_MODULE in torch_internals.children_of(given_model)
     parts.model_call = given_model if is_compiled else model
     parts.counter = SampleCounter()
@@ -45,7 +44,9 @@ def make_step(
     parts.inputs = ModelInputs(model, parts.task, labels, parts.losses, run.step)
     parts.own_methods = {name: _own_methods(parts, name) for name in ("batch_weight", "split_batch", "count_tokens")}
 
-    plain = forward_step(run, labels, parts.losses)
+    are_entries_read = "compute_loss" in overridden or parts.losses.model_keywords
+    parts.entries_for_loss = other_entries_for(run.trainer().compute_loss) if are_entries_read else None
+    plain = weakly(run.trainer()._forward_and_loss)
     parts.step = step = _choose_step(parts, plain, train_step)
     if eval_step is not None:
         step.evaluate = function_step(eval_step, "eval_step", run)
@@ -57,7 +58,7 @@ def make_step(
     parts.counter.passes_over_none = step.is_default and not overridden & {"forward", "prepare_input_batch"}
     follow_criteria(parts, criterion_wins)
     _check_optimizers(parts)
-    _make_skipper(parts, labels, is_compiled or run.config.compile)
+    _make_skipper(parts, is_compiled or run.config.compile)
 
     generation = None
     if not step.calls_forward:
@@ -70,13 +71,13 @@ def make_step(
     if run.config.compile and not parts.strategy.compiles_blocks:
         _compile(parts)
     if parts.metrics.has_classes and not (run.config.compile or is_compiled):
-        _watch_for_sigmoid(parts, labels)
+        _watch_for_sigmoid(parts)
     return generation
 
 
-def _make_skipper(parts: Parts, labels: Labels, is_compiled: bool) -> None:
+def _make_skipper(parts: Parts, is_compiled: bool) -> None:
     """Under `compile` each new shape costs a compilation, and under sharding each pass is a collective."""
-    run = parts.run
+    run, labels = parts.run, parts.labels
     parts.readers = Readers(run, parts.hooks, parts.metrics, parts.losses, labels, parts.step)
     parts.readers.formats_batches |= parts.adapter.has("format_batch")
     parts.readers.has_user_code |= any(map(parts.adapter.has, _ON_BATCHES_AND_OUTPUTS))
@@ -205,9 +206,9 @@ def _compile(parts: Parts) -> None:
         step.train = compiler.function(step.train)
 
 
-def _watch_for_sigmoid(parts: Parts, labels: Labels) -> None:
+def _watch_for_sigmoid(parts: Parts) -> None:
     """In the steps whose outputs may have no graph."""
-    problem, step, state = labels.problem, parts.step, parts.run.state
+    problem, step, state = parts.labels.problem, parts.step, parts.run.state
 
     def is_open() -> bool:
         return problem.stated.gives_probabilities is None and not state.steps_done

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,19 @@ Event = dict[str, Any]
 _IDENTIFYING = ("step", "kind", "samples", "data", "id")
 
 
-def read_events(folder: storage.Location) -> list[Event]:
-    """Without a line that a kill has cut short."""
-    path, events = storage.join(folder, EVENTS_FILE), []
+def read_records(path: storage.Location) -> Iterator[dict[str, Any]]:
+    """The lines of a JSON Lines file that are of a step, without one that a kill has cut short."""
     for line in storage.read_bytes(path).splitlines() if storage.is_file(path) else ():
         try:
-            event = json.loads(line)
+            record = json.loads(line)
         except ValueError:
             continue
-        if isinstance(event, dict) and isinstance(event.get("step"), int) and isinstance(event.get("kind"), str):
-            events.append(event)
-    return events
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            yield record
+
+
+def read_events(folder: storage.Location) -> list[Event]:
+    return [each for each in read_records(storage.join(folder, EVENTS_FILE)) if isinstance(each.get("kind"), str)]
 
 
 def describe_event(event: Event) -> str:

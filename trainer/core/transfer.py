@@ -9,10 +9,9 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from trainer.core import batches, serialization
+from trainer.core.rng import CPU
 from trainer.core.weights import is_sharded
 from trainer.errors import CheckpointError
-
-_CPU = torch.device("cpu")
 
 
 def can_pin(device: torch.device) -> bool:
@@ -39,7 +38,7 @@ def _is_dense_on_host(leaf: Any) -> bool:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device == _CPU and batches.is_list_of_tensors(batch) and all(map(batches.is_on_cpu, batch)):
+    if device == CPU and batches.is_list_of_tensors(batch) and all(map(batches.is_on_cpu, batch)):
         return batch
     return batches.map_tensors(batch, functools.partial(_moved, device))
 

@@ -211,12 +211,8 @@ class IndexedSource(Source):
         indices = self._indices
         return zlib.crc32(repr((len(indices), list(indices[:256]), list(indices[-256:]))).encode())
 
-    def _turns(self) -> tuple[int, int]:
-        """This process's first batch, and the distance to its next."""
-        return (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
-
     def _orders(self) -> Iterator[Order]:
-        first, stride = self._turns()
+        first, stride = self.turns()
         for batch in range(first + self._batches_used + len(self._loaded) * stride, len(self._edges) - 1, stride):
             yield self._order_of(batch)
 
@@ -233,7 +229,7 @@ class IndexedSource(Source):
 
     def _load(self, count: int) -> int:
         """Have this process's batches of the next `count` steps loaded. Returns where those steps end."""
-        first, stride = self._turns()
+        first, stride = self.turns()
         edges, loaded = self._edges, self._loaded
         end = min(self._batches_used + count * stride, len(edges) - 1)
         source, self._batches = self._batches, None  # stays None if loading fails, and is made anew for a retry
@@ -263,7 +259,7 @@ class IndexedSource(Source):
         self._fetcher.skips_bad_samples = True
 
     def _taken_batches(self) -> range:
-        first, stride = self._turns()
+        first, stride = self.turns()
         return range(self._batches_used + first, self._taken[0], stride)
 
     def unreadable(self) -> list[Unreadable]:

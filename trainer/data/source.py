@@ -80,11 +80,11 @@ NO_DATA = Feed()
 class FirstBatches(Feed):
     """A pass that ends early. Processes that take turns at one sequence count their batches together."""
 
-    def __init__(self, source: "Source", most: int, processes: Processes) -> None:
+    def __init__(self, source: "Source", most: int) -> None:
         self.loader = source.loader
         self._source = source
         self._left = most
-        self._place, self._stride = (processes.rank, processes.world_size) if source.shared else (0, 1)
+        self._place, self._stride = source.turns()
 
     def take(self, count: int) -> list[Batch]:
         items = [] if self.exhausted() else self._source.take(count)
@@ -137,8 +137,12 @@ class Source(Feed, abc.ABC):
     def start(self, epoch: int) -> None:
         """Begin a pass, or go on with it."""
 
+    def turns(self) -> tuple[int, int]:
+        """This process's first batch, and the distance to its next."""
+        return (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
+
     def peek(self, count: int) -> list[Batch]:
-        """The same, for a trial that the run must not notice."""
+        """As `take`, for a trial that the run must not notice."""
         return self.take(count)
 
     @abc.abstractmethod

@@ -273,7 +273,7 @@ class StreamSource(Source):
             self._rng = rng.capture()
 
     def take(self, count: int) -> list[Batch]:
-        first, stride = (self._processes.rank, self._processes.world_size) if self.shared else (0, 1)
+        first, stride = self.turns()
         self._read(count * stride)
         window = list(itertools.islice(self._loaded, count * stride))
         self._taken = len(window)

@@ -54,10 +54,6 @@ class AutomaticUpdate(Update):
         self._is_first_pass = False
         self._redos = 0
 
-    def _forget_steps(self) -> None:
-        super()._forget_steps()
-        self._shares: dict[int, Shares] = {}  # by the optimizer of the pass
-
     def __enter__(self) -> Self:
         if self._has_own_passes:
             self._optimization.shared_gradients.find()
@@ -204,9 +200,11 @@ class AutomaticUpdate(Update):
         self._loss_factor = factor = self._weigh(terms)
         if self._is_first_pass:
             return
-        is_cut = (0 if is_shared else index) in self._shares
+        judged = loss.detach().clone()  # under CUDA graphs, the next loss lands in the same memory
+        if (0 if is_shared else index) in self._shares:
+            judged = _zero_if_empty(judged, terms)
         for served in range(optimization.count) if is_shared else [index]:
-            self._losses.setdefault(served, []).append(_to_judge(loss, terms if is_cut else []))
+            self._losses.setdefault(served, []).append(judged)
         if is_final:  # the gradients are exchanged during this pass
             factor = factor * self._settle(0)
         with optimization.without_autocast():
@@ -468,9 +466,8 @@ def _adds_to(total: torch.Tensor, part: torch.Tensor) -> bool:
     return all(each is not None for each, _ in node.next_functions) and part.grad_fn in nodes_behind(total)
 
 
-def _to_judge(loss: torch.Tensor, terms: list[Term]) -> torch.Tensor:
-    """The loss for the guard. A mean over no items is NaN, and has no share in the update."""
-    value = loss.detach().clone()  # under CUDA graphs, the next loss lands in the same memory
+def _zero_if_empty(value: torch.Tensor, terms: list[Term]) -> torch.Tensor:
+    """A mean over no items is NaN, and has no share in the update."""
     for divisor in (each.divisor for each in terms if each.is_over_batch):
         if isinstance(divisor, torch.Tensor):
             value = value.masked_fill(divisor == 0, 0)

@@ -56,8 +56,8 @@ def _differs_from_halves(engine: "Engine", batch: Batch, size: int, step: Callab
     if whole.loss != again.loss:  # its random draws would differ between the two, so only a tensor of pairs tells
         pairs = zip(whole.shapes, halves.shapes, strict=False)
         return half < samples and any(_is_of_pairs(own, other, samples, half) for own, other in pairs)
-    is_half = engine.optimization.dtype or any(each.itemsize < 4 for each in engine.optimization.all_parameters())
-    return not math.isclose(whole.loss, halves.loss, rel_tol=_TOLERANCES[bool(is_half)], abs_tol=1e-7)
+    tolerance = _TOLERANCES[engine.optimization.has_half_precision]
+    return not math.isclose(whole.loss, halves.loss, rel_tol=tolerance, abs_tol=1e-7)
 
 
 def _is_of_pairs(shape: torch.Size, of_half: torch.Size, samples: int, half: int) -> bool:

@@ -82,12 +82,17 @@ class Engine:
             self.skipper.expect(raw, prepared)
         return prepared
 
+    def try_step(self, prepared: Any) -> Any:
+        """Outside training, where `backward` does nothing, and a model's `optimize` would still step."""
+        trainer = self.run.trainer()
+        return (trainer.evaluation_step if self.step.is_manual else trainer.training_step)(prepared)
+
     def _with_documents_apart(self, raw: Any, step: Callable[[Any], object]) -> Any:
-        def try_step(changed: Any) -> None:
+        def try_changed(changed: Any) -> None:
             with self.trying():
                 step(self.run.trainer().prepare_input_batch(changed))
 
-        return self.packing.separated(raw, try_step, self.run.processes if self.strategy.splits_weights else None)
+        return self.packing.separated(raw, try_changed, self.run.processes if self.strategy.splits_weights else None)
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:

@@ -107,7 +107,7 @@ class Evaluator:
     def windows(self, source: Source, weighted: bool = True, most: int | None = None) -> Iterator[Window]:
         """A batch per process at a time. A process without one must run the padding batch."""
         source.start(0)
-        feed = source if most is None else FirstBatches(source, most, self._processes)
+        feed = source if most is None else FirstBatches(source, most)
         while window := self._engine.windows.next_window(feed, 1, weighted=weighted):
             feed.commit()
             liveness.beat()
@@ -163,8 +163,7 @@ class Evaluator:
 
     def training_loss(self, window: Window) -> float:
         """The loss of the present weights on each process's first batch: in eval mode, and unseen by hooks."""
-        trainer, batch = self._trainer(), next(iter(window))
-        step = trainer.evaluation_step if self._engine.step.is_manual else trainer.training_step  # it skips backward
+        step, batch = self._engine.try_step, next(iter(window))
         with self.measuring(averaged=False), self._hooks.muted(), self._engine.optimization.autocast():
             prepared = self._engine.prepare(copy.deepcopy(batch), step)
             with self._engine.packing.without_cache():

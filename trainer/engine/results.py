@@ -1,11 +1,13 @@
 """A step's result: one dict with `loss`, other scalars, and whatever the metrics and log methods need."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from trainer.tasks import Mean
+from trainer.core import batches
+from trainer.tasks import Mean, logits_of
 
 Result = dict[str, Any]
 
@@ -19,6 +21,26 @@ def from_step(returned: Any, source: str) -> dict[str, Any]:
     if returned is None or isinstance(returned, torch.Tensor | Mean):
         return {} if returned is None else {"loss": returned}
     raise TypeError(f"{source} must return a dict with 'loss', not {type(returned).__name__}.")
+
+
+def of_forward(loss: Any, outputs: Any, labels: Any) -> Result:
+    """With any scalars among the model's `outputs`."""
+    if loss is None:
+        raise ValueError("compute_loss returned None. It must return the batch's mean loss.")
+    result = {"loss": loss, "logits": logits_of(outputs), "labels": labels, "outputs": outputs}
+    if not isinstance(outputs, torch.Tensor):
+        result |= {name: value for name, value in _scalars_among(outputs).items() if name not in result}
+    return result
+
+
+def _scalars_among(outputs: Any) -> Result:
+    named = outputs._asdict() if hasattr(outputs, "_asdict") else batches.named_parts(outputs) or {}
+    return {
+        name: value
+        for name, value in named.items()
+        if isinstance(name, str)
+        and (isinstance(value, numbers.Real | Mean) or (torch.is_tensor(value) and not value.ndim))
+    }
 
 
 def scalar_loss(loss: Any) -> torch.Tensor:

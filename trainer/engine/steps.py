@@ -1,12 +1,9 @@
 """How a batch becomes a loss: by `forward` and `compute_loss`, by a function, or by the model's own methods."""
 
 import inspect
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from trainer.context import RunContext
 from trainer.core import batches
@@ -14,11 +11,8 @@ from trainer.core.methods import parameter_names, takes_positional
 from trainer.core.state import StepContext
 from trainer.engine import results
 from trainer.engine.adapter import ModelAdapter
-from trainer.engine.labels import Labels
-from trainer.engine.losses import Losses
 from trainer.engine.results import Result
 from trainer.errors import SettingError
-from trainer.tasks import Mean, logits_of
 
 if TYPE_CHECKING:
     from trainer.base import BaseTrainer
@@ -55,29 +49,8 @@ def default_loss_refused(replaced: str) -> SettingError:
     )
 
 
-def forward_step(run: RunContext, labels: Labels, losses: Losses) -> StepFunction:
-    """`compute_loss` also gets those of a batch's other entries that it takes, if anyone reads them."""
-    passes_batch = "compute_loss" in run.overridden or losses.model_keywords
-    other_entries = _other_entries_for(run.trainer().compute_loss) if passes_batch else None
-    trainer_of = run.trainer
-
-    def step(batch: Any) -> Result:
-        trainer = trainer_of()
-        targets = labels.for_loss(batch)  # first, in case `forward` takes them out of the batch
-        others = other_entries(batch) if other_entries else {}
-        outputs = trainer.forward(batch)
-        loss = trainer.compute_loss(outputs, targets, **others)
-        if loss is None:
-            raise ValueError("compute_loss returned None. It must return the batch's mean loss.")
-        result = {"loss": loss, "logits": logits_of(outputs), "labels": targets, "outputs": outputs}
-        if not isinstance(outputs, torch.Tensor):
-            result |= {name: value for name, value in _scalars_among(outputs).items() if name not in result}
-        return result
-
-    return step
-
-
-def _other_entries_for(compute_loss: Callable[..., Any]) -> Callable[[Any], Result]:
+def other_entries_for(compute_loss: Callable[..., Any]) -> Callable[[Any], Result]:
+    """Finds those of a batch's entries, beside its labels, that `compute_loss` takes."""
     names = parameter_names(compute_loss)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(compute_loss).parameters.values())
     taken = {"self", "labels", "label", *names[:2]}
@@ -88,16 +61,6 @@ def _other_entries_for(compute_loss: Callable[..., Any]) -> Callable[[Any], Resu
         return {key: named[key] for key in wanted}
 
     return other_entries
-
-
-def _scalars_among(outputs: Any) -> Result:
-    named = outputs._asdict() if hasattr(outputs, "_asdict") else batches.named_parts(outputs) or {}
-    return {
-        name: value
-        for name, value in named.items()
-        if isinstance(name, str)
-        and (isinstance(value, numbers.Real | Mean) or (torch.is_tensor(value) and not value.ndim))
-    }
 
 
 def function_step(function: object, name: str, run: RunContext) -> StepFunction:

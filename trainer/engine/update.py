@@ -28,6 +28,7 @@ from trainer.optim.guard import UpdateStatus
 from trainer.scoring.averages import Term
 from trainer.tasks import Mean
 from trainer.weighing.reader import Noted, reweighed
+from trainer.weighing.shares import Shares
 
 if TYPE_CHECKING:
     from trainer.engine.engine import Engine
@@ -94,6 +95,7 @@ class Update(abc.ABC):
         self._losses: dict[int, list[torch.Tensor]] = {}  # by optimizer
         self._noted: Noted = {}  # what the current step's scalars are means over
         self._has_sums = False  # among the losses
+        self._shares: dict[int, Shares] = {}  # by the optimizer of the pass
         self._weight_run = 0.0
         self._weight_without_loss: dict[int, float] = {}  # by optimizer
 
@@ -297,17 +299,12 @@ class Update(abc.ABC):
         self._is_last_piece = is_last
         self._weight_run += piece.weight
         self._noted = {}
-        step.batch = prepared = engine.prepare(piece, self._step_to_try)
+        step.batch = prepared = engine.prepare(piece, engine.try_step)
         with engine.packing.without_cache():
             self._train(prepared)
         if piece.weight:
             terms = engine.metrics.terms(step.result, prepared, piece.weight, required=False)
             self.terms += reweighed(terms, step.result, self._noted) if self._noted else terms
-
-    def _step_to_try(self, prepared: Any) -> object:
-        """Outside training, `backward` does nothing, and a model's `optimize` would still step."""
-        trainer = self._run.trainer()
-        return (trainer.evaluation_step if self._engine.step.is_manual else trainer.training_step)(prepared)
 
     def _announce_loss(self, loss: torch.Tensor | Mean) -> torch.Tensor:
         """The loss as the hooks leave it."""
@@ -369,7 +366,7 @@ class Update(abc.ABC):
             reason = f"BatchNorm would see only {size} sample(s) at a time. Lower batch_size, or put it in eval mode"
         elif not (engine.cutter.has_checked_loss or engine.step.joint or engine.are_weights_exact(self.window)):
             release_memory()
-            if goes_across_samples(engine, max(self.window.batches, key=Batch.size), size, self._step_to_try):
+            if goes_across_samples(engine, max(self.window.batches, key=Batch.size), size, engine.try_step):
                 reason = ACROSS_SAMPLES
             engine.cutter.has_checked_loss = reason is None
         if reason is not None:

@@ -24,15 +24,15 @@ def can_save_pretrained(thing: object) -> bool:
     return callable(getattr(thing, "save_pretrained", None))
 
 
-def _is_of(library: str, thing: object) -> bool:
-    return any(base.__module__.startswith(f"{library}.") for base in type(thing).__mro__)
+def _is_of_transformers(thing: object) -> bool:
+    return any(base.__module__.startswith("transformers.") for base in type(thing).__mro__)
 
 
 def describe(model: Any) -> dict[str, Any]:
     """For a checkpoint's `about_model`: the text of the model's config files, and the adapter's tensors."""
     if (active := adapters.active_adapter(model)) is not None:
         return {"pretrained": adapters.describe(model, active)}
-    if not (_is_of("transformers", model) and _is_of("transformers", getattr(model, "config", None))):
+    if not (_is_of_transformers(model) and _is_of_transformers(getattr(model, "config", None))):
         return {}
     name = type(model).__name__.removeprefix("FSDP")
     configs = {"config.json": json.loads(model.config.to_json_string()) | {"architectures": [name]}}

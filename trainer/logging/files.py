@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core import storage
+from trainer.core.events import read_records
 from trainer.core.table import Stateful
 
 log = logging.getLogger("trainer")
@@ -47,16 +48,8 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def read_rows(path: storage.Location) -> list[Row]:
-    """The records of a `metrics.jsonl`, without one that a kill has cut short. Null stands for NaN."""
-    rows = []
-    for line in storage.read_bytes(path).splitlines() if storage.is_file(path) else ():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            rows.append({name: math.nan if value is None else value for name, value in row.items()})
-    return rows
+    """The records of a `metrics.jsonl`. Null stands for NaN."""
+    return [{name: math.nan if value is None else value for name, value in row.items()} for row in read_records(path)]
 
 
 def read_csv(path: storage.Location) -> dict[str, list[Any]]:

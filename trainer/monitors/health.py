@@ -34,7 +34,7 @@ class Health(LoopHook):
         engine = self._engine
         if self._updates_before_epoch not in (None, engine.run.state.updates_done):
             self._look_at_first_update()
-        if engine.guard.has_failing_streak:
+        if engine.guard.failing_streak:
             try:
                 engine.guard.raise_if_diverged(engine.run.state.steps_done)
             except NonFiniteError:

@@ -83,7 +83,7 @@ class Preflight(LoopHook):
         if state.updates_done or not self._windows:
             return
         self._check_labels()
-        if self._engine.guard.has_failing_streak and state.epoch + 1 >= self._length.epochs:
+        if self._engine.guard.failing_streak and state.epoch + 1 >= self._length.epochs:
             raise NonFiniteError(
                 "Every update of the run was non-finite (NaN or infinite), so nothing was trained. Check the data and "
                 "the loss. A mean over labels that are all ignored is NaN too."

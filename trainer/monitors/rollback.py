@@ -119,8 +119,11 @@ class Rollback(LoopHook, Stateful):
             self._pending = []
 
     def _pending_sums(self) -> list[tuple[float, float]]:
+        return [(sum(loss * w for loss, w in each), sum(w for _, w in each)) for each in self._pending_numbers()]
+
+    def _pending_numbers(self) -> list[list[tuple[float, float]]]:
         values = iter(read_numbers([value for each in self._pending for value, _ in each]))
-        return [(sum(next(values) * w for _, w in each), sum(w for _, w in each)) for each in self._pending]
+        return [[(next(values), weight) for _, weight in each] for each in self._pending]
 
     def at_safe_point(self, decision: Decision) -> None:
         if self._test is not None and self._test.count(False) > _LOSSES_ALLOWED:
@@ -148,7 +151,7 @@ class Rollback(LoopHook, Stateful):
         """At intervals that grow with the run, to an eighth of it."""
         last = self._anchors[-1][0] if self._anchors else None
         is_due = last is None or self._updates >= last + min(max(_MARGIN, last // 8), _LONGEST_INTERVAL)
-        if not is_due or self._test is not None or self._guard.has_failing_streak:
+        if not is_due or self._test is not None or self._guard.failing_streak:
             return False
         self._anchors.append((self._updates, self._state.steps_done))
         self._anchors = sorted({self._good_anchor, *self._anchors[-3:]})
@@ -186,10 +189,8 @@ class Rollback(LoopHook, Stateful):
         self._checkpointer.save_now()
 
     def state_dict(self) -> dict[str, Any]:
-        values = iter(read_numbers([value for each in self._pending for value, _ in each]))
-        pending = [[(next(values), weight) for _, weight in each] for each in self._pending]
         own = {"anchors": self._anchors, "test": self._test, "rollbacks": self._count}
-        return {**own, "curve": dataclasses.asdict(self._curve), "pending": pending}
+        return {**own, "curve": dataclasses.asdict(self._curve), "pending": self._pending_numbers()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._curve = LossCurve(**state["curve"])

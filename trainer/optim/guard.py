@@ -181,10 +181,6 @@ class Guard(Stateful):
         return self._config.on_nonfinite != "off"
 
     @property
-    def has_failing_streak(self) -> bool:
-        return any(self._in_a_row)
-
-    @property
     def failing_streak(self) -> int:
         return max(self._in_a_row)
 
@@ -311,7 +307,7 @@ class Guard(Stateful):
         return skips
 
     def raise_if_diverged(self, step: int) -> None:
-        is_streak = max(self._in_a_row) >= MOST_IN_A_ROW
+        is_streak = self.failing_streak >= MOST_IN_A_ROW
         if not is_streak and self.failures.most < MOST_IN_A_ROW:
             return
         self._in_a_row = [min(count, 1) for count in self._in_a_row]  # a continued run gets a new chance

@@ -43,7 +43,6 @@ class Optimization:
         self.each = list(optimizers)  # a plain list is quicker to index
         self._config = config
         self.device = device
-        self._device_type = device.type
         self.dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, None: None}[autocast_precision(config)]
         self._steps_copies = [config.master_weights and master_weights.can_step_copies(each) for each in optimizers]
         scaled = config.use_grad_scaler or self.dtype is torch.float16
@@ -89,6 +88,11 @@ class Optimization:
     def has_master_weights(self) -> bool:
         return any(each.requires_grad for index in range(self.count) for each in self.with_master_weights(index))
 
+    @property
+    def has_half_precision(self) -> bool:
+        """In its steps, or in any of its parameters."""
+        return self.dtype is not None or any(each.itemsize < 4 for each in self.all_parameters())
+
     def have_parameters_in_common(self) -> bool:
         return len(self.all_parameters()) < sum(len(self.parameters(index)) for index in range(self.count))
 
@@ -99,15 +103,15 @@ class Optimization:
     def autocast(self, cache: bool = True) -> contextlib.AbstractContextManager[Any]:
         if self.dtype is None:
             return _NOTHING
-        return torch.autocast(self._device_type, self.dtype, cache_enabled=cache)
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=cache)
 
     def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return _NOTHING if self.dtype is None else torch.autocast(self._device_type, enabled=False)
+        return _NOTHING if self.dtype is None else torch.autocast(self.device.type, enabled=False)
 
     def unscale(self, holder: Any) -> None:
         """Unscale the gradients of anything with `param_groups`. The scaler tells holders apart by identity."""
         if self.scaler is not None and any(p.grad is not None for g in holder.param_groups for p in g["params"]):
-            self.scaler.scale(torch.ones((), device=self._device_type))  # it has no scale before its first loss
+            self.scaler.scale(torch.ones((), device=self.device.type))  # it has no scale before its first loss
             self.scaler.unscale_(holder)
             self._scaler_has_news = True
 

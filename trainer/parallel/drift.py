@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core import batches
+from trainer.core.checksums import checksum
 from trainer.core.weights import plain_parameters
 from trainer.parallel.processes import Processes
 
@@ -47,15 +48,8 @@ class DriftCheck:
         return None
 
     def _drifted(self, parameters: Mapping[str, Tensor]) -> list[str]:
-        own = dict(zip(parameters, _checksums(list(parameters.values())), strict=True))
+        own = {name: checksum(each) for name, each in parameters.items()}
         if len(set(self._processes.gather(batches.fingerprint(own)))) == 1:
             return []
         main, *others = self._processes.gather(own)
         return [name for name in main if any(each.get(name) != main[name] for each in others)]
-
-
-def _checksums(tensors: list[Tensor]) -> list[int]:
-    """Sums of the bits, which are exact in any order, and are computed on the device."""
-    raw = (each.detach().contiguous().flatten().view(torch.uint8) for each in tensors)
-    sums = [(each if len(each) % 4 else each.clone().view(torch.int32)).sum() for each in raw]
-    return [int(each) for each in sums]

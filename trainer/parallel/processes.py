@@ -166,8 +166,8 @@ class Processes:
         self.broadcast((False, result))
         return result
 
-    def broadcast_tensors(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
-        """Give each process the values of one, in place. A tensor whose size differs among them stays as it is."""
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give each process the main one's values, in place. A tensor whose size differs among them stays as it is."""
         dense = [each for each in tensors if each.layout == torch.strided] if self.is_distributed else []
         sizes = self.gather([each.nbytes for each in dense])
         for tensor, *everyones in zip(dense, *sizes, strict=False):
@@ -175,7 +175,7 @@ class Processes:
                 continue
             values = tensor.detach().contiguous()
             as_bytes = values.flatten().view(torch.uint8)  # a backend may lack the dtype
-            dist.broadcast(as_bytes, src=source, group=self.group_for(values))
+            dist.broadcast(as_bytes, src=0, group=self.group_for(values))
             if values.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(values)
 

@@ -139,7 +139,7 @@ class CheckProbe(LoopHook):
         """Whether it holds, or None and why it cannot be told."""
         if (meter := self._meter) is None:
             return None, "The trainer does not accumulate in this job."
-        is_half = self._optimization.dtype or any(each.itemsize < 4 for each in self._optimization.all_parameters())
+        is_half = self._optimization.has_half_precision
         gaps = []
         try:
             with meter.opened():

@@ -169,7 +169,7 @@ class Checkpointer:
         with self._clock.doing(Activity.SAVING):
             self.announce(wait=True, insist=True)
             self._deliver()
-            if save and self._loaded_at and self._processes.is_main and not self._guard.has_failing_streak:
+            if save and self._loaded_at and self._processes.is_main and not self._guard.failing_streak:
                 self.store.finish_pruning(self._state.steps_done, (self._state.before_closing or {}).get("best"))
             if not save and self.writes:
                 self.store.check_health({**self._table.shared_state_to_inspect(), "step": self._state.steps_done})
@@ -236,7 +236,7 @@ class Checkpointer:
         except Exception as error:  # a store's library has errors of its own
             log.warning("The changed config could not be written: %s", error)
         # While updates fail, the weights may be the cause, and the older files the only good ones.
-        self.store.save(name, contents, prune and not self._guard.has_failing_streak, best)
+        self.store.save(name, contents, prune and not self._guard.failing_streak, best)
 
     def announce(self, wait: bool = False, insist: bool = False) -> None:
         for path in self._processes.on_main(lambda: self.store.collect(wait, insist)):

@@ -63,8 +63,6 @@ class Reporter(LoopHook):
         self.dashboards = dashboards
         self.averages = Averages()
         self.is_due = False  # the current update ends with a record or a line
-        self._plot_due = False
-        self._print_due = False
         self._rates: list[float] = []
         self._group_rates: list[list[float]] = []  # by optimizer
         self._speed_since = dict.fromkeys(("recent", "line"), (0.0, 0, 0))  # training seconds, samples and tokens
@@ -135,9 +133,8 @@ class Reporter(LoopHook):
             self.console.print_train_start()
 
     def window_taken(self, window: Window) -> None:
-        self._plot_due = "plot_step" in self._durations.crossed
-        self._print_due = "print_step" in self._durations.crossed
-        self.is_due = self._optimization.wants_norms = self._plot_due or self._print_due
+        crossed = self._durations.crossed
+        self.is_due = self._optimization.wants_norms = "plot_step" in crossed or "print_step" in crossed
         if self.is_due:
             self._rates = self._optimization.rates()  # those that this update uses, before its schedule moves on
             self._group_rates = list(map(self._optimization.group_rates, range(self._optimization.count)))
@@ -147,11 +144,11 @@ class Reporter(LoopHook):
         self.averages.add(result.terms)
         if not self.is_due:
             return
-        if self._print_due:
+        if "print_step" in self._durations.crossed:
             values = self._take_values("line")
             self.latest_record = self.latest_record | {f"train/{name}": value for name, value in values.items()}
             self._print_step(values)
-        if self._plot_due:
+        if "plot_step" in self._durations.crossed:
             self._record("train", self._take_values("recent") | self._rates_of_groups())
 
     def _rates_of_groups(self) -> dict[str, float]:
