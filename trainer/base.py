@@ -434,7 +434,7 @@ class BaseTrainer(abc.ABC):
             **kwargs: The batch's other entries.
         """
         losses = self._parts.losses
-        if replaced := self._parts.step.replaces:
+        if (replaced := self._parts.step.replaces) and self.training and not self.state.updates_done:
             raise default_loss_refused(replaced)
         if self._parts.task is not None:
             return losses.of_task(model_outputs, labels)

@@ -154,6 +154,19 @@ def test_one_with_a_loss_of_its_own_takes_that_steps_place(kind):
     same(overriding.model, expected.model)
 
 
+def test_it_may_then_use_the_default_loss_in_evaluations_and_later_updates():
+    class WarmingUp(Trainer):
+        def compute_loss(self, model_outputs, labels, **kwargs):
+            if self.training and self.state.updates_done < 2:
+                return self.criterion(model_outputs, labels)
+            return super().compute_loss(model_outputs, labels)
+
+    job = {"train_dataset": Noisy(24), "eval_dataset": Noisy(7), "start_with_eval": True}
+    overriding = fit(Stepping(0.1), cls=WarmingUp, **job)
+    assert overriding.state.updates_done > 2
+    same(overriding.model, fit(Stepping(0.0), **job).model)
+
+
 @pytest.mark.parametrize("name", ["forward", "compute_loss"])
 def test_a_model_that_has_only_an_eval_step_keeps_it(name):
     class Evaluating(nn.Sequential):

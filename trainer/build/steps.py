@@ -106,8 +106,7 @@ def _choose_step(parts: Parts, plain: StepFunction, train_step: object) -> Step:
     of_model = (f"the model's {name}" for name in ("optimize", "train_step") if parts.adapter.has(name))
     own = "a function" if train_step is not None else next(of_model, None)
     if is_overridden and own:
-        replaces = None if run.has_old_maths else own
-        return Step(plain, plain, "the trainer's overrides", calls_forward=True, replaces=replaces)
+        return Step(plain, plain, "the trainer's overrides", calls_forward=True, replaces=own)
     if train_step is not None:
         train = function_step(train_step, "train_step", run)
         return Step(train, for_each_optimizer(train, count, run.step, parts.adapter), "a function")
